@@ -1,0 +1,66 @@
+"""Times gpuloss beside eager torch, torch.compile and the installed peers."""
+
+import argparse
+import datetime
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import gpuloss
+from benchmarks import timing
+from benchmarks.measure import measure
+from benchmarks.workloads import WORKLOADS
+
+
+def _summary(result: dict[str, Any]) -> str:
+    forward, step = result["forward_us"], result["step_us"]
+    parts = [f"{name} {forward.get(name, 0):.1f} / {step[name]:.1f}" for name in step]
+    if limit := result.get("limit_us"):
+        shares = limit["forward"] / forward["gpuloss"], limit["step"] / step["gpuloss"]
+        parts.insert(1, "of the limit {:.1%} / {:.1%}".format(*shares))
+    return ", ".join(parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression on workload names")
+    parser.add_argument("--skip", nargs="+", default=[], help="contenders, such as compile")
+    parser.add_argument("--output", type=Path, help="default: benchmarks/results/<GPU>.json")
+    options = parser.parse_args()
+    chosen = [workload for workload in WORKLOADS if re.search(options.only, workload.name)]
+    if not chosen:
+        parser.error(f"no workload matches {options.only!r}")
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a CUDA GPU.")
+
+    gpu, bandwidth = torch.cuda.get_device_name(), timing.copy_bandwidth()
+    print(f"{gpu}, copy at {bandwidth / 1e12:.2f} TB/s. Microseconds, forward / step.", flush=True)
+    results = []
+    with gpuloss.backend("native"):
+        for number, workload in enumerate(chosen, 1):
+            print(f"[{number}/{len(chosen)}] {workload.name}: ", end="", flush=True)
+            results.append(measure(workload, bandwidth, options.skip))
+            print(_summary(results[-1]), flush=True)
+            torch.cuda.empty_cache()
+
+    # A partial run must not replace the figures that the docs are made from.
+    stem = re.sub(r"\W+", "-", gpu.lower()) + ("-partial" if options.only or options.skip else "")
+    output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
+    run = {
+        "gpu": gpu,
+        "torch": torch.__version__,
+        "gpuloss": gpuloss.__version__,
+        "date": datetime.date.today().isoformat(),
+        "copy_bytes_per_second": bandwidth,
+        "results": results,
+    }
+    output.write_text(json.dumps(run, indent=1) + "\n")
+    print(f"Wrote {output}")
+
+
+if __name__ == "__main__":
+    main()

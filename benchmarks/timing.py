@@ -1,0 +1,44 @@
+"""Wall-clock timing around synchronised loops."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+_LOOP_SECONDS = 0.02
+
+
+def _loop(call: Callable[[], object], count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def microseconds(calls: Mapping[str, Callable[[], object]], loops: int) -> dict[str, float]:
+    """The median time of each call. They take turns, so a drifting host affects all alike."""
+    counts = {}
+    for name, call in calls.items():
+        call()
+        counts[name] = max(2, round(_LOOP_SECONDS / _loop(call, 3)))
+    samples = [
+        {name: _loop(call, counts[name]) for name, call in calls.items()} for _ in range(loops)
+    ]
+    return {name: 1e6 * statistics.median(sample[name] for sample in samples) for name in calls}
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written per second by a 1 GiB device copy."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    return 2e6 * source.nbytes / microseconds({"copy": lambda: target.copy_(source)}, 9)["copy"]
+
+
+def peak_mebibytes(call: Callable[[], object]) -> float:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20

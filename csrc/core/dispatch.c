@@ -1,0 +1,40 @@
+/* The ABI's entry points: validate, plan, and hand over to an engine. */
+#include "core/job.h"
+
+static gl_context context_of(const gl_job *job) {
+  const gpuloss_call *call = job->call;
+  return (gl_context){call->stream, call->workspace, call->workspace_bytes, job->report};
+}
+
+gpuloss_status gl_run_pointwise(const gl_job *job) {
+  const gl_context context = context_of(job);
+  gl_plan plan;
+  GL_TRY(gl_make_plan(job, &plan));
+  return job->backend->pointwise(&plan, job->backward, &context);
+}
+
+gpuloss_status gl_run_rowwise(const gl_job *job) {
+  const gl_context context = context_of(job);
+  gl_plan plan;
+  GL_TRY(gl_make_plan(job, &plan));
+  return job->backend->rowwise(&plan, job->backward, &context);
+}
+
+static gpuloss_status run(const gpuloss_call *call, bool backward, gpuloss_report *report) {
+  gpuloss_report unread;
+  gl_job job = {.call = call, .report = report ? report : &unread, .backward = backward};
+  job.report->saved_bytes = job.report->workspace_bytes = 0;
+  job.report->message[0] = '\0';
+  GL_TRY(gl_validate(&job));
+  return job.loss->run(&job);
+}
+
+gpuloss_status gpuloss_forward(const gpuloss_call *call, gpuloss_report *report) {
+  return run(call, false, report);
+}
+
+gpuloss_status gpuloss_backward(const gpuloss_call *call, gpuloss_report *report) {
+  return run(call, true, report);
+}
+
+int gpuloss_has_cuda(void) { return GL_WITH_CUDA; }

@@ -1,0 +1,47 @@
+/* One call on its way through the core, and the steps that act on it. */
+#ifndef GL_CORE_JOB_H
+#define GL_CORE_JOB_H
+
+#include "core/backend.h"
+
+enum { GL_MAX_AXES = 64 };
+
+typedef struct gl_shape {
+  int32_t ndim;
+  int64_t sizes[GL_MAX_AXES];
+} gl_shape;
+
+typedef struct gl_job gl_job;
+
+typedef struct gl_loss {
+  gpuloss_loss_info info;
+  int32_t formula;
+  gpuloss_status (*run)(const gl_job *job);
+} gl_loss;
+
+struct gl_job {
+  const gpuloss_call *call;
+  gpuloss_report *report;
+  bool backward;
+  /* The rest is derived by gl_validate. */
+  const gl_loss *loss;
+  const gl_backend *backend;
+  bool wide;
+  int32_t class_axis; /* the axis of `shape` that the terms lack, or -1 */
+  gl_shape shape;     /* of a gradient */
+  int64_t term_count;
+  size_t saved_bytes;
+};
+
+const gl_loss *gl_find_loss(const char *name);
+
+gpuloss_status gl_validate(gl_job *job);
+
+/* Lays out the job's operands and fills in all of the plan but `launch`. */
+gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan);
+
+gpuloss_status gl_run_pointwise(const gl_job *job);
+gpuloss_status gl_run_rowwise(const gl_job *job);
+gpuloss_status gl_run_fast_ap(const gl_job *job);
+
+#endif

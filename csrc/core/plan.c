@@ -1,0 +1,160 @@
+/* Turns broadcast, strided operands into rows and columns with as few axes as possible. */
+#include <stdlib.h>
+
+#include "core/job.h"
+
+enum { MAX_OPERANDS = 2 * GPULOSS_MAX_INPUTS + 2 };
+
+typedef struct operand_source {
+  const gpuloss_tensor *tensor;
+  gl_operand *operand;
+  bool per_term; /* lacks the class axis */
+} operand_source;
+
+typedef struct operand_list {
+  operand_source items[MAX_OPERANDS]; /* inputs first */
+  int count;
+} operand_list;
+
+typedef struct axis {
+  int64_t size;
+  int64_t strides[MAX_OPERANDS];
+} axis;
+
+static void add_operand(operand_list *list, const gpuloss_tensor *tensor, gl_operand *operand,
+                        bool per_term) {
+  if (tensor->dtype == GPULOSS_ABSENT) return;
+  operand->data = tensor->data;
+  operand->dtype = (int16_t)tensor->dtype;
+  operand->bytes = (int16_t)gl_dtype_bytes(tensor->dtype);
+  list->items[list->count++] = (operand_source){tensor, operand, per_term};
+}
+
+static axis read_axis(const gl_job *job, const operand_list *list, int index) {
+  axis result = {.size = job->shape.sizes[index]};
+  for (int i = 0; i < list->count; i++) {
+    const operand_source *source = &list->items[i];
+    if (source->per_term && index == job->class_axis) continue;
+    const int after = job->shape.ndim - 1 - index - (source->per_term && index < job->class_axis);
+    const int own = source->tensor->ndim - 1 - after;
+    if (own >= 0 && source->tensor->sizes[own] != 1)
+      result.strides[i] = source->tensor->strides[own];
+  }
+  return result;
+}
+
+/* The first input that moves along both axes decides. */
+static bool is_faster(const axis *a, const axis *b, int input_count) {
+  for (int i = 0; i < input_count; i++) {
+    if (a->strides[i] != 0 && b->strides[i] != 0)
+      return llabs(a->strides[i]) < llabs(b->strides[i]);
+  }
+  return false;
+}
+
+static void sort_fastest_first(axis *axes, int count, int input_count) {
+  for (int next = 1; next < count; next++) {
+    for (int i = next; i > 0 && is_faster(&axes[i], &axes[i - 1], input_count); i--) {
+      const axis moved = axes[i];
+      axes[i] = axes[i - 1];
+      axes[i - 1] = moved;
+    }
+  }
+}
+
+static bool continues(const axis *inner, const axis *outer, int operand_count) {
+  for (int i = 0; i < operand_count; i++) {
+    if (outer->strides[i] != inner->strides[i] * inner->size) return false;
+  }
+  return true;
+}
+
+static int merge_axes(axis *axes, int count, int operand_count) {
+  int merged = 0;
+  for (int i = 0; i < count; i++) {
+    if (merged > 0 && continues(&axes[merged - 1], &axes[i], operand_count)) {
+      axes[merged - 1].size *= axes[i].size;
+    } else {
+      axes[merged++] = axes[i];
+    }
+  }
+  return merged;
+}
+
+static gpuloss_status lay_out(const gl_job *job, const operand_list *list, gl_plan *plan) {
+  if (job->term_count == 0) return GPULOSS_OK;
+  axis axes[GL_MAX_AXES];
+  int count = 0;
+  for (int index = job->shape.ndim - 1; index >= 0; index--) {
+    if (index != job->class_axis && job->shape.sizes[index] != 1)
+      axes[count++] = read_axis(job, list, index);
+  }
+  /* Rows with saved statistics stay in logical order: backward may see other strides. */
+  if (job->class_axis < 0) sort_fastest_first(axes, count, plan->input_count);
+  count = merge_axes(axes, count, list->count);
+
+  axis columns = {.size = 1};
+  const axis *rows = axes;
+  if (job->class_axis >= 0) {
+    columns = read_axis(job, list, job->class_axis);
+  } else if (count > 0) {
+    columns = *rows++;
+    count--;
+  }
+  if (count > GL_ROW_DIMS)
+    return gl_fail(job->report, GPULOSS_UNSUPPORTED,
+                   "the strides leave %d separate axes, past the limit of %d", count + 1,
+                   GPULOSS_MAX_DIMS);
+
+  plan->width = columns.size;
+  plan->rows = 1;
+  plan->row_dims = count;
+  for (int i = 0; i < list->count; i++) list->items[i].operand->column_stride = columns.strides[i];
+  for (int index = 0; index < count; index++) {
+    plan->row_sizes[index] = rows[index].size;
+    plan->rows *= rows[index].size;
+    for (int i = 0; i < list->count; i++)
+      list->items[i].operand->row_strides[index] = rows[index].strides[i];
+  }
+  return GPULOSS_OK;
+}
+
+static void plan_reduction(const gl_job *job, gl_plan *plan) {
+  const gpuloss_call *call = job->call;
+  plan->reduction = call->reduction;
+  plan->denominator = 1;
+  if (call->reduction == GPULOSS_MEAN) {
+    plan->counts_terms = call->mask.dtype != GPULOSS_ABSENT;
+    plan->divides_by_count = plan->counts_terms && !call->host_divisor;
+    plan->denominator = call->host_divisor ? *call->host_divisor : (double)job->term_count;
+    if (call->divisor.dtype != GPULOSS_ABSENT) plan->divisor = call->divisor.data;
+    plan->divisor_dtype = call->divisor.dtype;
+  }
+  if (call->saved && job->saved_bytes > 0) {
+    const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
+    plan->row_statistics = call->saved;
+    if (call->reduction != GPULOSS_NONE) plan->kept_count = (char *)call->saved + job->saved_bytes - real_bytes;
+  }
+}
+
+gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
+  const gpuloss_call *call = job->call;
+  *plan = (gl_plan){
+      .formula = job->loss->formula, .input_count = call->input_count, .wide = job->wide};
+  for (int i = 0; i < call->parameter_count; i++) {
+    /* A float32 call that retries in float64 must take the same branches. */
+    plan->float_parameters[i] = (float)call->parameters[i];
+    plan->parameters[i] = job->wide ? call->parameters[i] : (double)plan->float_parameters[i];
+  }
+  plan_reduction(job, plan);
+
+  operand_list list;
+  list.count = 0;
+  for (int i = 0; i < call->input_count; i++)
+    add_operand(&list, &call->inputs[i], &plan->inputs[i], false);
+  for (int i = 0; job->backward && i < call->input_count; i++)
+    add_operand(&list, &call->gradients[i], &plan->gradients[i], false);
+  add_operand(&list, &call->mask, &plan->mask, true);
+  add_operand(&list, &call->output, &plan->output, true);
+  return lay_out(job, &list, plan);
+}

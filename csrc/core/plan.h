@@ -1,0 +1,110 @@
+/* A validated pointwise or rowwise call, reduced to rows and columns. Engines read only this. */
+#ifndef GL_CORE_PLAN_H
+#define GL_CORE_PLAN_H
+
+#include "core/elements.h"
+
+enum {
+  GL_ROW_DIMS = GPULOSS_MAX_DIMS - 1,
+  GL_MAX_PARAMETERS = 8,
+  GL_MAX_SUMS = 8,
+  GL_PACKET = 4,            /* elements in one vector load */
+  GL_TILE = 4 * GL_PACKET,  /* elements that a thread holds of each input; in float64, a packet */
+  GL_BLOCK = 256,           /* threads, unless one row needs more */
+  GL_MAX_TEAM = 1024,       /* threads that share a row */
+  GL_MAX_PARTIAL_SUMS = 2048
+};
+
+typedef struct gl_operand {
+  void *data;
+  int64_t column_stride;
+  int64_t row_strides[GL_ROW_DIMS];
+  int16_t dtype;
+  int16_t bytes;
+  bool packed; /* every packet is contiguous and aligned */
+} gl_operand;
+
+/* How CUDA threads cover the rows. A team of threads takes one chunk of a row at a time. */
+typedef struct gl_launch {
+  int64_t chunks; /* per row */
+  int32_t team_log2;
+  int32_t threads;
+  uint32_t blocks;
+  bool packets; /* a thread's columns come in adjacent fours; otherwise threads are adjacent */
+  bool plain; /* and: whole packets, one row axis, every operand packed or constant along a row */
+} gl_launch;
+
+typedef struct gl_plan {
+  int64_t rows, width;
+  int64_t row_sizes[GL_ROW_DIMS]; /* fastest axis first */
+  int32_t row_dims;
+  int32_t formula, input_count;
+  int32_t reduction;
+  bool wide;         /* float64 arithmetic */
+  bool counts_terms; /* a mean divides by the kept terms, and is 0 without any */
+  gl_launch launch;
+
+  /* A rowwise plan's mask and output have one element per row. */
+  gl_operand inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS], mask, output;
+  float float_parameters[GL_MAX_PARAMETERS];
+  double parameters[GL_MAX_PARAMETERS];
+
+  const void *divisor;
+  int32_t divisor_dtype;
+  bool divides_by_count;
+  double denominator; /* where neither the count nor `divisor` gives it */
+  void *row_statistics; /* per row: each softmax's maximum and 1 / sum, then the formula's sums */
+  void *kept_count;
+} gl_plan;
+
+/* A row's index, split once for all operands. */
+typedef struct gl_row {
+  int64_t inner, outer;
+} gl_row;
+
+GL_INLINE gl_row gl_split_row(const gl_plan *plan, int64_t index) {
+  gl_row row = {index, 0};
+  if (plan->row_dims > 1) {
+    row.outer = (int64_t)((uint64_t)index / (uint64_t)plan->row_sizes[0]);
+    row.inner = index - row.outer * plan->row_sizes[0];
+  }
+  return row;
+}
+
+GL_INLINE int64_t gl_row_offset(const gl_plan *plan, const gl_operand *operand, gl_row row) {
+  int64_t offset = row.inner * operand->row_strides[0];
+  if (plan->row_dims <= 1) return offset;
+  int axis = 1;
+#ifdef __CUDACC__
+#pragma unroll 1
+#endif
+  for (; axis < plan->row_dims - 1; axis++) {
+    const int64_t outer = (int64_t)((uint64_t)row.outer / (uint64_t)plan->row_sizes[axis]);
+    offset += (row.outer - outer * plan->row_sizes[axis]) * operand->row_strides[axis];
+    row.outer = outer;
+  }
+  return offset + row.outer * operand->row_strides[axis];
+}
+
+GL_INLINE double gl_denominator(const gl_plan *plan, double kept) {
+  if (plan->divisor) return gl_load(plan->divisor, plan->divisor_dtype, 0);
+  return plan->divides_by_count ? kept : plan->denominator;
+}
+
+/* Ends a reduced forward pass, given the sum and the number of the kept terms. */
+GL_INLINE void gl_write_total(const gl_plan *plan, double sum, double kept) {
+  const bool nothing = plan->counts_terms && kept == 0;
+  gl_store(plan->output.data, plan->output.dtype, 0,
+           nothing ? 0 : sum / gl_denominator(plan, kept));
+  if (plan->kept_count) gl_store(plan->kept_count, gl_real_dtype(plan->wide), 0, kept);
+}
+
+/* The upstream gradient of each kept term of a reduced loss. */
+GL_INLINE double gl_reduced_upstream(const gl_plan *plan) {
+  const double kept =
+      plan->counts_terms ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) : 1;
+  if (kept == 0) return 0;
+  return gl_load(plan->output.data, plan->output.dtype, 0) / gl_denominator(plan, kept);
+}
+
+#endif

@@ -1,0 +1,221 @@
+/* Checks a call before anything runs, and derives its shapes. */
+#include <inttypes.h>
+
+#include "core/job.h"
+
+#define INVALID(...) gl_fail(job->report, GPULOSS_INVALID_ARGUMENT, __VA_ARGS__)
+
+/* Leaves room to count bytes and saved numbers in 63 bits. */
+static const int64_t max_elements = INT64_C(1) << 54;
+
+/* The product of the sizes, or -1 if that is negative or too large. */
+static int64_t element_count(const int64_t *sizes, int ndim) {
+  int64_t nonzero = 1;
+  bool empty = false;
+  for (int axis = 0; axis < ndim; axis++) {
+    if (sizes[axis] == 0) {
+      empty = true;
+    } else if (sizes[axis] < 0 || __builtin_mul_overflow(nonzero, sizes[axis], &nonzero) ||
+               nonzero > max_elements) {
+      return -1;
+    }
+  }
+  return empty ? 0 : nonzero;
+}
+
+static gpuloss_status check_tensor(const gl_job *job, const gpuloss_tensor *tensor,
+                                   const char *name, bool floating) {
+  if (tensor->dtype <= GPULOSS_ABSENT || tensor->dtype > GPULOSS_INT64)
+    return INVALID("%s has unknown dtype %d", name, tensor->dtype);
+  if (floating && !gl_is_floating(tensor->dtype))
+    return INVALID("%s must be floating, but has dtype %d", name, tensor->dtype);
+  if (tensor->ndim < 0 || tensor->ndim > GL_MAX_AXES)
+    return INVALID("%s has %d axes, outside 0 to %d", name, tensor->ndim, GL_MAX_AXES);
+  if (tensor->ndim > 0 && !(tensor->sizes && tensor->strides))
+    return INVALID("%s lacks sizes or strides", name);
+  const int64_t count = element_count(tensor->sizes, tensor->ndim);
+  if (count < 0) return INVALID("%s has a negative size or more than 2^54 elements", name);
+  if (count > 0 && !tensor->data) return INVALID("%s has no data", name);
+  if (count > 0 && (uintptr_t)tensor->data % (uintptr_t)gl_dtype_bytes(tensor->dtype) != 0)
+    return INVALID("%s is not aligned to its element size", name);
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                                  const gl_shape *shape, bool may_broadcast) {
+  const int missing = shape->ndim - tensor->ndim;
+  if (missing < 0 || (missing > 0 && !may_broadcast))
+    return INVALID("%s has %d axes where %d are expected", name, tensor->ndim, shape->ndim);
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    const int64_t size = tensor->sizes[axis], expected = shape->sizes[missing + axis];
+    if (size != expected && !(may_broadcast && size == 1))
+      return INVALID("%s has size %" PRId64 " on axis %d where %" PRId64 " is expected", name, size,
+                     axis, expected);
+  }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_writable(const gl_job *job, const gpuloss_tensor *tensor,
+                                     const char *name) {
+  if (element_count(tensor->sizes, tensor->ndim) == 0) return GPULOSS_OK;
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    if (tensor->sizes[axis] > 1 && tensor->strides[axis] == 0)
+      return INVALID("%s is written, but has stride 0 on axis %d", name, axis);
+  }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_options(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  if (!call || call->struct_size != sizeof *call)
+    return INVALID("call is NULL or its struct_size is not %zu", sizeof *call);
+  job->loss = gl_find_loss(call->loss);
+  if (!job->loss) return INVALID("unknown loss \"%s\"", call->loss ? call->loss : "");
+  const gpuloss_loss_info *info = &job->loss->info;
+  if (!call->inputs || call->input_count != info->input_count)
+    return INVALID("%s takes %d inputs", info->name, info->input_count);
+  if (call->parameter_count != info->parameter_count ||
+      (info->parameter_count > 0 && !call->parameters))
+    return INVALID("%s takes %d parameters", info->name, info->parameter_count);
+  if (call->reduction < GPULOSS_NONE || call->reduction > GPULOSS_SUM)
+    return INVALID("unknown reduction %d", call->reduction);
+  if (call->flags & ~(uint32_t)GPULOSS_SPLIT_PRODUCTS)
+    return INVALID("unknown flags %" PRIu32, call->flags);
+  if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
+    return INVALID("saved and workspace must be 16-byte aligned");
+  return GPULOSS_OK;
+}
+
+static gpuloss_status choose_backend(gl_job *job) {
+  if (job->call->device == GPULOSS_HOST) {
+    job->backend = &gl_host_backend;
+    return GPULOSS_OK;
+  }
+  if (job->call->device != GPULOSS_CUDA) return INVALID("unknown device %d", job->call->device);
+#if GL_WITH_CUDA
+  job->backend = &gl_cuda_backend;
+  return GPULOSS_OK;
+#else
+  return gl_fail(job->report, GPULOSS_UNSUPPORTED, "this build has no CUDA kernels");
+#endif
+}
+
+static gpuloss_status broadcast_inputs(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  gl_shape *shape = &job->shape;
+  for (int i = 0; i < call->input_count; i++) {
+    if (call->inputs[i].ndim > shape->ndim) shape->ndim = call->inputs[i].ndim;
+  }
+  for (int axis = 0; axis < shape->ndim; axis++) shape->sizes[axis] = 1;
+  for (int i = 0; i < call->input_count; i++) {
+    const gpuloss_tensor *input = &call->inputs[i];
+    int64_t *sizes = shape->sizes + (shape->ndim - input->ndim);
+    for (int axis = 0; axis < input->ndim; axis++) {
+      if (sizes[axis] == 1) sizes[axis] = input->sizes[axis];
+    }
+    GL_TRY(check_shape(job, input, "an input", shape, true));
+  }
+  if (element_count(shape->sizes, shape->ndim) < 0)
+    return INVALID("the inputs broadcast to more than 2^54 elements");
+  return GPULOSS_OK;
+}
+
+static gpuloss_status derive_shape(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  for (int i = 0; i < call->input_count; i++) {
+    GL_TRY(check_tensor(job, &call->inputs[i], "an input", false));
+    job->wide |= call->inputs[i].dtype == GPULOSS_FLOAT64;
+  }
+  job->wide |= call->output.dtype == GPULOSS_FLOAT64;
+  if (job->loss->info.engine == GPULOSS_STRIPS) {
+    const gpuloss_tensor *matrix = &call->inputs[0];
+    if (matrix->ndim != 2) return INVALID("the first input has %d axes, not 2", matrix->ndim);
+    job->shape = (gl_shape){2, {matrix->sizes[0], matrix->sizes[1]}};
+    job->class_axis = 1;
+    return GPULOSS_OK;
+  }
+  GL_TRY(broadcast_inputs(job));
+  job->class_axis = -1;
+  if (job->loss->info.engine == GPULOSS_ROWWISE) {
+    const int ndim = job->shape.ndim;
+    if (call->dim < -ndim || call->dim >= ndim)
+      return INVALID("dim %d is out of range for %d axes", call->dim, ndim);
+    job->class_axis = call->dim < 0 ? call->dim + ndim : call->dim;
+  }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_reduction(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  static const gl_shape scalar = {0};
+  gl_shape terms;
+  terms.ndim = 0;
+  for (int axis = 0; axis < job->shape.ndim; axis++) {
+    if (axis != job->class_axis) terms.sizes[terms.ndim++] = job->shape.sizes[axis];
+  }
+  job->term_count = element_count(terms.sizes, terms.ndim);
+
+  const gl_shape *output_shape = call->reduction == GPULOSS_NONE ? &terms : &scalar;
+  GL_TRY(check_tensor(job, &call->output, "output", true));
+  GL_TRY(check_shape(job, &call->output, "output", output_shape, false));
+  if (!job->backward) GL_TRY(check_writable(job, &call->output, "output"));
+  if (call->mask.dtype != GPULOSS_ABSENT) {
+    GL_TRY(check_tensor(job, &call->mask, "mask", false));
+    GL_TRY(check_shape(job, &call->mask, "mask", &terms, true));
+  }
+  const bool has_divisor = call->divisor.dtype != GPULOSS_ABSENT;
+  if (has_divisor) {
+    GL_TRY(check_tensor(job, &call->divisor, "divisor", false));
+    GL_TRY(check_shape(job, &call->divisor, "divisor", &scalar, false));
+    if (call->host_divisor) return INVALID("divisor and host_divisor are both given");
+  }
+  if ((has_divisor || call->host_divisor) && call->reduction != GPULOSS_MEAN)
+    return INVALID("a divisor needs GPULOSS_MEAN, but reduction is %d", call->reduction);
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_gradients(const gl_job *job) {
+  const gpuloss_call *call = job->call;
+  if (!call->gradients) return INVALID("backward needs gradients");
+  for (int i = 0; i < call->input_count; i++) {
+    const gpuloss_tensor *gradient = &call->gradients[i];
+    if (gradient->dtype == GPULOSS_ABSENT) continue;
+    GL_TRY(check_tensor(job, gradient, "a gradient", true));
+    GL_TRY(check_shape(job, gradient, "a gradient", &job->shape, false));
+    GL_TRY(check_writable(job, gradient, "a gradient"));
+    if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide)
+      return INVALID("a float64 gradient needs a float64 input or output");
+  }
+  return GPULOSS_OK;
+}
+
+static int64_t saved_numbers(const gl_job *job) {
+  const gpuloss_call *call = job->call;
+  const bool reduced = call->reduction != GPULOSS_NONE;
+  switch (job->loss->info.engine) {
+    case GPULOSS_POINTWISE:
+      return call->reduction == GPULOSS_MEAN && call->mask.dtype != GPULOSS_ABSENT;
+    case GPULOSS_ROWWISE: return job->term_count * job->loss->info.saved_per_row + reduced;
+    default: return reduced ? job->term_count * job->shape.sizes[1] + 1 : 0;
+  }
+}
+
+static gpuloss_status check_saved(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  job->saved_bytes = (size_t)saved_numbers(job) * (job->wide ? sizeof(double) : sizeof(float));
+  job->report->saved_bytes = job->saved_bytes;
+  const size_t given = call->saved ? call->saved_bytes : 0;
+  if ((job->backward || call->saved) && given < job->saved_bytes)
+    return gl_fail(job->report, GPULOSS_SHORT_BUFFER, "saved needs %zu bytes, but has %zu",
+                   job->saved_bytes, given);
+  return GPULOSS_OK;
+}
+
+gpuloss_status gl_validate(gl_job *job) {
+  GL_TRY(check_options(job));
+  GL_TRY(choose_backend(job));
+  GL_TRY(derive_shape(job));
+  GL_TRY(check_reduction(job));
+  if (job->backward) GL_TRY(check_gradients(job));
+  return check_saved(job);
+}

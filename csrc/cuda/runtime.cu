@@ -1,0 +1,81 @@
+#include <atomic>
+
+#include "cuda/runtime.cuh"
+
+enum { MAX_GPUS = 64, STREAM_SLOTS = 64 };
+
+/* Launches on one stream never overlap, so each stream that sums owns a slot for good. */
+static __device__ gl_sum_slot stream_slots[STREAM_SLOTS];
+
+struct gpu_record {
+  std::atomic<int> multiprocessors;
+  std::atomic<gl_sum_slot *> slots;
+  std::atomic<unsigned long long> owners[STREAM_SLOTS]; /* stream id + 1, or 0 while free */
+};
+static gpu_record gpus[MAX_GPUS];
+
+gpuloss_status gl_check_cuda(cudaError_t error, const gl_context *context) {
+  if (error == cudaSuccess) return GPULOSS_OK;
+  cudaGetLastError();
+  const bool wrong_build =
+      error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+      error == cudaErrorUnsupportedPtxVersion || error == cudaErrorInsufficientDriver;
+  return gl_fail(context->report, wrong_build ? GPULOSS_NO_KERNEL_IMAGE : GPULOSS_CUDA_ERROR,
+                 "CUDA error: %s", cudaGetErrorString(error));
+}
+
+gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu) {
+  GL_TRY(gl_check_cuda(cudaGetDevice(&gpu->index), context));
+  if (gpu->index >= MAX_GPUS)
+    return gl_fail(context->report, GPULOSS_UNSUPPORTED, "GPU %d is past the limit of %d GPUs",
+                   gpu->index, MAX_GPUS);
+  gpu->multiprocessors = gpus[gpu->index].multiprocessors;
+  if (gpu->multiprocessors == 0) {
+    GL_TRY(gl_check_cuda(
+        cudaDeviceGetAttribute(&gpu->multiprocessors, cudaDevAttrMultiProcessorCount, gpu->index),
+        context));
+    gpus[gpu->index].multiprocessors = gpu->multiprocessors;
+  }
+  return GPULOSS_OK;
+}
+
+/* Leaves `slot` alone if other streams own them all. */
+static gpuloss_status claim_stream_slot(gpu_record *gpu, const gl_context *context,
+                                        gl_sum_slot **slot) {
+  unsigned long long id;
+  GL_TRY(gl_check_cuda(cudaStreamGetId((cudaStream_t)context->stream, &id), context));
+  gl_sum_slot *slots = gpu->slots;
+  if (!slots) {
+    GL_TRY(gl_check_cuda(cudaGetSymbolAddress((void **)&slots, stream_slots), context));
+    gpu->slots = slots;
+  }
+  for (int i = 0; i < STREAM_SLOTS; i++) {
+    unsigned long long owner = gpu->owners[i];
+    if ((owner == 0 && gpu->owners[i].compare_exchange_strong(owner, id + 1)) || owner == id + 1) {
+      *slot = slots + i;
+      break;
+    }
+  }
+  return GPULOSS_OK;
+}
+
+gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_context *context,
+                                gl_sum_slot **slot) {
+  *slot = nullptr;
+  if (plan->reduction == GPULOSS_NONE || plan->launch.blocks == 1) return GPULOSS_OK;
+  const cudaStream_t stream = (cudaStream_t)context->stream;
+  /* A graph captured on one stream may replay on any other, so it cannot use the stream's slot. */
+  cudaStreamCaptureStatus capture;
+  GL_TRY(gl_check_cuda(cudaStreamIsCapturing(stream, &capture), context));
+  if (capture == cudaStreamCaptureStatusNone)
+    GL_TRY(claim_stream_slot(&gpus[gpu.index], context, slot));
+  if (*slot) return GPULOSS_OK;
+  GL_TRY(gl_require_workspace(context, sizeof(gl_sum_slot)));
+  *slot = (gl_sum_slot *)context->workspace;
+  return gl_check_cuda(cudaMemsetAsync(*slot, 0, sizeof(unsigned), stream), context);
+}
+
+#ifndef __CUDA_ARCH__
+const gl_backend gl_cuda_backend = {gl_cuda_pointwise, gl_cuda_rowwise, gl_cuda_normalize,
+                                    gl_cuda_rank};
+#endif

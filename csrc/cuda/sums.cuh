@@ -1,0 +1,69 @@
+/* Sums across threads, always in a fixed order. */
+#ifndef GL_CUDA_SUMS_CUH
+#define GL_CUDA_SUMS_CUH
+
+#include "cuda/runtime.cuh"
+
+enum { WARP = 32, WARP_LOG2 = 5 };
+enum Combine { ADD, LARGEST };
+
+/* Combines each value over aligned groups of 2^lanes_log2 lanes; every lane gets the same bits. */
+template <Combine HOW, int COUNT, class real>
+GL_INLINE void combine_lanes(real *values, int lanes_log2) {
+#pragma unroll
+  for (int level = 0; level < WARP_LOG2; level++) {
+    if (level >= lanes_log2) break;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      const real other = __shfl_xor_sync(~0u, values[i], 1 << level);
+      values[i] = HOW == ADD ? values[i] + other : fmax(values[i], other);
+    }
+  }
+}
+
+/* The same over teams of any size. The whole block calls it, and passes a barrier before it passes
+ * the same `exchange` again. */
+template <Combine HOW, int COUNT, class real>
+GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARP]) {
+  combine_lanes<HOW, COUNT>(values, team_log2);
+  if (team_log2 <= WARP_LOG2) return;
+  const unsigned warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+  const unsigned others = (1u << (team_log2 - WARP_LOG2)) - 1;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    if (lane == 0) exchange[i][warp] = values[i];
+  }
+  __syncthreads(); /* every warp's value is written before any is read */
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) values[i] = exchange[i][(warp & ~others) | (lane & others)];
+  combine_lanes<HOW, COUNT>(values, team_log2 - WARP_LOG2);
+}
+
+/* Adds every thread's sum and count and writes the loss. The block that arrives last adds the
+ * blocks' partial sums by index, so the order of arrival does not matter. */
+GL_INLINE void finish_sum(const gl_plan &plan, gl_sum_slot *slot, double sum, double kept) {
+  __shared__ double exchange[2][WARP];
+  const int block_log2 = 31 - __clz(blockDim.x);
+  double totals[2] = {sum, kept};
+  combine_team<ADD, 2>(totals, block_log2, exchange);
+  if (gridDim.x > 1) {
+    bool last = false;
+    if (threadIdx.x == 0) {
+      __stcg(&slot->partials[blockIdx.x], make_double2(totals[0], totals[1]));
+      __threadfence(); /* the partial sum is visible before this block counts as arrived */
+      last = atomicInc(&slot->arrivals, gridDim.x - 1) == gridDim.x - 1; /* wraps back to zero */
+      if (last) __threadfence();
+    }
+    if (!__syncthreads_or(last)) return; /* also frees `exchange` */
+    totals[0] = totals[1] = 0;
+    for (unsigned block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
+      const double2 partial = __ldcg(&slot->partials[block]);
+      totals[0] += partial.x;
+      totals[1] += partial.y;
+    }
+    combine_team<ADD, 2>(totals, block_log2, exchange);
+  }
+  if (threadIdx.x == 0) gl_write_total(&plan, totals[0], totals[1]);
+}
+
+#endif

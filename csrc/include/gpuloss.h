@@ -1,0 +1,168 @@
+/* The C ABI of gpuloss: fused losses and their gradients, on the host or on a CUDA device.
+ *
+ * Fill in a zeroed gpuloss_call and pass it to gpuloss_forward, then to gpuloss_backward. The
+ * library allocates nothing, never waits for the device, and may be called from any thread.
+ *
+ *   loss               inputs                 parameters
+ *   "value"            values, returns        none
+ *   "hinge_embedding"  input, target          margin
+ *   "poisson_nll"      input, target          log_input (0 or 1), full (0 or 1), eps
+ *   "chi_square"       p logits, q logits     eps
+ *   "fast_ap"          embeddings [N, D],     num_bins, binning (0 edges, 1 centers)
+ *                      labels [N]
+ *
+ * The unreduced losses are the "terms". A pointwise loss has one per element of its broadcast
+ * inputs, a rowwise loss one per row along `dim`, and a strips loss one per row of its first
+ * input. docs/losses.md gives the formulas.
+ */
+#ifndef GPULOSS_H
+#define GPULOSS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GPULOSS_API __attribute__((visibility("default")))
+
+/* A call may have more axes than this if the strides let them merge down to this many. */
+#define GPULOSS_MAX_DIMS 8
+#define GPULOSS_MAX_INPUTS 4
+#define GPULOSS_MAX_BINS 1024
+
+typedef enum gpuloss_status {
+  GPULOSS_OK = 0,
+  GPULOSS_INVALID_ARGUMENT = 1,
+  GPULOSS_UNSUPPORTED = 2,     /* valid, but past a limit or absent from this build */
+  GPULOSS_SHORT_BUFFER = 3,    /* nothing ran; the report says what `saved` and `workspace` need */
+  GPULOSS_NO_KERNEL_IMAGE = 4, /* this build has no code that the GPU and its driver can run */
+  GPULOSS_CUDA_ERROR = 5,
+  GPULOSS_MULTIPLY_FAILED = 6
+} gpuloss_status;
+
+typedef enum gpuloss_dtype {
+  GPULOSS_ABSENT = 0, /* marks an optional tensor that is not given */
+  GPULOSS_FLOAT16 = 1,
+  GPULOSS_BFLOAT16 = 2,
+  GPULOSS_FLOAT32 = 3,
+  GPULOSS_FLOAT64 = 4,
+  GPULOSS_UINT8 = 5, /* also booleans */
+  GPULOSS_INT8 = 6,
+  GPULOSS_INT16 = 7,
+  GPULOSS_INT32 = 8,
+  GPULOSS_INT64 = 9
+} gpuloss_dtype;
+
+typedef enum gpuloss_reduction {
+  GPULOSS_NONE = 0,
+  GPULOSS_MEAN = 1,
+  GPULOSS_SUM = 2
+} gpuloss_reduction;
+
+typedef enum gpuloss_device { GPULOSS_HOST = 0, GPULOSS_CUDA = 1 } gpuloss_device;
+
+typedef enum gpuloss_engine {
+  GPULOSS_POINTWISE = 0,
+  GPULOSS_ROWWISE = 1,
+  GPULOSS_STRIPS = 2
+} gpuloss_engine;
+
+typedef enum gpuloss_flag {
+  /* `multiply` takes float16 and bfloat16 factors with a float32 result. Large float32 products
+   * then run on tensor cores, as sums of products of high and low halves. */
+  GPULOSS_SPLIT_PRODUCTS = 1
+} gpuloss_flag;
+
+/* A strided view. `data` is on the call's device; `sizes` and `strides` (in elements) are on the
+ * host and are read only during the call. */
+typedef struct gpuloss_tensor {
+  void *data;
+  const int64_t *sizes;
+  const int64_t *strides;
+  int32_t ndim;
+  int32_t dtype; /* a gpuloss_dtype */
+} gpuloss_tensor;
+
+/* Computes out = a b, or out += a b if `accumulate`, on the call's stream, and returns 0 on
+ * success. All three are matrices: `out` is row-major, and `a` and `b` are row- or
+ * column-major. */
+typedef int (*gpuloss_multiply)(void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
+                                const gpuloss_tensor *out, int accumulate);
+
+/* Arithmetic is float64 if an input or `output` is float64, and float32 otherwise. Later releases
+ * only append fields, for which zero means today's behaviour. */
+typedef struct gpuloss_call {
+  size_t struct_size; /* sizeof(gpuloss_call) */
+  const char *loss;
+  int32_t device; /* a gpuloss_device; for CUDA, the calling thread's current device */
+  uint32_t flags; /* gpuloss_flag bits */
+  void *stream;   /* a cudaStream_t */
+
+  const gpuloss_tensor *inputs; /* read */
+  const double *parameters;
+  int32_t input_count;
+  int32_t parameter_count;
+  int32_t dim;       /* rowwise only: the class axis; negative counts from the last */
+  int32_t reduction; /* a gpuloss_reduction */
+
+  gpuloss_tensor mask;        /* optional, read: broadcasts to the terms; zero drops a term */
+  gpuloss_tensor divisor;     /* optional, read: 0-d; replaces the denominator of a mean */
+  const double *host_divisor; /* optional: the same, from host memory */
+
+  /* Floating, with the terms' shape for GPULOSS_NONE and 0-d otherwise. Forward writes the loss
+   * here; backward reads the upstream gradient from here. */
+  gpuloss_tensor output;
+  /* Backward only, written: one per input, GPULOSS_ABSENT where it is not wanted. Each is floating
+   * and has the broadcast shape of the inputs (for a strips loss, its input's shape). */
+  const gpuloss_tensor *gradients;
+
+  /* Written by forward and read by backward, 16-byte aligned. Pass NULL to forward if no backward
+   * follows. gpuloss_loss_info gives its size. */
+  void *saved;
+  size_t saved_bytes;
+  /* Scratch, 16-byte aligned, free again once the stream has run the call. Most calls need none:
+   * try without, and on GPULOSS_SHORT_BUFFER repeat with the size in the report. */
+  void *workspace;
+  size_t workspace_bytes;
+
+  gpuloss_multiply multiply; /* strips only */
+  void *multiply_context;
+} gpuloss_call;
+
+/* Filled in when a call does not return GPULOSS_OK. */
+typedef struct gpuloss_report {
+  size_t saved_bytes;
+  size_t workspace_bytes;
+  char message[240];
+} gpuloss_report;
+
+/* `saved` holds this many numbers of the arithmetic's type:
+ *   pointwise: one for a masked mean;
+ *   rowwise:   `saved_per_row` for each term, and one more if reduced;
+ *   strips:    if reduced, one for each element of the first input, and one more. */
+typedef struct gpuloss_loss_info {
+  const char *name;
+  int32_t engine; /* a gpuloss_engine */
+  int32_t input_count;
+  int32_t parameter_count;
+  int32_t saved_per_row;
+} gpuloss_loss_info;
+
+/* Returns NULL for an unknown name. */
+GPULOSS_API const gpuloss_loss_info *gpuloss_find_loss(const char *name);
+
+/* Returns 1 if this build holds CUDA kernels. */
+GPULOSS_API int gpuloss_has_cuda(void);
+
+/* Writes `output` and, if given, `saved`. `report` may be NULL. */
+GPULOSS_API gpuloss_status gpuloss_forward(const gpuloss_call *call, gpuloss_report *report);
+
+/* Writes `gradients`, given forward's arguments and what it saved. `report` may be NULL. */
+GPULOSS_API gpuloss_status gpuloss_backward(const gpuloss_call *call, gpuloss_report *report);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

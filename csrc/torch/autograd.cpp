@@ -1,0 +1,142 @@
+// The op schemas, and one autograd function for every loss.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "ops.h"
+
+namespace gpuloss {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+template <class Signature>
+const c10::TypedOperatorHandle<Signature> &op(const char *name) {
+  static const auto handle =
+      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+  return handle;
+}
+
+std::vector<at::Tensor> call_forward(GPULOSS_PARAMETERS, bool save) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return op<Forward>("gpuloss::loss_forward").call(GPULOSS_ARGUMENTS, save);
+}
+
+bool is_dual(const at::Tensor &tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
+
+// The kernels give first derivatives of plain tensors; anything more is the reference's job.
+bool needs_reference(const at::Tensor &upstream) {
+  return at::GradMode::is_enabled() || is_dual(upstream) ||
+         upstream.key_set().has(c10::DispatchKey::Batched) ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+OptionalTensor if_defined(const at::Tensor &tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+struct FusedLoss : torch::autograd::Function<FusedLoss> {
+  static constexpr bool is_traceable = true;
+
+  // Autograd wants a gradient slot per argument, with a list counting as its tensors. The inputs
+  // come first here, so that their slots do.
+  static constexpr size_t kOtherArguments = 8;
+
+  static at::Tensor forward(AutogradContext *context, at::TensorList inputs, std::string_view name,
+                            at::ArrayRef<double> parameters, int64_t dim, int64_t reduction,
+                            const OptionalTensor &mask, const OptionalTensor &divisor,
+                            std::optional<double> host_divisor, at::ScalarType dtype) {
+    std::vector<at::Tensor> outputs = call_forward(GPULOSS_ARGUMENTS, /*save=*/true);
+    variable_list tensors;
+    tensors.reserve(inputs.size() + 3);
+    tensors.insert(tensors.end(), inputs.begin(), inputs.end());
+    tensors.push_back(mask.value_or(at::Tensor()));
+    tensors.push_back(divisor.value_or(at::Tensor()));
+    tensors.push_back(outputs.size() > 1 ? outputs[1] : at::Tensor());
+    context->save_for_backward(std::move(tensors));
+    // One flat tuple: compiled autograd hashes it, and cannot hash a list.
+    std::vector<c10::IValue> call = {std::string(name), dim, reduction, host_divisor, dtype};
+    call.insert(call.end(), parameters.begin(), parameters.end());
+    context->saved_data["call"] = c10::ivalue::Tuple::create(std::move(call));
+    return std::move(outputs[0]);
+  }
+
+  static variable_list backward(AutogradContext *context, const variable_list &upstreams) {
+    const variable_list tensors = context->get_saved_variables();
+    const size_t count = tensors.size() - 3;
+    const at::TensorList inputs(tensors.data(), count);
+    const OptionalTensor mask = if_defined(tensors[count]), divisor = if_defined(tensors[count + 1]),
+                         saved = if_defined(tensors[count + 2]);
+    const at::ArrayRef<c10::IValue> call =
+        context->saved_data["call"].toTupleRef().elements().asArrayRef();
+    const std::string_view name = call[0].toStringRef();
+    const int64_t dim = call[1].toInt(), reduction = call[2].toInt();
+    const std::optional<double> host_divisor = call[3].toOptional<double>();
+    const at::ScalarType dtype = call[4].toScalarType();
+    c10::SmallVector<double> parameters;
+    for (const c10::IValue &parameter : call.slice(5)) parameters.push_back(parameter.toDouble());
+
+    int64_t wanted = 0;
+    for (size_t i = 0; i < count; i++) wanted |= int64_t{context->needs_input_grad(i)} << i;
+    std::vector<at::Tensor> gradients;
+    if (needs_reference(upstreams[0])) {
+      gradients = python_hooks().reference_backward(GPULOSS_ARGUMENTS, upstreams[0], saved, wanted);
+    } else {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      gradients = op<Backward>("gpuloss::loss_backward")
+                      .call(GPULOSS_ARGUMENTS, upstreams[0], saved, wanted);
+    }
+    variable_list slots(count + kOtherArguments);
+    for (size_t i = 0, next = 0; i < count; i++) {
+      if (wanted >> i & 1) slots[i] = std::move(gradients[next++]);
+    }
+    return slots;
+  }
+};
+
+at::Tensor loss_without_autograd(GPULOSS_PARAMETERS) {
+  return std::move(call_forward(GPULOSS_ARGUMENTS, /*save=*/false)[0]);
+}
+
+at::Tensor loss_with_autograd(GPULOSS_PARAMETERS) {
+  const bool recording = at::GradMode::is_enabled();
+  bool differentiate = false, dual = false;
+  for (const at::Tensor &input : inputs) {
+    differentiate |= recording && input.requires_grad();
+    dual |= is_dual(input);
+  }
+  if (dual || (divisor && (is_dual(*divisor) || (recording && divisor->requires_grad()))))
+    return python_hooks().reference(GPULOSS_ARGUMENTS);
+  if (!differentiate) return loss_without_autograd(GPULOSS_ARGUMENTS);
+  return FusedLoss::apply(inputs, name, parameters, dim, reduction, mask, divisor, host_divisor,
+                          dtype);
+}
+
+}  // namespace
+
+at::Tensor call_loss(GPULOSS_PARAMETERS) { return op<Loss>("gpuloss::loss").call(GPULOSS_ARGUMENTS); }
+
+PythonHooks &python_hooks() {
+  static auto *hooks = new PythonHooks;  // never destroyed: that would be after Python has ended
+  return *hooks;
+}
+
+TORCH_LIBRARY(gpuloss, library) {
+  const std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
+  library.def("loss(" GPULOSS_SCHEMA ") -> Tensor", tags);
+  library.def("loss_forward(" GPULOSS_SCHEMA ", bool save) -> Tensor[]", tags);
+  library.def(
+      "loss_backward(" GPULOSS_SCHEMA ", Tensor upstream, Tensor? saved, int wanted) -> Tensor[]",
+      tags);
+}
+
+TORCH_LIBRARY_IMPL(gpuloss, Autograd, library) {
+  library.impl("loss", TORCH_FN(loss_with_autograd));
+}
+
+TORCH_LIBRARY_IMPL(gpuloss, CompositeExplicitAutograd, library) {
+  library.impl("loss", TORCH_FN(loss_without_autograd));
+}
+
+}  // namespace gpuloss

@@ -1,0 +1,67 @@
+// The Python module. Its `loss` is torch.ops.gpuloss.loss without the cost of parsing a schema.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "gpuloss.h"
+#include "ops.h"
+
+namespace gpuloss {
+namespace {
+
+namespace py = pybind11;
+
+// Calls Python from any thread, with the GIL held until every Python object is gone.
+template <class Result, class... Arguments>
+Result call_python(py::handle function, const Arguments &...arguments) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return function(arguments...).template cast<Result>();
+  } catch (py::error_already_set &error) {
+    // In this form the autograd engine keeps the exception's type across threads.
+    error.restore();
+    python_error persistent;
+    persistent.persist();
+    throw std::move(persistent);
+  }
+}
+
+void set_hooks(py::function reference, py::function reference_backward, py::function explain) {
+  PythonHooks &hooks = python_hooks();
+  hooks.reference = [function = reference.release()](GPULOSS_PARAMETERS) {
+    return call_python<at::Tensor>(function, name, inputs.vec(), parameters.vec(), dim, reduction,
+                                   mask, divisor, host_divisor, dtype);
+  };
+  hooks.reference_backward = [function = reference_backward.release()](
+                                 GPULOSS_PARAMETERS, const at::Tensor &upstream,
+                                 const OptionalTensor & /*saved*/, int64_t wanted) {
+    return call_python<std::vector<at::Tensor>>(function, upstream, wanted, name, inputs.vec(),
+                                                parameters.vec(), dim, reduction, mask, divisor,
+                                                host_divisor, dtype);
+  };
+  hooks.explain_wrong_build = [function = explain.release()](const char *cause) {
+    return call_python<std::string>(function, cause);
+  };
+}
+
+at::Tensor loss(std::string_view name, const std::vector<at::Tensor> &inputs,
+                const std::vector<double> &parameters, int64_t dim, int64_t reduction,
+                const OptionalTensor &mask, const OptionalTensor &divisor,
+                std::optional<double> host_divisor, at::ScalarType dtype) {
+  HANDLE_TH_ERRORS
+  const py::gil_scoped_release release;
+  return call_loss(GPULOSS_ARGUMENTS);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("loss", loss);
+  module.def("set_hooks", set_hooks);
+  module.attr("HAS_CUDA") = gpuloss_has_cuda() != 0;
+  module.attr("MAX_BINS") = GPULOSS_MAX_BINS;
+}
+
+}  // namespace gpuloss

@@ -1,0 +1,45 @@
+// The three dispatcher ops that serve every loss, and what Python lends to them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gpuloss {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+// The arguments that all three ops start with.
+#define GPULOSS_SCHEMA                                                           \
+  "str name, Tensor[] inputs, float[] parameters, int dim, int reduction, "     \
+  "Tensor? mask, Tensor? divisor, float? host_divisor, ScalarType dtype"
+#define GPULOSS_PARAMETERS                                                                       \
+  std::string_view name, at::TensorList inputs, at::ArrayRef<double> parameters, int64_t dim,   \
+      int64_t reduction, const OptionalTensor &mask, const OptionalTensor &divisor,             \
+      std::optional<double> host_divisor, at::ScalarType dtype
+#define GPULOSS_ARGUMENTS name, inputs, parameters, dim, reduction, mask, divisor, host_divisor, dtype
+
+// The differentiable loss.
+using Loss = at::Tensor(GPULOSS_PARAMETERS);
+// Returns the loss, then what backward needs if `save` is set and it needs anything.
+using Forward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, bool save);
+// Returns a gradient for each input whose bit is set in `wanted`.
+using Backward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, const at::Tensor &upstream,
+                                         const OptionalTensor &saved, int64_t wanted);
+
+// Enters gpuloss::loss through the dispatcher.
+Loss call_loss;
+
+// Set once, when the package is imported.
+struct PythonHooks {
+  std::function<Loss> reference;
+  std::function<Backward> reference_backward;
+  std::function<std::string(const char *cause)> explain_wrong_build;
+};
+PythonHooks &python_hooks();
+
+}  // namespace gpuloss

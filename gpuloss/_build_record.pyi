@@ -1,0 +1,4 @@
+# setup.py writes the module.
+TORCH_VERSION: str
+CUDA_VERSION: str | None
+ARCHITECTURES: tuple[str, ...]

@@ -1,0 +1,43 @@
+"""Messages for a build that does not fit this torch or this GPU, each with its remedy."""
+
+import importlib.metadata
+import json
+import shlex
+import sys
+from urllib.parse import unquote, urlparse
+
+import torch
+
+
+def _source_arguments() -> str:
+    """What pip installed the package from, as far as that can be built again."""
+    for distribution in importlib.metadata.distributions(name="gpuloss"):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        url = origin.get("url", "")
+        if "vcs_info" in origin:
+            return shlex.quote("{vcs}+{url}@{commit_id}".format(url=url, **origin["vcs_info"]))
+        if url and not url.endswith(".whl"):
+            source = unquote(urlparse(url).path) if url.startswith("file:") else url
+            return "-e " * origin.get("dir_info", {}).get("editable", False) + shlex.quote(source)
+    return "<the folder, sdist or git URL of gpuloss>"
+
+
+def with_command(problem: str, variables: str = "") -> str:
+    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir"
+    return f"{problem} Rebuild it with:\n\n    {variables}{pip} {_source_arguments()}\n"
+
+
+def for_this_gpu(cause: str) -> str:
+    from gpuloss import _build_record as build
+
+    architecture = "{}.{}".format(*torch.cuda.get_device_capability())
+    return with_command(
+        f"gpuloss was built with CUDA {build.CUDA_VERSION} for {', '.join(build.ARCHITECTURES)}, "
+        f"which this {torch.cuda.get_device_name()} ({architecture}) cannot run ({cause}). "
+        "The nvcc on PATH or in CUDA_HOME must be no newer than the driver supports.",
+        f"TORCH_CUDA_ARCH_LIST={architecture} ",
+    )
+
+
+def for_missing_kernels() -> str:
+    return with_command("gpuloss was built without nvcc, so it has no CUDA kernels. Install nvcc.")

@@ -1,0 +1,75 @@
+"""Builds gpuloss._C: the torch-free core, linked with the binding. pyproject.toml has the rest."""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+from buildsys import core
+
+BINDING = sorted(str(file) for file in Path("csrc/torch").glob("*.cpp"))
+
+
+def visible_architectures() -> list[str]:
+    import torch
+
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return ["{}.{}".format(*torch.cuda.get_device_capability(gpu)) for gpu in gpus]
+
+
+def torch_extension(cuda: core.Cuda | None, objects: list[Path]) -> Extension:
+    from torch.utils.cpp_extension import CppExtension
+
+    # CUDAExtension refuses a CPU build of torch. With the runtime linked statically this one fits
+    # any build of torch, and loads without a driver.
+    return CppExtension(
+        "gpuloss._C",
+        BINDING,
+        include_dirs=[str(core.SOURCES / "include")],
+        extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+        extra_objects=[str(file) for file in (*objects, *([cuda.runtime] if cuda else []))],
+        extra_link_args=["-Wl,--exclude-libs,ALL"],
+        libraries=["m", "dl", "rt", "pthread"],
+    )
+
+
+class Build(build_ext):
+    """Imports torch only once it runs: pip asks for the metadata before torch may be there."""
+
+    def run(self) -> None:
+        import torch
+        from torch.utils.cpp_extension import BuildExtension
+
+        cuda = core.find_cuda(visible_architectures())
+        if cuda is None:
+            print("gpuloss: no nvcc was found, so this build has the host code alone.")
+        objects = core.compile_core(Path(self.build_temp) / "core", cuda)
+
+        self.distribution.ext_modules = [torch_extension(cuda, objects)]
+        binding = BuildExtension(self.distribution)
+        binding.build_lib = self.build_lib
+        # Objects that were compiled against another torch must not be reused.
+        binding.build_temp = str(Path(self.build_temp) / f"torch-{torch.__version__}")
+        binding.inplace = self.inplace
+        binding.force = True
+        binding.ensure_finalized()
+        binding.run()
+
+        self.write_package_files(
+            TORCH_VERSION=str(torch.__version__),
+            CUDA_VERSION=cuda.version if cuda else None,
+            ARCHITECTURES=cuda.architectures if cuda else (),
+        )
+
+    def write_package_files(self, **record: Any) -> None:
+        package = Path(self.get_ext_fullpath("gpuloss._C")).parent
+        lines = [f"{name} = {value!r}\n" for name, value in record.items()]
+        (package / "_build_record.py").write_text("".join(lines))
+        shutil.copytree(core.SOURCES / "include", package / "include", dirs_exist_ok=True)
+
+
+setup(ext_modules=[Extension("gpuloss._C", BINDING)], cmdclass={"build_ext": Build})

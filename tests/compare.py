@@ -1,0 +1,73 @@
+"""Compares values and gradients with float64, by the library's accuracy rule."""
+
+import pytest
+import torch
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+REDUCTIONS = ["none", "mean", "sum"]
+floats = pytest.mark.parametrize("dtype", FLOATS, ids=lambda dtype: str(dtype)[6:])
+reductions = pytest.mark.parametrize("reduction", REDUCTIONS)
+
+# For the halves this is one rounding of an exact result.
+FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 1e-6, torch.float64: 1e-12}
+PAIRWISE_FLOOR = 1e-4
+
+
+def error(got, want):
+    difference = (got.detach().double() - want.detach()).norm()
+    return 0.0 if difference == 0 else (difference / want.detach().norm()).item()
+
+
+def leaves(inputs):
+    """Keeps strides and offsets."""
+    return [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+
+
+def upstream_for(value):
+    """Not uniform, and exact in every dtype."""
+    steps = torch.arange(value.numel(), device=value.device) % 7
+    return (1.75 - steps * 0.5).reshape(value.shape).to(value.dtype)
+
+
+def value_and_gradients(function, inputs, **keywords):
+    inputs = leaves(inputs)
+    value = function(*inputs, **keywords)
+    wanted = [x for x in inputs if x.requires_grad]
+    gradients = torch.autograd.grad(value, wanted, upstream_for(value), materialize_grads=True)
+    return [value.detach(), *gradients]
+
+
+def poison_free_memory(device, like):
+    """The next allocations of these sizes then hold NaN, so an unwritten element shows."""
+    blocks = [torch.full((x.numel(),), torch.nan, dtype=x.dtype, device=device) for x in like]
+    del blocks
+
+
+def assert_accurate(case, inputs, function=None, floor=None, **keywords):
+    """At most twice eager torch's error in the same dtype, or the floor if that is larger."""
+    device = inputs[0].device
+    exact = [x.double() if x.is_floating_point() else x for x in inputs]
+    wants = value_and_gradients(case.expected, exact, **keywords)
+    poison_free_memory(device, [x for x in inputs * 2 if x.is_floating_point()])
+    gots = value_and_gradients(function or case, inputs, **keywords)
+    assert len(gots) == len(wants)
+    eagers = None
+    for index, (got, want) in enumerate(zip(gots, wants, strict=True)):
+        assert got.shape == want.shape
+        bound = FLOOR[got.dtype]
+        if inputs[0].dtype != torch.float64 or got.dtype != torch.float64:
+            bound = max(bound, floor or (PAIRWISE_FLOOR if case.engine == "strips" else 0))
+        # float16 has a coarser grid among its subnormals.
+        if error(got, want) <= max(bound, 1.01 * error(want.to(got.dtype), want)):
+            continue
+        eagers = eagers or value_and_gradients(case.expected, inputs, **keywords)
+        assert error(got, want) <= 2 * error(eagers[index], want), (
+            f"{'gradient' if index else 'value'} {index} of {case.name}, "
+            f"shapes {[tuple(x.shape) for x in inputs]}"
+        )
+    return gots
+
+
+def assert_same_bits(first, second):
+    for a, b in zip(first, second, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+import gpuloss
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _native_and_seeded():
+    """In native mode a call that would fall back raises, so no test compares torch with torch."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    with gpuloss.backend("native"):
+        yield

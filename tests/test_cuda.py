@@ -1,0 +1,154 @@
+"""Streams, graphs, threads, memory and 64-bit sizes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from compare import assert_accurate, assert_same_bits, error, leaves, reductions, value_and_gradients
+from table import BY_NAME, cases
+
+import gpuloss
+from gpuloss import functional as G
+
+pytestmark = pytest.mark.cuda
+SHAPE = (1100, 1024)
+
+
+def keywords_for(case):
+    mask = torch.rand(case.term_shape(SHAPE), device="cuda") < 0.8
+    return {"mask": mask, "divisor": torch.tensor(77, device="cuda")}
+
+
+@cases()
+def test_runs_on_the_current_stream_without_waiting(case):
+    inputs, keywords = case.inputs(SHAPE, device="cuda"), keywords_for(case)
+    want = value_and_gradients(case, inputs, **keywords)
+    late, stream = [torch.zeros_like(x) for x in inputs], torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        stream.wait_stream(torch.cuda.default_stream())
+        value_and_gradients(case, inputs, **keywords)  # first use of the stream may allocate
+        torch.cuda._sleep(2_000_000_000)
+        torch._foreach_copy_(late, inputs)
+        got = value_and_gradients(case, late, **keywords)
+    assert not stream.query()
+    stream.synchronize()
+    assert_same_bits(got, want)
+
+
+@cases()
+def test_graphs_captured_on_one_stream_replay_on_two(case):
+    keywords, graphs = keywords_for(case), []
+    for _ in range(2):
+        inputs, graph = case.inputs(SHAPE, device="cuda"), torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            value_and_gradients(case, inputs, **keywords)
+        # cuBLAS keeps its workspace per stream, so graphs with products must not share one.
+        with torch.cuda.graph(graph, stream=stream if case.engine == "strips" else None):
+            results = value_and_gradients(case, inputs, **keywords)
+        graphs.append((graph, stream, inputs, results))
+    for _ in range(10):
+        for _, _, inputs, _ in graphs:
+            inputs[0].mul_(1.01)
+        torch.cuda.synchronize()
+        for graph, stream, _, _ in graphs:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        for _, _, inputs, results in graphs:
+            assert_same_bits(results, value_and_gradients(case, inputs, **keywords))
+
+
+@cases()
+def test_threads_on_their_own_and_on_shared_streams(case):
+    jobs = [case.inputs(SHAPE, device="cuda") for _ in range(8)]
+    wants = [value_and_gradients(case, inputs) for inputs in jobs]
+    streams = [torch.cuda.Stream() for _ in range(4)]
+    torch.cuda.synchronize()
+
+    def work(index):
+        with gpuloss.backend("native"), torch.cuda.stream(streams[index % 4]):
+            return [value_and_gradients(case, jobs[index]) for _ in range(10)]
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(work, range(8)))
+    torch.cuda.synchronize()
+    for repeats, want in zip(results, wants, strict=True):
+        for got in repeats:
+            assert_same_bits(got, want)
+
+
+def test_more_streams_than_slots():
+    x, y = torch.randn(2, 1 << 20, device="cuda")
+    want = G.value_loss(x, y)
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream(priority=priority) for priority in (0, -1, -2) for _ in range(32)]
+    assert len({stream.cuda_stream for stream in streams}) > 64
+    results = []
+    for stream in streams * 2:
+        with torch.cuda.stream(stream):
+            results.append(G.value_loss(x, y))
+    torch.cuda.synchronize()
+    assert_same_bits(results, [want] * len(results))
+
+
+@cases("pointwise", "rowwise")
+def test_a_step_allocates_little_but_its_gradient(case):
+    x, y = case.inputs((2048, 2048), torch.bfloat16, "cuda")
+    x.requires_grad_()
+    y = y.float()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    case(x, y).backward()
+    assert torch.cuda.max_memory_allocated() - before < 1.02 * x.nbytes
+
+
+@cases("pointwise")
+@reductions
+def test_cpu_scalar_beside_a_gpu_tensor(case, reduction):
+    x, y = case.inputs(device="cuda")
+    y = y[0, 0].cpu()
+    *_, gradient = assert_accurate(case, [x[0, 0] if case.name == "value" else x, y], reduction=reduction)
+    assert gradient.is_cpu
+
+
+@cases()
+def test_tensors_on_different_devices(case):
+    x, y = case.inputs(device="cuda")
+    with pytest.raises(RuntimeError, match=r"same device, but \w+ is on cpu"):
+        case(x, y.cpu())
+    with pytest.raises(RuntimeError, match="mask is on cpu"):
+        case(x, y, mask=torch.ones(case.term_shape()))
+
+
+@cases()
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensor_on_another_gpu(case):
+    with torch.cuda.device(0):
+        assert_accurate(case, case.inputs((300, 100), device="cuda:1"), floor=1e-2)
+        assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize(
+    ("name", "width"), [("value", 4096), ("value", 4095), ("chi_square", 4096), ("chi_square", 65535)]
+)
+def test_past_two_to_the_32_elements(name, width):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    case, rows = BY_NAME[name], (2**32 // width + 8) | 1
+    x, y = (torch.zeros(rows, width, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    marked = [0, rows // 2 + 1, rows - 1]
+    x[marked] = torch.randn(3, width, device="cuda").bfloat16()
+    (x,) = leaves([x])
+    value = case(x, y, reduction="sum")
+    value.backward()
+    want, gradient, _ = value_and_gradients(case.expected, [x[marked].double(), y[marked].double()], reduction="sum")
+    assert error(value, want) < 1e-6
+    assert error(x.grad[marked] * 1.75, gradient) < 2**-7
+    x.grad[marked] = 0
+    assert x.grad.min() == x.grad.max() == 0
+    del x, y, value
+    torch.cuda.empty_cache()

@@ -1,0 +1,127 @@
+"""Strides, offsets and broadcasting."""
+
+import pytest
+import torch
+from compare import assert_accurate, leaves, reductions
+from table import BY_NAME, cases, chi_square
+
+from gpuloss import functional as G
+
+
+def embedded(x, shape, view):
+    """The values of `x`, in a view of a larger tensor that is NaN elsewhere."""
+    filler = torch.nan if x.is_floating_point() else -7
+    return view(torch.full(shape, filler, dtype=x.dtype, device=x.device)).copy_(x)
+
+
+def padded(x, before, after):
+    width = x.shape[-1]
+    return embedded(x, (*x.shape[:-1], before + width + after), lambda t: t[..., before : before + width])
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "transposed": lambda x: x.t().contiguous().t(),
+    "offset": lambda x: embedded(x, (x.numel() + 1,), lambda t: t[1:].view(x.shape)),
+    "aligned_slice": lambda x: padded(x, 8, -x.shape[-1] % 8),
+    "unaligned_slice": lambda x: padded(x, 1, 2),
+    "every_other": lambda x: embedded(x, (*x.shape, 2), lambda t: t[..., 1]),
+}
+
+
+@cases()
+@pytest.mark.parametrize("first", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_every_pair_of_layouts(case, first, dtype, device):
+    for second in LAYOUTS:
+        for width, reduction in [(72, "mean"), (70, "none")]:
+            x, y = case.inputs((13, width), dtype, device)
+            assert_accurate(case, [LAYOUTS[first](x), LAYOUTS[second](y)], reduction=reduction)
+
+
+@cases()
+@pytest.mark.parametrize("layout", [*LAYOUTS, "expanded"])
+def test_upstream_layouts(case, layout, device):
+    inputs = leaves(case.inputs((13, 72), device=device))
+    terms = case(*inputs, reduction="none")
+    upstream = torch.randn_like(terms)
+    arranged = upstream[:1].expand(terms.shape) if layout == "expanded" else LAYOUTS[layout](upstream)
+    got = torch.autograd.grad(terms, inputs[0], arranged, retain_graph=True)
+    torch.testing.assert_close(got, torch.autograd.grad(terms, inputs[0], arranged.contiguous()))
+
+
+@cases("pointwise")
+@reductions
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_broadcasting(case, reduction, dtype, device):
+    for shapes in [
+        ((6, 520), (520,)),
+        ((6, 520), (6, 1)),
+        ((6, 1), (1, 37)),
+        ((3, 5, 8), (3, 1, 8)),
+        ((2, 3, 4, 5, 6), (2, 1, 4, 1, 6)),
+        # One number's gradient is a sum that may cancel, which only float64 can be held to.
+        *([((50,), (1,)), ((1,), (50,))] if dtype == torch.float64 else []),
+    ]:
+        inputs = [case.inputs(shape, dtype, device)[i] for i, shape in enumerate(shapes)]
+        if case.name == "value":  # it refuses to broadcast, but takes expanded views
+            inputs = list(torch.broadcast_tensors(*inputs))
+        assert_accurate(case, inputs, reduction=reduction)
+
+
+@cases("rowwise")
+@reductions
+@pytest.mark.parametrize("shapes", [((6, 40), (40,)), ((1, 40), (6, 40)), ((3, 1, 9), (4, 9))], ids=str)
+def test_rows_broadcast(case, reduction, shapes, device):
+    inputs = [case.inputs(shape, device=device)[i] for i, shape in enumerate(shapes)]
+    assert_accurate(case, inputs, reduction=reduction)
+
+
+@cases("pointwise", "rowwise")
+def test_channels_last_stays_channels_last(case, device):
+    made = case.inputs((2, 8, 3, 5), device=device)
+    inputs = [x.contiguous(memory_format=torch.channels_last) for x in made]
+    value, gradient, _ = assert_accurate(case, inputs, reduction="none")
+    assert gradient.stride() == inputs[0].stride()
+    assert case.engine == "rowwise" or value.stride() == inputs[0].stride()
+
+
+@cases("pointwise", "rowwise")
+@pytest.mark.parametrize("rank", [8, 9, 11])
+def test_many_axes_that_do_not_merge(case, rank, device):
+    x, y = case.inputs((2,) * rank, torch.float64, device)
+    mask = torch.rand(case.term_shape(x.shape), device=device) < 0.8
+    assert_accurate(case, [x, y.permute(*reversed(range(rank)))], reduction="none", mask=mask)
+
+
+@pytest.mark.parametrize("shape", [(5, 6, 7), (3, 19, 4000)], ids=str)
+@pytest.mark.parametrize("dim", [0, 1, 2, -2])
+def test_class_axis(shape, dim, device):
+    case = BY_NAME["chi_square"]
+    along = type(case)(**{**vars(case), "options": {"dim": dim}})
+    inputs = case.inputs(shape, device=device)
+    mask = torch.rand(chi_square(*inputs, dim=dim).shape, device=device) < 0.8
+    assert_accurate(along, inputs, reduction="none")
+    assert_accurate(along, inputs, mask=mask)
+
+
+@pytest.mark.parametrize("shapes", [((9, 1), (9,)), ((9,), (9, 1)), ((1, 3, 1, 4), (3, 4, 1))], ids=str)
+def test_value_loss_pairs_across_axes_of_size_one(shapes, device):
+    values, returns = (torch.randn(shape, device=device) for shape in shapes)
+    want = (values.flatten() - returns.flatten()).square().reshape(values.shape)
+    torch.testing.assert_close(G.value_loss(values, returns, reduction="none"), want)
+
+
+@cases("pointwise", "rowwise")
+def test_backward_with_inputs_restored_in_another_layout(case, device):
+    inputs = [x.permute(1, 0, 2) for x in case.inputs((4, 5, 6), device=device)]
+    with torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda"):
+        assert_accurate(case, inputs, reduction="none")
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_accurate(case, inputs, reduction="none")
+
+
+@cases("pointwise")
+def test_lazily_negated_input(case, device):
+    x, y = case.inputs(device=device)
+    torch.testing.assert_close(case(torch._neg_view(-x), y), case(x, y))
