@@ -18,6 +18,15 @@ def loss(
     dtype: torch.dtype,
     /,
 ) -> Tensor: ...
+def try_loss(
+    name: str,
+    inputs: tuple[Tensor, ...],
+    parameters: tuple[float, ...],
+    dim: int,
+    reduction: int,
+    mode: str,
+    /,
+) -> Tensor | None: ...
 def set_hooks(
     reference: Callable[..., Tensor],
     reference_backward: Callable[..., list[Tensor]],

@@ -22,9 +22,10 @@ def reduction_code(reduction: str) -> int:
 
 
 def tensors(loss: Loss, *inputs: Any) -> tuple[Tensor, ...]:
-    for index, value in enumerate(inputs):
-        if not isinstance(value, Tensor):
-            name = loss.input_names[index]
+    for value in inputs:
+        # isinstance is slow for Tensor, which has a metaclass.
+        if type(value) is not Tensor and not isinstance(value, Tensor):
+            name = loss.input_names[[other is value for other in inputs].index(True)]
             raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
     return inputs
 
@@ -39,6 +40,8 @@ def number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     return int(value)

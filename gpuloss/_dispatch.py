@@ -75,8 +75,8 @@ def _uses_core(loss: Loss, lead: Tensor, gap: str | None) -> bool:
 
 def run(
     loss: Loss,
-    inputs: Sequence[Tensor],
-    parameters: Sequence[float],
+    inputs: tuple[Tensor, ...],
+    parameters: tuple[float, ...],
     reduction: str,
     mask: Tensor | None,
     divisor: Tensor | float | None,
@@ -86,6 +86,11 @@ def run(
 ) -> Tensor:
     """`dim` is negative. `gap` is a reason, known to the caller, why the core cannot do this."""
     code = _checks.reduction_code(reduction)
+    if mask is None and divisor is None and out_dtype is None and not (gap or is_compiling()):
+        result = core.try_loss(loss.name, inputs, parameters, dim, code, state.mode)
+        if result is not None:
+            return result
+
     lead = inputs[0]
     for other in inputs[1:]:
         if loss.engine == POINTWISE and other.shape != lead.shape:
@@ -121,6 +126,6 @@ def run(
         total = run(loss, inputs, parameters, "sum", mask, None, wide, dim)
         return (total / device_divisor).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):
-        result: Tensor = torch.ops.gpuloss.loss(loss.name, list(inputs), list(parameters), *call[3:])
-        return result
+        traced: Tensor = torch.ops.gpuloss.loss(loss.name, list(inputs), list(parameters), *call[3:])
+        return traced
     return core.loss(*call)

@@ -4,12 +4,13 @@
 
 enum {
   BLOCK_LOG2 = 8,
-  MAX_TEAM_LOG2 = 10,
+  SMALLEST_ROW_BLOCK_LOG2 = 7,
   SECTOR_TEAM_LOG2 = 3, /* the smallest team that still reads whole 32-byte sectors */
   MANY_ROWS = 8192,
-  THREADS_PER_MULTIPROCESSOR = 1024 /* resident at 64 registers each */
+  CHUNK_THREADS = 1024, /* resident on a multiprocessor, at 64 registers each */
+  ROW_THREADS = 512 /* at 128 */
 };
-_Static_assert(1 << BLOCK_LOG2 == GL_BLOCK && 1 << MAX_TEAM_LOG2 == GL_MAX_TEAM, "stale logarithm");
+_Static_assert(1 << BLOCK_LOG2 == GL_BLOCK, "stale logarithm");
 
 static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -51,17 +52,17 @@ static void choose_packets(gl_plan *plan, bool backward) {
   plan->launch.plain = plain && is_plain(&plan->output) && (byte_mask || is_plain(&plan->mask));
 }
 
-static int64_t chunk_length(const gl_plan *plan, int team_log2) {
-  return (int64_t)(plan->wide ? GL_PACKET : GL_TILE) << team_log2;
+static int64_t chunk_length(const gl_plan *plan, int tile, int team_log2) {
+  return (int64_t)(plan->wide ? GL_PACKET : tile) << team_log2;
 }
 
-static int covering_team_log2(const gl_plan *plan, int largest) {
+static int covering_team_log2(const gl_plan *plan, int tile, int largest) {
   /* Where neighbours in memory are rows, not columns, a warp should span rows. */
   const gl_operand *first = &plan->inputs[0];
   if (first->column_stride > 1 && first->row_strides[0] == 1 && plan->rows >= MANY_ROWS)
     largest = 2;
   int team_log2 = 0;
-  while (team_log2 < largest && chunk_length(plan, team_log2) < plan->width) team_log2++;
+  while (team_log2 < largest && chunk_length(plan, tile, team_log2) < plan->width) team_log2++;
   return team_log2;
 }
 
@@ -70,18 +71,16 @@ static void set_blocks(gl_plan *plan, int64_t teams, int64_t most) {
   plan->launch.blocks = (uint32_t)(needed == 0 ? 1 : smaller(needed, most));
 }
 
-static int64_t resident_blocks(const gl_plan *plan, int multiprocessors) {
-  const int64_t blocks =
-      (int64_t)multiprocessors * (THREADS_PER_MULTIPROCESSOR / plan->launch.threads);
-  return smaller(blocks, GL_MAX_PARTIAL_SUMS);
+static int64_t resident_blocks(const gl_plan *plan, int threads) {
+  return smaller(threads / plan->launch.threads, GL_MAX_PARTIAL_SUMS);
 }
 
 void gl_launch_by_chunk(gl_plan *plan, bool backward, int multiprocessors) {
   gl_launch *launch = &plan->launch;
   choose_packets(plan, backward);
   /* Smaller teams until the last chunk of each row leaves at most an eighth of the threads idle. */
-  for (launch->team_log2 = covering_team_log2(plan, BLOCK_LOG2);; launch->team_log2--) {
-    const int64_t chunk = chunk_length(plan, launch->team_log2);
+  for (launch->team_log2 = covering_team_log2(plan, GL_TILE, BLOCK_LOG2);; launch->team_log2--) {
+    const int64_t chunk = chunk_length(plan, GL_TILE, launch->team_log2);
     launch->chunks = divide_up(plan->width, chunk);
     if (plan->rows <= 1 || launch->team_log2 <= SECTOR_TEAM_LOG2 ||
         launch->chunks * chunk - plan->width <= plan->width / 8)
@@ -90,14 +89,14 @@ void gl_launch_by_chunk(gl_plan *plan, bool backward, int multiprocessors) {
   launch->threads = GL_BLOCK;
   const bool sums = !backward && plan->reduction != GPULOSS_NONE;
   set_blocks(plan, plan->rows * launch->chunks,
-             sums ? resident_blocks(plan, multiprocessors) : INT32_MAX);
+             sums ? resident_blocks(plan, multiprocessors * CHUNK_THREADS) : INT32_MAX);
 }
 
 void gl_launch_by_row(gl_plan *plan, int multiprocessors) {
   gl_launch *launch = &plan->launch;
   choose_packets(plan, false);
-  launch->team_log2 = covering_team_log2(plan, MAX_TEAM_LOG2);
-  launch->chunks = divide_up(plan->width, chunk_length(plan, launch->team_log2));
-  launch->threads = launch->team_log2 > BLOCK_LOG2 ? 1 << launch->team_log2 : GL_BLOCK;
-  set_blocks(plan, plan->rows, resident_blocks(plan, multiprocessors));
+  launch->team_log2 = covering_team_log2(plan, GL_ROW_TILE, GL_MAX_TEAM_LOG2);
+  launch->chunks = divide_up(plan->width, chunk_length(plan, GL_ROW_TILE, launch->team_log2));
+  launch->threads = 1 << (launch->team_log2 > SMALLEST_ROW_BLOCK_LOG2 ? launch->team_log2 : SMALLEST_ROW_BLOCK_LOG2);
+  set_blocks(plan, plan->rows, resident_blocks(plan, multiprocessors * ROW_THREADS));
 }

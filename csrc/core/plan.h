@@ -10,8 +10,10 @@ enum {
   GL_MAX_SUMS = 8,
   GL_PACKET = 4,            /* elements in one vector load */
   GL_TILE = 4 * GL_PACKET,  /* elements that a thread holds of each input; in float64, a packet */
-  GL_BLOCK = 256,           /* threads, unless one row needs more */
-  GL_MAX_TEAM = 1024,       /* threads that share a row */
+  GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */
+  GL_BLOCK = 256,           /* threads, unless teams take whole rows */
+  GL_MAX_TEAM_LOG2 = 9,
+  GL_MAX_TEAM = 1 << GL_MAX_TEAM_LOG2, /* threads that share a row */
   GL_MAX_PARTIAL_SUMS = 2048
 };
 

@@ -3,7 +3,7 @@
 #include "core/job.h"
 #include "losses/table.h"
 
-#define POINTWISE(name, inputs, parameters) \
+#define POINTWISE(name, inputs, parameters, switches) \
   {{#name, GPULOSS_POINTWISE, inputs, parameters, 0}, GL_FORMULA_##name, gl_run_pointwise},
 
 #define ROWWISE(name, inputs, parameters, softmaxes, sums)                 \

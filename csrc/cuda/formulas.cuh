@@ -17,9 +17,9 @@ struct Formulas {
     return Formulas<real>::name##_##step(arguments...);              \
   }
 
-#define POINTWISE_TYPE(name, inputs, parameters) \
+#define POINTWISE_TYPE(name, inputs, parameters, switches) \
   struct name##_formula {                        \
-    static constexpr int INPUTS = inputs;        \
+    static constexpr int INPUTS = inputs, SWITCHES = switches; \
     FORWARD_TO(name, term)                       \
     FORWARD_TO(name, derivative)                 \
   };
@@ -35,13 +35,18 @@ struct Formulas {
 GL_POINTWISE_FORMULAS(POINTWISE_TYPE)
 GL_ROWWISE_LOSSES(ROWWISE_TYPE)
 
-template <class real>
-GL_INLINE const real *parameters_of(const gl_plan &plan) {
-  if constexpr (sizeof(real) == sizeof(float)) {
-    return plan.float_parameters;
-  } else {
-    return plan.parameters;
+/* The plan's parameters in registers. The first SWITCHES are the bits of `switches`. */
+template <class real, int SWITCHES = 0>
+struct Parameters {
+  real at[GL_MAX_PARAMETERS];
+
+  __device__ __forceinline__ explicit Parameters(const gl_plan &plan, int switches = 0) {
+#pragma unroll
+    for (int i = 0; i < GL_MAX_PARAMETERS; i++) {
+      at[i] = sizeof(real) == sizeof(float) ? plan.float_parameters[i] : (real)plan.parameters[i];
+      if (i < SWITCHES) at[i] = (real)(switches >> i & 1);
+    }
   }
-}
+};
 
 #endif

@@ -5,13 +5,39 @@
 #include "cuda/tile.cuh"
 
 template <class real, bool PLAIN>
-GL_INLINE Span<PLAIN> span_of_unit(const gl_plan &plan, int64_t index) {
+GL_INLINE Span<TILE<real>, PLAIN> span_of_unit(const gl_plan &plan, int64_t index) {
   const Unit unit = unit_at(plan, index);
-  return span_of<real, PLAIN>(plan, row_at<PLAIN>(plan, unit.row), unit.chunk);
+  return span_of<TILE<real>, PLAIN>(plan, row_at<PLAIN>(plan, unit.row), unit.chunk);
+}
+
+enum { TERM = -1 };
+
+/* Fills `results` with the tile's terms, or with their derivatives by one input. */
+template <class Formula, bool PLAIN, class real>
+GL_INLINE void apply_formula(const gl_plan &plan, int input, const real (*tiles)[TILE<real>],
+                             real *results) {
+  /* Other layouts are rare, and copies of the formula take time to compile. */
+  constexpr int SWITCHES = PLAIN ? Formula::SWITCHES : 0, LAST = (1 << SWITCHES) - 1;
+  int chosen = 0;
+#pragma unroll
+  for (int i = 0; i < SWITCHES; i++) chosen |= plan.float_parameters[i] != 0 ? 1 << i : 0;
+#pragma unroll
+  for (int switches = 0; switches <= LAST; switches++) {
+    if (switches != chosen && switches != LAST) continue;
+    const Parameters<real, SWITCHES> parameters(plan, switches);
+#pragma unroll
+    for (int e = 0; e < TILE<real>; e++) {
+      real x[Formula::INPUTS];
+      element_of<Formula::INPUTS>(tiles, e, x);
+      results[e] = input == TERM ? Formula::template term<real>(x, parameters.at)
+                                 : Formula::template derivative<real>(input, x, parameters.at);
+    }
+    return;
+  }
 }
 
 template <int INPUTS, bool PLAIN>
-GL_INLINE void load_element(const gl_plan &plan, Span<PLAIN> span, int e, double *x) {
+GL_INLINE void load_element(const gl_plan &plan, Span<GL_TILE, PLAIN> span, int e, double *x) {
 #pragma unroll
   for (int i = 0; i < INPUTS; i++)
     x[i] = gl_load(plan.inputs[i].data, plan.inputs[i].dtype, index_of(plan, plan.inputs[i], span, e));
@@ -19,7 +45,7 @@ GL_INLINE void load_element(const gl_plan &plan, Span<PLAIN> span, int e, double
 
 template <class Formula, bool PLAIN>
 GL_INLINE double retry_terms(const gl_plan &plan, int64_t unit, unsigned kept) {
-  const Span<PLAIN> span = span_of_unit<float, PLAIN>(plan, unit);
+  const auto span = span_of_unit<float, PLAIN>(plan, unit);
   double sum = 0, x[Formula::INPUTS];
   for (; kept; kept &= kept - 1) {
     const int e = __ffs(kept) - 1;
@@ -39,16 +65,12 @@ static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 4 : 3) void pointwise_forw
   int64_t kept_count = 0;
   const int64_t units = plan.rows * plan.launch.chunks;
   for (int64_t unit = team_index(plan); unit < units; unit += team_count(plan)) {
-    const Span<PLAIN> span = span_of_unit<real, PLAIN>(plan, unit);
+    const auto span = span_of_unit<real, PLAIN>(plan, unit);
     const unsigned kept = kept_bits<real>(plan, span);
     kept_count += __popc(kept);
-    real tiles[Formula::INPUTS][TILE<real>], terms[TILE<real>], x[Formula::INPUTS], tile_sum = 0;
+    real tiles[Formula::INPUTS][TILE<real>], terms[TILE<real>], tile_sum = 0;
     load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
-#pragma unroll
-    for (int e = 0; e < TILE<real>; e++) {
-      element_of<Formula::INPUTS>(tiles, e, x);
-      terms[e] = Formula::template term<real>(x, parameters_of<real>(plan));
-    }
+    apply_formula<Formula, PLAIN>(plan, TERM, tiles, terms);
     fill_except(terms, kept, (real)0);
     if (plan.reduction == GPULOSS_NONE) store_tile(plan, plan.output, span, terms);
 #pragma unroll
@@ -59,9 +81,17 @@ static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 4 : 3) void pointwise_forw
   if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, sum, (double)kept_count);
 }
 
+template <class real, int COUNT, bool PLAIN>
+GL_INLINE void scale_by_upstream(const gl_plan &plan, Span<COUNT, PLAIN> span, real *gradient) {
+  real upstream[COUNT];
+  load_tiles<1>(plan, &plan.output, span, &upstream);
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) gradient[e] *= upstream[e];
+}
+
 template <class Formula, bool PLAIN>
 GL_INLINE void retry_gradients(const gl_plan &plan, int64_t unit, unsigned kept) {
-  const Span<PLAIN> span = span_of_unit<float, PLAIN>(plan, unit);
+  const auto span = span_of_unit<float, PLAIN>(plan, unit);
   double x[Formula::INPUTS];
   for (; kept; kept &= kept - 1) {
     const int e = __ffs(kept) - 1;
@@ -81,31 +111,26 @@ GL_INLINE void retry_gradients(const gl_plan &plan, int64_t unit, unsigned kept)
 }
 
 template <class Formula, class real, bool PLAIN>
-static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? GL_BACK_BLOCKS : 2) void pointwise_backward(
+static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 3 : 2) void pointwise_backward(
     const __grid_constant__ gl_plan plan) {
   const bool reduced = plan.reduction != GPULOSS_NONE;
   const real reduced_upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
   const int64_t units = plan.rows * plan.launch.chunks;
   for (int64_t unit = team_index(plan); unit < units; unit += team_count(plan)) {
-    const Span<PLAIN> span = span_of_unit<real, PLAIN>(plan, unit);
+    const auto span = span_of_unit<real, PLAIN>(plan, unit);
     const unsigned kept = kept_bits<real>(plan, span);
-    real tiles[Formula::INPUTS][TILE<real>], x[Formula::INPUTS], zero_if_finite = 0;
+    real tiles[Formula::INPUTS][TILE<real>], zero_if_finite = 0;
     load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
 #pragma unroll
     for (int input = 0; input < Formula::INPUTS; input++) {
       if (plan.gradients[input].dtype == GPULOSS_ABSENT) continue;
-      /* Loading the upstream gradient anew for each input saves a tile of registers. */
       real gradient[TILE<real>];
+      apply_formula<Formula, PLAIN>(plan, input, tiles, gradient);
       if (reduced) {
 #pragma unroll
-        for (int e = 0; e < TILE<real>; e++) gradient[e] = reduced_upstream;
+        for (int e = 0; e < TILE<real>; e++) gradient[e] *= reduced_upstream;
       } else {
-        load_tiles<1>(plan, &plan.output, span, &gradient);
-      }
-#pragma unroll
-      for (int e = 0; e < TILE<real>; e++) {
-        element_of<Formula::INPUTS>(tiles, e, x);
-        gradient[e] *= Formula::template derivative<real>(input, x, parameters_of<real>(plan));
+        scale_by_upstream(plan, span, gradient);
       }
       fill_except(gradient, kept, (real)0);
       store_tile(plan, plan.gradients[input], span, gradient);
@@ -127,5 +152,5 @@ gpuloss_status gl_cuda_pointwise(gl_plan *plan, bool backward, const gl_context 
   GL_TRY(gl_current_gpu(context, &gpu));
   gl_launch_by_chunk(plan, backward, gpu.multiprocessors);
   if (!backward) GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));
-  return gl_launch_plan(&kernels[plan->formula][backward], plan, slot, context);
+  return gl_launch_plan(&kernels[plan->formula][backward], plan, slot, 0, context);
 }

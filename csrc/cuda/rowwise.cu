@@ -1,14 +1,12 @@
 /* The rowwise engine. Forward gives each row to a team of threads, which keeps it in registers if
  * it fits and otherwise reads it twice. Backward needs only the row's saved statistics. */
 #include "cuda/formulas.cuh"
+#include "cuda/staging.cuh"
 #include "cuda/sums.cuh"
 #include "cuda/tile.cuh"
-#ifndef GL_PREFETCH_FROM
-#define GL_PREFETCH_FROM 8
-#endif
-#ifndef GL_PREFETCH_EARLY
-#define GL_PREFETCH_EARLY 0
-#endif
+
+template <class real>
+constexpr int ROW_TILE = TILE<real, GL_ROW_TILE>;
 
 template <class Formula, class real>
 struct Statistics {
@@ -25,41 +23,49 @@ struct Statistics {
 /* One buffer per team-wide step: each step's barrier then frees the previous step's buffer. */
 template <class Formula, class real>
 struct Exchange {
+  static_assert(Formula::SOFTMAXES > 0, "a lone team-wide step would reuse its buffer too soon");
   real largest[Formula::INPUTS][WARP], totals[Formula::INPUTS][WARP], sums[Formula::SUMS][WARP];
 };
+
+/* The sum is at least 1, so one Newton step does what a division with all its cases would. */
+template <class real>
+GL_INLINE real softmax_inverse(real sum) {
+  const real estimate = reciprocal(sum);
+  return fma(estimate, fma(-sum, estimate, (real)1), estimate);
+}
 
 /* Never fused into a later subtraction, so that equal logits give equal probabilities. */
 GL_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 GL_INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
-template <class real>
-GL_INLINE real largest_inside(real *tile, unsigned inside) {
+template <class real, int COUNT>
+GL_INLINE real largest_inside(real (&tile)[COUNT], unsigned inside) {
   fill_except(tile, inside, (real)-INFINITY);
   real largest = tile[0];
 #pragma unroll
-  for (int e = 1; e < TILE<real>; e++) largest = fmax(largest, tile[e]);
+  for (int e = 1; e < COUNT; e++) largest = fmax(largest, tile[e]);
   return largest;
 }
 
 /* Replaces logits by exp(logit - largest) and returns their sum. */
-template <class real>
-GL_INLINE real exponentiate(real *tile, real largest) {
+template <class real, int COUNT>
+GL_INLINE real exponentiate(real (&tile)[COUNT], real largest) {
   real total = 0;
 #pragma unroll
-  for (int e = 0; e < TILE<real>; e++) total += tile[e] = softmax_exp(tile[e] - largest);
+  for (int e = 0; e < COUNT; e++) total += tile[e] = softmax_exp(tile[e] - largest);
   return total;
 }
 
-template <class real>
-GL_INLINE void scale_tile(real *tile, real factor) {
+template <class real, int COUNT>
+GL_INLINE void scale_tile(real (&tile)[COUNT], real factor) {
 #pragma unroll
-  for (int e = 0; e < TILE<real>; e++) tile[e] = rounded_product(tile[e], factor);
+  for (int e = 0; e < COUNT; e++) tile[e] = rounded_product(tile[e], factor);
 }
 
-template <class Formula, class real, bool PLAIN>
-GL_INLINE void load_probabilities(const gl_plan &plan, Span<PLAIN> span,
+template <class Formula, class real, int COUNT, bool PLAIN>
+GL_INLINE void load_probabilities(const gl_plan &plan, Span<COUNT, PLAIN> span,
                                   const Statistics<Formula, real> &statistics,
-                                  real (*tiles)[TILE<real>]) {
+                                  real (*tiles)[COUNT]) {
   load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
 #pragma unroll
   for (int i = 0; i < Formula::SOFTMAXES; i++) {
@@ -68,26 +74,27 @@ GL_INLINE void load_probabilities(const gl_plan &plan, Span<PLAIN> span,
   }
 }
 
-template <class Formula, class real>
-GL_INLINE void accumulate(const gl_plan &plan, const real (*tiles)[TILE<real>], unsigned inside,
+template <class Formula, class real, int COUNT>
+GL_INLINE void accumulate(const gl_plan &plan, const real (*tiles)[COUNT], unsigned inside,
                           real *sums) {
 #pragma unroll
   for (int i = 0; i < Formula::SUMS; i++) sums[i] = 0;
+  const Parameters<real> parameters(plan);
   real x[Formula::INPUTS];
-  if (inside == WHOLE_TILE<real>) {
+  if (inside == WHOLE<COUNT>) {
 #pragma unroll
-    for (int e = 0; e < TILE<real>; e++) {
+    for (int e = 0; e < COUNT; e++) {
       element_of<Formula::INPUTS>(tiles, e, x);
-      Formula::template accumulate<real>(x, parameters_of<real>(plan), sums);
+      Formula::template accumulate<real>(x, parameters.at, sums);
     }
     return;
   }
   inside = opaque((int)inside);
 #pragma unroll
-  for (int e = 0; e < TILE<real>; e++) {
+  for (int e = 0; e < COUNT; e++) {
     element_of<Formula::INPUTS>(tiles, e, x);
     if (has_bit(inside, e))
-      Formula::template accumulate<real>(x, parameters_of<real>(plan), sums);
+      Formula::template accumulate<real>(x, parameters.at, sums);
   }
 }
 
@@ -102,51 +109,19 @@ GL_INLINE bool is_kept(const gl_plan &plan, gl_row row) {
 }
 
 /* A dropped row is an empty span: it is not read, but its threads still meet the barriers. */
-template <class real, bool PLAIN>
-GL_INLINE Span<PLAIN> span_if(bool kept, const gl_plan &plan, gl_row row, int64_t chunk) {
-  Span<PLAIN> span = span_of<real, PLAIN>(plan, row, chunk);
+template <int COUNT, bool PLAIN>
+GL_INLINE Span<COUNT, PLAIN> span_if(bool kept, const gl_plan &plan, gl_row row, int64_t chunk) {
+  auto span = span_of<COUNT, PLAIN>(plan, row, chunk);
   if (!kept) span.inside = 0;
   return span;
 }
 
-/* Registers hold one row, so without this the memory would idle while the team computes. */
-template <int INPUTS, bool PLAIN>
-GL_INLINE void prefetch_row(const gl_plan &plan, int64_t index) {
-  if (index >= plan.rows) return;
-  const gl_row row = row_at<PLAIN>(plan, index);
-  if (!is_kept<PLAIN>(plan, row)) return;
-#pragma unroll
-  for (int i = 0; i < INPUTS; i++) {
-    const gl_operand &input = plan.inputs[i];
-    if (input.column_stride != 1) continue;
-    const char *start = (const char *)input.data + offset_of<PLAIN>(plan, input, row) * input.bytes;
-    const int bytes = (int)plan.width * input.bytes;
-#if __CUDA_ARCH__ >= 900 && !defined(GL_PORTABLE)
-    const int head = (int)(-(uintptr_t)start & 15), aligned_bytes = (bytes - head) & ~15;
-    if (team_lane(plan) == 0 && aligned_bytes > 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + head),
-                   "r"(aligned_bytes));
-#else
-    const int line = 64 * team_lane(plan); /* a tile is at most 64 bytes */
-    if (line < bytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + line));
-#endif
-  }
-}
-
-template <bool PLAIN, class Formula, class real>
-GL_INLINE void measure_resident_row(const gl_plan &plan, int64_t index, gl_row row, bool kept,
+template <class Formula, class real, int COUNT>
+GL_INLINE void measure_resident_row(const gl_plan &plan, real (*tiles)[COUNT], unsigned inside,
                                     Statistics<Formula, real> &statistics,
                                     Exchange<Formula, real> &exchange) {
   const int team_log2 = plan.launch.team_log2;
-  const Span<PLAIN> span = span_if<real, PLAIN>(kept, plan, row, 0);
-  real tiles[Formula::INPUTS][TILE<real>], totals[Formula::INPUTS];
-  if (team_log2 >= GL_PREFETCH_FROM && GL_PREFETCH_EARLY)
-    prefetch_row<Formula::INPUTS, PLAIN>(plan, index + team_count(plan));
-  load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
-  if (team_log2 >= GL_PREFETCH_FROM && !GL_PREFETCH_EARLY)
-    prefetch_row<Formula::INPUTS, PLAIN>(plan, index + team_count(plan));
-#pragma unroll
-  for (int i = 0; i < Formula::SOFTMAXES; i++) statistics.largest[i] = largest_inside(tiles[i], span.inside);
+  real totals[Formula::INPUTS];
   combine_team<LARGEST, Formula::SOFTMAXES>(statistics.largest, team_log2, exchange.largest);
 #pragma unroll
   for (int i = 0; i < Formula::SOFTMAXES; i++)
@@ -154,10 +129,10 @@ GL_INLINE void measure_resident_row(const gl_plan &plan, int64_t index, gl_row r
   combine_team<ADD, Formula::SOFTMAXES>(totals, team_log2, exchange.totals);
 #pragma unroll
   for (int i = 0; i < Formula::SOFTMAXES; i++) {
-    statistics.inverse[i] = 1 / totals[i];
+    statistics.inverse[i] = softmax_inverse(totals[i]);
     scale_tile(tiles[i], statistics.inverse[i]);
   }
-  accumulate<Formula>(plan, tiles, span.inside, statistics.sums);
+  accumulate<Formula>(plan, tiles, inside, statistics.sums);
   combine_team<ADD, Formula::SUMS>(statistics.sums, team_log2, exchange.sums);
 }
 
@@ -171,12 +146,12 @@ template <bool PLAIN, class Formula, class real>
 GL_INLINE void measure_streamed_softmaxes(const gl_plan &plan, gl_row row, bool kept,
                                           Statistics<Formula, real> &statistics,
                                           Exchange<Formula, real> &exchange) {
-  real tiles[Formula::INPUTS][TILE<real>], own_largest[Formula::INPUTS], totals[Formula::INPUTS];
+  real tiles[Formula::INPUTS][ROW_TILE<real>], own_largest[Formula::INPUTS], totals[Formula::INPUTS];
   double running[Formula::INPUTS];
 #pragma unroll
   for (int i = 0; i < Formula::SOFTMAXES; i++) own_largest[i] = -INFINITY, running[i] = 0;
   for (int64_t chunk = 0; chunk < plan.launch.chunks; chunk++) {
-    const Span<PLAIN> span = span_if<real, PLAIN>(kept, plan, row, chunk);
+    const auto span = span_if<ROW_TILE<real>, PLAIN>(kept, plan, row, chunk);
     load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
 #pragma unroll
     for (int i = 0; i < Formula::SOFTMAXES; i++) {
@@ -196,7 +171,7 @@ GL_INLINE void measure_streamed_softmaxes(const gl_plan &plan, gl_row row, bool 
     totals[i] = (real)running[i] * softmax_exp(own_largest[i] - statistics.largest[i]);
   combine_team<ADD, Formula::SOFTMAXES>(totals, plan.launch.team_log2, exchange.totals);
 #pragma unroll
-  for (int i = 0; i < Formula::SOFTMAXES; i++) statistics.inverse[i] = 1 / totals[i];
+  for (int i = 0; i < Formula::SOFTMAXES; i++) statistics.inverse[i] = softmax_inverse(totals[i]);
 }
 
 template <bool PLAIN, class Formula, class real>
@@ -207,8 +182,8 @@ GL_INLINE void measure_streamed_row(const gl_plan &plan, gl_row row, bool kept,
   double running[Formula::SUMS] = {};
   /* Backwards, because the row's end is the part most likely to be in the cache still. */
   for (int64_t chunk = plan.launch.chunks - 1; chunk >= 0; chunk--) {
-    const Span<PLAIN> span = span_if<real, PLAIN>(kept, plan, row, chunk);
-    real tiles[Formula::INPUTS][TILE<real>], sums[Formula::SUMS];
+    const auto span = span_if<ROW_TILE<real>, PLAIN>(kept, plan, row, chunk);
+    real tiles[Formula::INPUTS][ROW_TILE<real>], sums[Formula::SUMS];
     load_probabilities(plan, span, statistics, tiles);
     accumulate<Formula>(plan, tiles, span.inside, sums);
 #pragma unroll
@@ -219,54 +194,96 @@ GL_INLINE void measure_streamed_row(const gl_plan &plan, gl_row row, bool kept,
   combine_team<ADD, Formula::SUMS>(statistics.sums, plan.launch.team_log2, exchange.sums);
 }
 
-template <class Formula, class real, bool PLAIN, bool RESIDENT>
-GL_INLINE void measure_rows(const gl_plan &plan, gl_sum_slot *slot) {
-  static_assert(Formula::SOFTMAXES > 0, "a lone team-wide step would reuse its buffer too soon");
-  __shared__ Exchange<Formula, real> exchange;
-  double sum = 0;
-  int64_t kept_count = 0;
-  /* The block's first team decides when to stop, so that all threads meet every barrier. */
-  const int team_in_block = (int)threadIdx.x >> plan.launch.team_log2;
-  for (int64_t index = team_index(plan); index - team_in_block < plan.rows;
-       index += team_count(plan)) {
-    const gl_row row = row_at<PLAIN>(plan, index);
-    const bool kept = index < plan.rows && is_kept<PLAIN>(plan, row);
-    Statistics<Formula, real> statistics;
-    if constexpr (RESIDENT) {
-      measure_resident_row<PLAIN>(plan, index, row, kept, statistics, exchange);
-    } else {
-      measure_streamed_row<PLAIN>(plan, row, kept, statistics, exchange);
-    }
-    if (team_lane(plan) != 0 || index >= plan.rows) continue;
-    const double term =
-        kept ? (double)Formula::template term<real>(statistics.sums, parameters_of<real>(plan)) : 0;
-    sum += term;
-    kept_count += kept;
-    if (plan.reduction == GPULOSS_NONE)
-      gl_store(plan.output.data, plan.output.dtype, offset_of<PLAIN>(plan, plan.output, row), term);
-    if (!plan.row_statistics) continue;
+struct Total {
+  double sum, kept;
+};
+
+template <bool PLAIN, class Formula, class real>
+GL_INLINE void record_row(const gl_plan &plan, int64_t index, bool kept,
+                          Statistics<Formula, real> &statistics, Total &total) {
+  if (team_lane(plan) != 0 || index >= plan.rows) return;
+  const double term =
+      kept ? (double)Formula::template term<real>(statistics.sums, Parameters<real>(plan).at) : 0;
+  total.sum += term;
+  total.kept += kept;
+  if (plan.reduction == GPULOSS_NONE)
+    gl_store(plan.output.data, plan.output.dtype,
+             offset_of<PLAIN>(plan, plan.output, row_at<PLAIN>(plan, index)), term);
+  if (!plan.row_statistics) return;
 #pragma unroll
-    for (int i = 0; i < statistics.COUNT; i++)
-      ((real *)plan.row_statistics)[index * statistics.COUNT + i] = kept ? statistics.at(i) : 0;
-  }
-  if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, sum, (double)kept_count);
+  for (int i = 0; i < statistics.COUNT; i++)
+    ((real *)plan.row_statistics)[index * statistics.COUNT + i] = kept ? statistics.at(i) : 0;
 }
 
+/* A block takes as many rows at a time as it has teams. All its threads loop alike, so that they
+ * meet every barrier; a team past the last row idles. */
+GL_INLINE int64_t first_row_of_block(const gl_plan &plan) {
+  return (int64_t)blockIdx.x * (blockDim.x >> plan.launch.team_log2);
+}
+GL_INLINE int team_in_block(const gl_plan &plan) { return (int)threadIdx.x >> plan.launch.team_log2; }
+
+template <bool PLAIN>
+GL_INLINE bool exists_and_is_kept(const gl_plan &plan, int64_t index) {
+  return index < plan.rows && is_kept<PLAIN>(plan, row_at<PLAIN>(plan, index));
+}
+
+/* Registers hold one row. The PLAIN kernel copies the next into shared memory meanwhile, or the
+ * memory would idle while the team computes. */
 template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_resident(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
-  measure_rows<Formula, real, PLAIN, true>(plan, slot);
+  __shared__ Exchange<Formula, real> exchange;
+  Total total = {0, 0};
+  const int64_t step = team_count(plan);
+  int64_t index = team_index(plan);
+  bool kept = exists_and_is_kept<PLAIN>(plan, index);
+  auto span = span_of<ROW_TILE<real>, PLAIN>(plan, row_at<PLAIN>(plan, index), 0);
+  if constexpr (PLAIN) {
+    if (kept) stage_tiles<Formula::INPUTS>(plan, span);
+  }
+  for (int64_t first = first_row_of_block(plan); first < plan.rows; first += step, index += step) {
+    const bool next_kept = exists_and_is_kept<PLAIN>(plan, index + step);
+    Statistics<Formula, real> statistics;
+    real tiles[Formula::INPUTS][ROW_TILE<real>];
+    if constexpr (PLAIN) {
+      load_staged_tiles<Formula::INPUTS>(plan, tiles);
+    } else {
+      load_tiles<Formula::INPUTS>(
+          plan, plan.inputs, span_if<ROW_TILE<real>, PLAIN>(kept, plan, row_at<PLAIN>(plan, index), 0), tiles);
+    }
+#pragma unroll
+    for (int i = 0; i < Formula::SOFTMAXES; i++)
+      statistics.largest[i] = largest_inside(tiles[i], span.inside);
+    if constexpr (PLAIN) {
+      span.row = row_at<PLAIN>(plan, index + step);
+      if (next_kept) stage_tiles<Formula::INPUTS>(plan, span);
+    }
+    measure_resident_row(plan, tiles, span.inside, statistics, exchange);
+    record_row<PLAIN>(plan, index, kept, statistics, total);
+    kept = next_kept;
+  }
+  if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, total.sum, total.kept);
 }
 
 template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_streamed(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
-  measure_rows<Formula, real, PLAIN, false>(plan, slot);
+  __shared__ Exchange<Formula, real> exchange;
+  Total total = {0, 0};
+  for (int64_t first = first_row_of_block(plan); first < plan.rows; first += team_count(plan)) {
+    const int64_t index = first + team_in_block(plan);
+    const bool kept = exists_and_is_kept<PLAIN>(plan, index);
+    Statistics<Formula, real> statistics;
+    measure_streamed_row<PLAIN>(plan, row_at<PLAIN>(plan, index), kept, statistics, exchange);
+    record_row<PLAIN>(plan, index, kept, statistics, total);
+  }
+  if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, total.sum, total.kept);
 }
 
 template <class Formula, class real, bool PLAIN>
-static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? GL_BACK_BLOCKS : 2) void rowwise_backward(
+static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 3 : 2) void rowwise_backward(
     const __grid_constant__ gl_plan plan) {
+  const Parameters<real> parameters(plan);
   const bool reduced = plan.reduction != GPULOSS_NONE;
   const real reduced_upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
   const int64_t units = plan.rows * plan.launch.chunks;
@@ -280,7 +297,7 @@ static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? GL_BACK_BLOCKS : 2) void r
     for (int i = 0; i < statistics.COUNT; i++)
       statistics.at(i) = __ldg((const real *)plan.row_statistics + unit.row * statistics.COUNT + i);
     real tiles[Formula::INPUTS][TILE<real>];
-    load_probabilities(plan, span_if<real, PLAIN>(kept, plan, row, unit.chunk), statistics, tiles);
+    load_probabilities(plan, span_if<TILE<real>, PLAIN>(kept, plan, row, unit.chunk), statistics, tiles);
 #pragma unroll
     for (int input = 0; input < Formula::INPUTS; input++) {
       if (plan.gradients[input].dtype == GPULOSS_ABSENT) continue;
@@ -288,12 +305,12 @@ static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? GL_BACK_BLOCKS : 2) void r
 #pragma unroll
       for (int e = 0; e < TILE<real>; e++) {
         element_of<Formula::INPUTS>(tiles, e, x);
-        const real slope = Formula::template derivative<real>(input, x, parameters_of<real>(plan),
+        const real slope = Formula::template derivative<real>(input, x, parameters.at,
                                                               statistics.sums);
         gradient[e] = upstream * slope;
       }
-      fill_except(gradient, kept ? WHOLE_TILE<real> : 0, (real)0);
-      store_tile(plan, plan.gradients[input], span_of<real, PLAIN>(plan, row, unit.chunk), gradient);
+      fill_except(gradient, kept ? WHOLE<TILE<real>> : 0, (real)0);
+      store_tile(plan, plan.gradients[input], span_of<TILE<real>, PLAIN>(plan, row, unit.chunk), gradient);
     }
   }
 }
@@ -314,10 +331,12 @@ gpuloss_status gl_cuda_rowwise(gl_plan *plan, bool backward, const gl_context *c
   GL_TRY(gl_current_gpu(context, &gpu));
   if (backward) {
     gl_launch_by_chunk(plan, true, gpu.multiprocessors);
-    return gl_launch_plan(&choice->backward, plan, slot, context);
+    return gl_launch_plan(&choice->backward, plan, slot, 0, context);
   }
   gl_launch_by_row(plan, gpu.multiprocessors);
   GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));
-  return gl_launch_plan(plan->launch.chunks <= 1 ? &choice->resident : &choice->streamed, plan, slot,
-                        context);
+  if (plan->launch.chunks > 1) return gl_launch_plan(&choice->streamed, plan, slot, 0, context);
+  size_t staging_bytes = 0;
+  GL_TRY(plan_staging(choice->resident.plain, gpu, context, plan, &staging_bytes));
+  return gl_launch_plan(&choice->resident, plan, slot, staging_bytes, context);
 }

@@ -8,7 +8,7 @@ enum { MAX_GPUS = 64, STREAM_SLOTS = 64 };
 static __device__ gl_sum_slot stream_slots[STREAM_SLOTS];
 
 struct gpu_record {
-  std::atomic<int> multiprocessors;
+  std::atomic<int> multiprocessors, shared_bytes;
   std::atomic<gl_sum_slot *> slots;
   std::atomic<unsigned long long> owners[STREAM_SLOTS]; /* stream id + 1, or 0 while free */
 };
@@ -24,19 +24,24 @@ gpuloss_status gl_check_cuda(cudaError_t error, const gl_context *context) {
                  "CUDA error: %s", cudaGetErrorString(error));
 }
 
+static gpuloss_status read_attribute(cudaDeviceAttr attribute, int gpu, std::atomic<int> *cache,
+                                     int *value, const gl_context *context) {
+  if ((*value = *cache) != 0) return GPULOSS_OK;
+  GL_TRY(gl_check_cuda(cudaDeviceGetAttribute(value, attribute, gpu), context));
+  *cache = *value;
+  return GPULOSS_OK;
+}
+
 gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu) {
   GL_TRY(gl_check_cuda(cudaGetDevice(&gpu->index), context));
   if (gpu->index >= MAX_GPUS)
     return gl_fail(context->report, GPULOSS_UNSUPPORTED, "GPU %d is past the limit of %d GPUs",
                    gpu->index, MAX_GPUS);
-  gpu->multiprocessors = gpus[gpu->index].multiprocessors;
-  if (gpu->multiprocessors == 0) {
-    GL_TRY(gl_check_cuda(
-        cudaDeviceGetAttribute(&gpu->multiprocessors, cudaDevAttrMultiProcessorCount, gpu->index),
-        context));
-    gpus[gpu->index].multiprocessors = gpu->multiprocessors;
-  }
-  return GPULOSS_OK;
+  gpu_record *record = &gpus[gpu->index];
+  GL_TRY(read_attribute(cudaDevAttrMultiProcessorCount, gpu->index, &record->multiprocessors,
+                        &gpu->multiprocessors, context));
+  return read_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu->index, &record->shared_bytes,
+                        &gpu->shared_bytes, context);
 }
 
 /* Leaves `slot` alone if other streams own them all. */

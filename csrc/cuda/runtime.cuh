@@ -8,6 +8,7 @@
 
 struct gl_gpu {
   int index, multiprocessors;
+  int shared_bytes; /* the most that a block can ask for */
 };
 
 /* Where the blocks of one launch meet to finish a sum. `arrivals` is zero between launches. */
@@ -43,11 +44,11 @@ struct gl_variants {
 
 /* Kernels take the plan, and those that sum also the slot. */
 static inline gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan,
-                                            gl_sum_slot *slot, const gl_context *context) {
+                                            gl_sum_slot *slot, size_t shared_bytes, const gl_context *context) {
   const void *narrow = plan->launch.plain ? variants->plain : variants->general;
   void *arguments[] = {plan, &slot};
   return gl_launch_kernel(plan->wide ? variants->wide : narrow, plan->launch.blocks,
-                          plan->launch.threads, arguments, 0, context);
+                          plan->launch.threads, arguments, shared_bytes, context);
 }
 
 gpuloss_status gl_cuda_pointwise(gl_plan *plan, bool backward, const gl_context *context);

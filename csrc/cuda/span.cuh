@@ -7,14 +7,14 @@
 
 #include "core/plan.h"
 
-template <class real>
-constexpr int TILE = sizeof(real) == sizeof(float) ? GL_TILE : GL_PACKET;
+template <class real, int FLOATS = GL_TILE>
+constexpr int TILE = sizeof(real) == sizeof(float) ? FLOATS : GL_PACKET;
 
-template <class real>
-constexpr unsigned WHOLE_TILE = (1u << TILE<real>) - 1;
+template <int COUNT>
+constexpr unsigned WHOLE = ~0u >> (32 - COUNT);
 
 /* Element e is at column + e / GL_PACKET * packet_step + e % GL_PACKET * element_step. */
-template <bool PLAIN>
+template <int COUNT, bool PLAIN>
 struct Span {
   gl_row row;
   int64_t column;
@@ -46,18 +46,18 @@ GL_INLINE int64_t offset_of(const gl_plan &plan, const gl_operand &operand, gl_r
   return PLAIN ? row.inner * operand.row_strides[0] : gl_row_offset(&plan, &operand, row);
 }
 
-template <class real, bool PLAIN>
-GL_INLINE Span<PLAIN> span_of(const gl_plan &plan, gl_row row, int64_t chunk) {
-  const int team_log2 = plan.launch.team_log2, team = 1 << team_log2, length = TILE<real> * team;
+template <int COUNT, bool PLAIN>
+GL_INLINE Span<COUNT, PLAIN> span_of(const gl_plan &plan, gl_row row, int64_t chunk) {
+  const int team_log2 = plan.launch.team_log2, team = 1 << team_log2, length = COUNT * team;
   const bool packets = PLAIN || plan.launch.packets;
   const int64_t column = chunk * length + team_lane(plan) * (packets ? GL_PACKET : 1);
-  Span<PLAIN> span = {row, column, packets ? 1 : team, GL_PACKET * team, WHOLE_TILE<real>};
+  Span<COUNT, PLAIN> span = {row, column, packets ? 1 : team, GL_PACKET * team, WHOLE<COUNT>};
   if (chunk < plan.launch.chunks - 1) return span;
   const int left = max(0, (int)(plan.width - column));
   const int count = packets ? (left >> team_log2 & -GL_PACKET) +
                                   min(left & (span.packet_step - 1), (int)GL_PACKET)
                             : (left + team - 1) >> team_log2;
-  span.inside = (1u << count) - 1;
+  span.inside = count ? ~0u >> (32 - count) : 0;
   return span;
 }
 
@@ -74,8 +74,8 @@ GL_INLINE Unit unit_at(const gl_plan &plan, int64_t index) {
 }
 
 /* The index in `operand` of a span's element e, for code that takes them one at a time. */
-template <bool PLAIN>
-GL_INLINE int64_t index_of(const gl_plan &plan, const gl_operand &operand, Span<PLAIN> span, int e) {
+template <int COUNT, bool PLAIN>
+GL_INLINE int64_t index_of(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span, int e) {
   const int64_t column =
       span.column + (e / GL_PACKET * span.packet_step + e % GL_PACKET * span.element_step);
   return offset_of<PLAIN>(plan, operand, span.row) + column * operand.column_stride;

@@ -8,15 +8,15 @@ enum { WARP = 32, WARP_LOG2 = 5 };
 enum Combine { ADD, LARGEST };
 
 /* Combines each value over aligned groups of 2^lanes_log2 lanes; every lane gets the same bits. */
-template <Combine HOW, int COUNT, class real>
+template <Combine HOW, int COUNT, int LEVELS = WARP_LOG2, class real>
 GL_INLINE void combine_lanes(real *values, int lanes_log2) {
+  /* A level too many is shuffled and dropped, which costs less than a branch per level. */
 #pragma unroll
-  for (int level = 0; level < WARP_LOG2; level++) {
-    if (level >= lanes_log2) break;
+  for (int level = 0; level < LEVELS; level++) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       const real other = __shfl_xor_sync(~0u, values[i], 1 << level);
-      values[i] = HOW == ADD ? values[i] + other : fmax(values[i], other);
+      if (level < lanes_log2) values[i] = HOW == ADD ? values[i] + other : fmax(values[i], other);
     }
   }
 }
@@ -36,7 +36,7 @@ GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARP])
   __syncthreads(); /* every warp's value is written before any is read */
 #pragma unroll
   for (int i = 0; i < COUNT; i++) values[i] = exchange[i][(warp & ~others) | (lane & others)];
-  combine_lanes<HOW, COUNT>(values, team_log2 - WARP_LOG2);
+  combine_lanes<HOW, COUNT, GL_MAX_TEAM_LOG2 - WARP_LOG2>(values, team_log2 - WARP_LOG2);
 }
 
 /* Adds every thread's sum and count and writes the loss. The block that arrives last adds the

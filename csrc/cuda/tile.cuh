@@ -4,25 +4,19 @@
 #define GL_CUDA_TILE_CUH
 
 #include "cuda/span.cuh"
-#ifndef GL_STORE
-#define GL_STORE __stwb
-#endif
-#ifndef GL_BACK_BLOCKS
-#define GL_BACK_BLOCKS 3
-#endif
 
-template <bool PLAIN>
-GL_INLINE char *start_of(const gl_plan &plan, const gl_operand &operand, Span<PLAIN> span) {
+template <int COUNT, bool PLAIN>
+GL_INLINE char *start_of(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span) {
   return (char *)operand.data + index_of(plan, operand, span, 0) * operand.bytes;
 }
 
-template <bool PLAIN>
-GL_INLINE bool moves_in_packets(const gl_operand &operand, Span<PLAIN> span) {
+template <int COUNT, bool PLAIN>
+GL_INLINE bool moves_in_packets(const gl_operand &operand, Span<COUNT, PLAIN> span) {
   return operand.packed && (PLAIN || __popc(span.inside) % GL_PACKET == 0);
 }
 
-template <class Packet, bool PLAIN>
-GL_INLINE Packet *packet_at(char *start, Span<PLAIN> span, int e) {
+template <class Packet, int COUNT, bool PLAIN>
+GL_INLINE Packet *packet_at(char *start, Span<COUNT, PLAIN> span, int e) {
   return (Packet *)start + e / GL_PACKET * ((unsigned)span.packet_step / GL_PACKET);
 }
 
@@ -44,7 +38,8 @@ struct Walk {
   int64_t within_packet, to_next_packet;
   unsigned inside;
 
-  __device__ __forceinline__ Walk(char *start, const gl_operand &operand, Span<false> span) {
+  template <int COUNT>
+  __device__ __forceinline__ Walk(char *start, const gl_operand &operand, Span<COUNT, false> span) {
     const int step = opaque(span.element_step);
     at = (T *)start;
     within_packet = step * operand.column_stride;
@@ -64,38 +59,39 @@ struct Walk {
  * plus this if two halves share each word. */
 enum { TWO_PER_WORD = 16 };
 
-template <class T>
-GL_INLINE void gather_bits(char *start, const gl_operand &operand, Span<false> span, float *tile) {
+template <class T, int COUNT>
+GL_INLINE void gather_bits(char *start, const gl_operand &operand, Span<COUNT, false> span, float *tile) {
   Walk<T> walk(start, operand, span);
 #pragma unroll
-  for (int e = 0; e < GL_TILE; e++) {
+  for (int e = 0; e < COUNT; e++) {
     if (walk.reach(e)) tile[e] = __uint_as_float(__ldg(walk.at));
   }
 }
 
-GL_INLINE int gather(char *start, const gl_operand &operand, Span<false> span, float *tile) {
+template <int COUNT>
+GL_INLINE int gather(char *start, const gl_operand &operand, Span<COUNT, false> span, float *tile) {
   if (operand.bytes == 4) gather_bits<uint32_t>(start, operand, span, tile);
   if (operand.bytes == 2) gather_bits<uint16_t>(start, operand, span, tile);
   if (operand.bytes == 1) gather_bits<uint8_t>(start, operand, span, tile);
   if (operand.bytes != 8) return operand.dtype;
   Walk<long long> walk(start, operand, span);
 #pragma unroll
-  for (int e = 0; e < GL_TILE; e++) {
+  for (int e = 0; e < COUNT; e++) {
     const long long bits = walk.reach(e) ? __ldg(walk.at) : 0;
     tile[e] = operand.dtype == GPULOSS_INT64 ? (float)bits : (float)__longlong_as_double(bits);
   }
   return GPULOSS_FLOAT32;
 }
 
-template <bool PLAIN>
-GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<PLAIN> span, float *tile) {
+template <int COUNT, bool PLAIN>
+GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span, float *tile) {
   char *start = start_of(plan, operand, span);
   const bool packets = moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype));
 #pragma unroll
-  for (int e = 0; e < GL_TILE; e++) tile[e] = 0;
+  for (int e = 0; e < COUNT; e++) tile[e] = 0;
   if (packets && operand.bytes == 4) {
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e += GL_PACKET) {
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
       if (!has_bit(span.inside, e)) continue;
       const float4 packet = __ldg(packet_at<float4>(start, span, e));
       tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
@@ -104,7 +100,7 @@ GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<PLAIN> 
   }
   if (packets) {
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e += GL_PACKET) {
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
       if (!has_bit(span.inside, e)) continue;
       const float2 packet = __ldg(packet_at<float2>(start, span, e));
       tile[e] = packet.x, tile[e + 1] = packet.y;
@@ -116,7 +112,7 @@ GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<PLAIN> 
   }
   const float value = span.inside ? (float)gl_load(start, operand.dtype, 0) : 0;
 #pragma unroll
-  for (int e = 0; e < GL_TILE; e++) tile[e] = value;
+  for (int e = 0; e < COUNT; e++) tile[e] = value;
   return GPULOSS_FLOAT32;
 }
 
@@ -127,45 +123,45 @@ GL_INLINE uint32_t word_of(const float *tile, int e) {
   return __float_as_uint(tile[e - e % GL_PACKET + e % GL_PACKET / 2]);
 }
 
-template <bool PLAIN>
+template <int COUNT, bool PLAIN>
 GL_INLINE void decode(int encoding, float *tile) {
   if (encoding == GPULOSS_FLOAT32) return;
   if (encoding == GPULOSS_BFLOAT16 + TWO_PER_WORD) {
 #pragma unroll
-    for (int e = GL_TILE - 1; e >= 0; e--)
+    for (int e = COUNT - 1; e >= 0; e--)
       tile[e] = __uint_as_float(e % 2 ? word_of(tile, e) & 0xffff0000u : word_of(tile, e) << 16);
   } else if (PLAIN || encoding == GPULOSS_FLOAT16 + TWO_PER_WORD) {
 #pragma unroll
-    for (int e = GL_TILE - 1; e >= 0; e--) tile[e] = float16_in(word_of(tile, e) >> e % 2 * 16);
+    for (int e = COUNT - 1; e >= 0; e--) tile[e] = float16_in(word_of(tile, e) >> e % 2 * 16);
   } else if (encoding == GPULOSS_BFLOAT16) {
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e++) tile[e] = __uint_as_float(__float_as_uint(tile[e]) << 16);
+    for (int e = 0; e < COUNT; e++) tile[e] = __uint_as_float(__float_as_uint(tile[e]) << 16);
   } else if (encoding == GPULOSS_FLOAT16) {
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e++) tile[e] = float16_in(__float_as_uint(tile[e]));
+    for (int e = 0; e < COUNT; e++) tile[e] = float16_in(__float_as_uint(tile[e]));
   } else {
     const int sign_shift = encoding == GPULOSS_INT8 ? 24 : encoding == GPULOSS_INT16 ? 16 : 0;
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e++)
+    for (int e = 0; e < COUNT; e++)
       tile[e] = (float)((int)(__float_as_uint(tile[e]) << sign_shift) >> sign_shift);
   }
 }
 
-template <int COUNT, bool PLAIN>
-GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<PLAIN> span,
-                          float (*tiles)[GL_TILE]) {
-  int encodings[COUNT];
+template <int OPERANDS, int COUNT, bool PLAIN>
+GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<COUNT, PLAIN> span,
+                          float (*tiles)[COUNT]) {
+  int encodings[OPERANDS];
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) encodings[i] = fetch(plan, operands[i], span, tiles[i]);
+  for (int i = 0; i < OPERANDS; i++) encodings[i] = fetch(plan, operands[i], span, tiles[i]);
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) decode<PLAIN>(encodings[i], tiles[i]);
+  for (int i = 0; i < OPERANDS; i++) decode<COUNT, PLAIN>(encodings[i], tiles[i]);
 }
 
-template <int COUNT>
-GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<false> span,
+template <int OPERANDS>
+GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<GL_PACKET, false> span,
                           double (*tiles)[GL_PACKET]) {
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) {
+  for (int i = 0; i < OPERANDS; i++) {
     const char *start = start_of(plan, operands[i], span);
     const int64_t step = opaque(span.element_step) * operands[i].column_stride;
     double *tile = tiles[i];
@@ -186,24 +182,24 @@ GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<
 }
 
 /* Collects element e of every input, as a formula takes it. */
-template <int COUNT, class real>
-GL_INLINE void element_of(const real (*tiles)[TILE<real>], int e, real *x) {
+template <int OPERANDS, class real, int COUNT>
+GL_INLINE void element_of(const real (*tiles)[COUNT], int e, real *x) {
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) x[i] = tiles[i][e];
+  for (int i = 0; i < OPERANDS; i++) x[i] = tiles[i][e];
 }
 
 /* Overwrites the elements whose bit is clear. Most tiles have none. */
-template <class real>
-GL_INLINE void fill_except(real *tile, unsigned bits, real value) {
-  if (bits == WHOLE_TILE<real>) return;
+template <class real, int COUNT>
+GL_INLINE void fill_except(real (&tile)[COUNT], unsigned bits, real value) {
+  if (bits == WHOLE<COUNT>) return;
   bits = opaque((int)bits);
 #pragma unroll
-  for (int e = 0; e < TILE<real>; e++) tile[e] = has_bit(bits, e) ? tile[e] : value;
+  for (int e = 0; e < COUNT; e++) tile[e] = has_bit(bits, e) ? tile[e] : value;
 }
 
 /* A bit per element that is inside the row and not masked. */
-template <class real, bool PLAIN>
-GL_INLINE unsigned kept_bits(const gl_plan &plan, Span<PLAIN> span) {
+template <class real, int COUNT, bool PLAIN>
+GL_INLINE unsigned kept_bits(const gl_plan &plan, Span<COUNT, PLAIN> span) {
   const gl_operand &mask = plan.mask;
   if (mask.dtype == GPULOSS_ABSENT || !span.inside) return span.inside;
   char *start = start_of(plan, mask, span);
@@ -211,75 +207,76 @@ GL_INLINE unsigned kept_bits(const gl_plan &plan, Span<PLAIN> span) {
   unsigned kept = 0;
   if (moves_in_packets(mask, span) && mask.bytes == 1) {
 #pragma unroll
-    for (int e = 0; e < TILE<real>; e += GL_PACKET) {
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
       const uint32_t bytes = has_bit(span.inside, e) ? __ldg(packet_at<uint32_t>(start, span, e)) : 0;
       const uint32_t nonzero = (((bytes & 0x7f7f7f7fu) + 0x7f7f7f7fu) | bytes) & 0x80808080u;
       kept |= nonzero * 0x00204081u >> 28 << e; /* gathers the four top bits */
     }
     return kept;
   }
-  real tile[1][TILE<real>];
+  real tile[1][COUNT];
   load_tiles<1>(plan, &mask, span, tile);
 #pragma unroll
-  for (int e = 0; e < TILE<real>; e++) kept |= tile[0][e] != 0 ? 1u << e : 0;
+  for (int e = 0; e < COUNT; e++) kept |= tile[0][e] != 0 ? 1u << e : 0;
   return kept;
 }
 
+template <int COUNT>
 GL_INLINE void pack_halves(int dtype, const float *tile, uint32_t *words) {
   if (dtype == GPULOSS_FLOAT16) {
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e += 2) {
+    for (int e = 0; e < COUNT; e += 2) {
       const __half2 pair = __floats2half2_rn(tile[e], tile[e + 1]);
       memcpy(&words[e / 2], &pair, sizeof pair);
     }
     return;
   }
 #pragma unroll
-  for (int e = 0; e < GL_TILE; e += 2) {
+  for (int e = 0; e < COUNT; e += 2) {
     const __nv_bfloat162 pair = __floats2bfloat162_rn(tile[e], tile[e + 1]);
     memcpy(&words[e / 2], &pair, sizeof pair);
   }
 }
 
-template <bool PLAIN>
-GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<PLAIN> span,
+template <int COUNT, bool PLAIN>
+GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
                           const float *tile) {
   char *start = start_of(plan, operand, span);
   const bool packets = PLAIN || moves_in_packets(operand, span);
   if (operand.dtype == GPULOSS_FLOAT32) {
     if (packets) {
 #pragma unroll
-      for (int e = 0; e < GL_TILE; e += GL_PACKET) {
+      for (int e = 0; e < COUNT; e += GL_PACKET) {
         const float4 packet = make_float4(tile[e], tile[e + 1], tile[e + 2], tile[e + 3]);
-        if (has_bit(span.inside, e)) GL_STORE(packet_at<float4>(start, span, e), packet);
+        if (has_bit(span.inside, e)) __stwb(packet_at<float4>(start, span, e), packet);
       }
     } else if constexpr (!PLAIN) {
       Walk<float> walk(start, operand, span);
 #pragma unroll
-      for (int e = 0; e < GL_TILE; e++) {
-        if (walk.reach(e)) GL_STORE(walk.at, tile[e]);
+      for (int e = 0; e < COUNT; e++) {
+        if (walk.reach(e)) __stwb(walk.at, tile[e]);
       }
     }
     return;
   }
-  uint32_t words[GL_TILE / 2];
-  pack_halves(operand.dtype, tile, words);
+  uint32_t words[COUNT / 2];
+  pack_halves<COUNT>(operand.dtype, tile, words);
   if (packets) {
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e += GL_PACKET) {
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
       const uint2 packet = make_uint2(words[e / 2], words[e / 2 + 1]);
-      if (has_bit(span.inside, e)) GL_STORE(packet_at<uint2>(start, span, e), packet);
+      if (has_bit(span.inside, e)) __stwb(packet_at<uint2>(start, span, e), packet);
     }
   } else if constexpr (!PLAIN) {
     Walk<uint16_t> walk(start, operand, span);
 #pragma unroll
-    for (int e = 0; e < GL_TILE; e++) {
-      if (walk.reach(e)) GL_STORE(walk.at, (uint16_t)(words[e / 2] >> e % 2 * 16));
+    for (int e = 0; e < COUNT; e++) {
+      if (walk.reach(e)) __stwb(walk.at, (uint16_t)(words[e / 2] >> e % 2 * 16));
     }
   }
 }
 
-GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<false> span,
+GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<GL_PACKET, false> span,
                           const double *tile) {
   char *start = start_of(plan, operand, span);
   const int64_t step = opaque(span.element_step) * operand.column_stride;

@@ -16,7 +16,7 @@ static reals narrow(const double *values, int count) {
   return result;
 }
 
-#define POINTWISE_WRAPPERS(name, inputs, parameter_count)                                  \
+#define POINTWISE_WRAPPERS(name, inputs, ...)                                  \
   static double name##_host_term(const gl_plan *plan, const double *x) {                   \
     const reals element = narrow(x, inputs);                                               \
     return (double)name##_term(element.at, plan->PARAMETERS);                              \

@@ -36,6 +36,9 @@ OptionalTensor if_defined(const at::Tensor &tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
+}  // namespace
+
+// Users see this name in grad_fn and in profiles.
 struct FusedLoss : torch::autograd::Function<FusedLoss> {
   static constexpr bool is_traceable = true;
 
@@ -94,6 +97,8 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
     return slots;
   }
 };
+
+namespace {
 
 at::Tensor loss_without_autograd(GPULOSS_PARAMETERS) {
   return std::move(call_forward(GPULOSS_ARGUMENTS, /*save=*/false)[0]);

@@ -257,7 +257,8 @@ std::vector<at::Tensor> backward(GPULOSS_PARAMETERS, const at::Tensor &upstream,
                          .to(inputs[i].scalar_type())
                          .contiguous();
     }
-    result.push_back(gradients[i].to(inputs[i].device()));
+    if (inputs[i].device() != shapes.device) gradients[i] = gradients[i].cpu();
+    result.push_back(std::move(gradients[i]));
   }
   return result;
 }
