@@ -58,6 +58,7 @@ def main() -> None:
         "copy_bytes_per_second": bandwidth,
         "results": results,
     }
+    output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(json.dumps(run, indent=1) + "\n")
     print(f"Wrote {output}")
 

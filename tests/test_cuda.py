@@ -26,10 +26,13 @@ def test_runs_on_the_current_stream_without_waiting(case):
     late, stream = [torch.zeros_like(x) for x in inputs], torch.cuda.Stream()
     with torch.cuda.stream(stream):
         stream.wait_stream(torch.cuda.default_stream())
-        value_and_gradients(case, inputs, **keywords)  # first use of the stream may allocate
-        torch.cuda._sleep(2_000_000_000)
-        torch._foreach_copy_(late, inputs)
-        got = value_and_gradients(case, late, **keywords)
+        # The first round may wait, to allocate and to load kernels.
+        for cycles in (0, 4_000_000_000):
+            got = None
+            torch._foreach_zero_(late)
+            torch.cuda._sleep(cycles)
+            torch._foreach_copy_(late, inputs)
+            got = value_and_gradients(case, late, **keywords)
     assert not stream.query()
     stream.synchronize()
     assert_same_bits(got, want)

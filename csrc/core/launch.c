@@ -7,10 +7,14 @@ enum {
   SMALLEST_ROW_BLOCK_LOG2 = 7,
   SECTOR_TEAM_LOG2 = 3, /* the smallest team that still reads whole 32-byte sectors */
   MANY_ROWS = 8192,
+  UNITS_PER_TEAM = 2,
   CHUNK_THREADS = 1024, /* resident on a multiprocessor, at 64 registers each */
   ROW_THREADS = 512 /* at 128 */
 };
 _Static_assert(1 << BLOCK_LOG2 == GL_BLOCK, "stale logarithm");
+
+/* PLAIN kernels count in 32 bits, and step a little past the end. */
+static const int64_t PLAIN_WIDTH = 0xffff0000, PLAIN_UNITS = 0x7fff0000;
 
 static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -40,7 +44,7 @@ static void choose_packets(gl_plan *plan, bool backward) {
   if (!backward && plan->output.column_stride != 0) writable &= is_packable(plan, &plan->output);
   plan->launch.packets = gains && writable && !plan->wide;
   if (!plan->launch.packets) return;
-  bool plain = plan->width % GL_PACKET == 0 && plan->row_dims <= 1;
+  bool plain = plan->width % GL_PACKET == 0 && plan->row_dims <= 1 && plan->width <= PLAIN_WIDTH;
   for (int i = 0; i < plan->input_count; i++) {
     plan->inputs[i].packed = is_packable(plan, &plan->inputs[i]);
     plan->gradients[i].packed = is_packable(plan, &plan->gradients[i]);
@@ -87,14 +91,22 @@ void gl_launch_by_chunk(gl_plan *plan, bool backward, int multiprocessors) {
       break;
   }
   launch->threads = GL_BLOCK;
-  const bool sums = !backward && plan->reduction != GPULOSS_NONE;
-  set_blocks(plan, plan->rows * launch->chunks,
-             sums ? resident_blocks(plan, multiprocessors * CHUNK_THREADS) : INT32_MAX);
+  const int64_t units = plan->rows * launch->chunks;
+  launch->plain &= units <= PLAIN_UNITS;
+  const int64_t resident = resident_blocks(plan, multiprocessors * CHUNK_THREADS);
+  if (!backward && plan->reduction != GPULOSS_NONE) {
+    set_blocks(plan, units, resident);
+    return;
+  }
+  set_blocks(plan, units, INT32_MAX);
+  /* Short-lived blocks keep the writes in order, but each pays to set up. */
+  if (launch->blocks >= UNITS_PER_TEAM * 4 * resident) launch->blocks /= UNITS_PER_TEAM;
 }
 
 void gl_launch_by_row(gl_plan *plan, int multiprocessors) {
   gl_launch *launch = &plan->launch;
   choose_packets(plan, false);
+  launch->plain &= plan->rows <= PLAIN_UNITS;
   launch->team_log2 = covering_team_log2(plan, GL_ROW_TILE, GL_MAX_TEAM_LOG2);
   launch->chunks = divide_up(plan->width, chunk_length(plan, GL_ROW_TILE, launch->team_log2));
   launch->threads = 1 << (launch->team_log2 > SMALLEST_ROW_BLOCK_LOG2 ? launch->team_log2 : SMALLEST_ROW_BLOCK_LOG2);

@@ -21,8 +21,8 @@ typedef struct gl_operand {
   void *data;
   int64_t column_stride;
   int64_t row_strides[GL_ROW_DIMS];
-  int16_t dtype;
-  int16_t bytes;
+  int32_t dtype;
+  uint32_t bytes;
   bool packed; /* every packet is contiguous and aligned */
 } gl_operand;
 
@@ -33,7 +33,9 @@ typedef struct gl_launch {
   int32_t threads;
   uint32_t blocks;
   bool packets; /* a thread's columns come in adjacent fours; otherwise threads are adjacent */
-  bool plain; /* and: whole packets, one row axis, every operand packed or constant along a row */
+  /* And: whole packets, one row axis, every operand packed or constant along a row, and rows,
+   * columns and chunks that 32 bits can count. */
+  bool plain;
 } gl_launch;
 
 typedef struct gl_plan {

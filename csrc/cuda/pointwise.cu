@@ -5,26 +5,26 @@
 #include "cuda/tile.cuh"
 
 template <class real, bool PLAIN>
-GL_INLINE Span<TILE<real>, PLAIN> span_of_unit(const gl_plan &plan, int64_t index) {
-  const Unit unit = unit_at(plan, index);
+GL_INLINE Span<TILE<real>, PLAIN> span_of_unit(const gl_plan &plan, Index<PLAIN> index) {
+  const auto unit = unit_at<PLAIN>(plan, index);
   return span_of<TILE<real>, PLAIN>(plan, row_at<PLAIN>(plan, unit.row), unit.chunk);
 }
 
 enum { TERM = -1 };
 
-/* Fills `results` with the tile's terms, or with their derivatives by one input. */
-template <class Formula, bool PLAIN, class real>
+/* Fills `results` with the tile's terms, or with their derivatives by one input. Each switch leads
+ * to two copies of the formula. Only in PLAIN kernels, since copies take time to compile. */
+template <class Formula, bool PLAIN, int KNOWN = 0, int SWITCHES = 0, class real>
 GL_INLINE void apply_formula(const gl_plan &plan, int input, const real (*tiles)[TILE<real>],
                              real *results) {
-  /* Other layouts are rare, and copies of the formula take time to compile. */
-  constexpr int SWITCHES = PLAIN ? Formula::SWITCHES : 0, LAST = (1 << SWITCHES) - 1;
-  int chosen = 0;
-#pragma unroll
-  for (int i = 0; i < SWITCHES; i++) chosen |= plan.float_parameters[i] != 0 ? 1 << i : 0;
-#pragma unroll
-  for (int switches = 0; switches <= LAST; switches++) {
-    if (switches != chosen && switches != LAST) continue;
-    const Parameters<real, SWITCHES> parameters(plan, switches);
+  if constexpr (PLAIN && KNOWN < Formula::SWITCHES) {
+    if (plan.float_parameters[KNOWN] != 0) {
+      apply_formula<Formula, PLAIN, KNOWN + 1, SWITCHES | 1 << KNOWN>(plan, input, tiles, results);
+    } else {
+      apply_formula<Formula, PLAIN, KNOWN + 1, SWITCHES>(plan, input, tiles, results);
+    }
+  } else {
+    const Parameters<real, KNOWN> parameters(plan, SWITCHES);
 #pragma unroll
     for (int e = 0; e < TILE<real>; e++) {
       real x[Formula::INPUTS];
@@ -32,7 +32,6 @@ GL_INLINE void apply_formula(const gl_plan &plan, int input, const real (*tiles)
       results[e] = input == TERM ? Formula::template term<real>(x, parameters.at)
                                  : Formula::template derivative<real>(input, x, parameters.at);
     }
-    return;
   }
 }
 
@@ -44,7 +43,7 @@ GL_INLINE void load_element(const gl_plan &plan, Span<GL_TILE, PLAIN> span, int 
 }
 
 template <class Formula, bool PLAIN>
-GL_INLINE double retry_terms(const gl_plan &plan, int64_t unit, unsigned kept) {
+GL_INLINE double retry_terms(const gl_plan &plan, Index<PLAIN> unit, unsigned kept) {
   const auto span = span_of_unit<float, PLAIN>(plan, unit);
   double sum = 0, x[Formula::INPUTS];
   for (; kept; kept &= kept - 1) {
@@ -63,8 +62,7 @@ static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 4 : 3) void pointwise_forw
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
   double sum = 0;
   int64_t kept_count = 0;
-  const int64_t units = plan.rows * plan.launch.chunks;
-  for (int64_t unit = team_index(plan); unit < units; unit += team_count(plan)) {
+  FOR_EACH_UNIT(PLAIN, plan, unit) {
     const auto span = span_of_unit<real, PLAIN>(plan, unit);
     const unsigned kept = kept_bits<real>(plan, span);
     kept_count += __popc(kept);
@@ -90,7 +88,7 @@ GL_INLINE void scale_by_upstream(const gl_plan &plan, Span<COUNT, PLAIN> span, r
 }
 
 template <class Formula, bool PLAIN>
-GL_INLINE void retry_gradients(const gl_plan &plan, int64_t unit, unsigned kept) {
+GL_INLINE void retry_gradients(const gl_plan &plan, Index<PLAIN> unit, unsigned kept) {
   const auto span = span_of_unit<float, PLAIN>(plan, unit);
   double x[Formula::INPUTS];
   for (; kept; kept &= kept - 1) {
@@ -115,8 +113,7 @@ static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 3 : 2) void pointwise_back
     const __grid_constant__ gl_plan plan) {
   const bool reduced = plan.reduction != GPULOSS_NONE;
   const real reduced_upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
-  const int64_t units = plan.rows * plan.launch.chunks;
-  for (int64_t unit = team_index(plan); unit < units; unit += team_count(plan)) {
+  FOR_EACH_UNIT(PLAIN, plan, unit) {
     const auto span = span_of_unit<real, PLAIN>(plan, unit);
     const unsigned kept = kept_bits<real>(plan, span);
     real tiles[Formula::INPUTS][TILE<real>], zero_if_finite = 0;

@@ -286,16 +286,15 @@ static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 3 : 2) void rowwise_backwa
   const Parameters<real> parameters(plan);
   const bool reduced = plan.reduction != GPULOSS_NONE;
   const real reduced_upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
-  const int64_t units = plan.rows * plan.launch.chunks;
-  for (int64_t index = team_index(plan); index < units; index += team_count(plan)) {
-    const Unit unit = unit_at(plan, index);
+  FOR_EACH_UNIT(PLAIN, plan, index) {
+    const auto unit = unit_at<PLAIN>(plan, index);
     const gl_row row = row_at<PLAIN>(plan, unit.row);
     const bool kept = is_kept<PLAIN>(plan, row);
     const real upstream = reduced ? reduced_upstream : (real)load_per_row<PLAIN>(plan, plan.output, row);
     Statistics<Formula, real> statistics;
 #pragma unroll
     for (int i = 0; i < statistics.COUNT; i++)
-      statistics.at(i) = __ldg((const real *)plan.row_statistics + unit.row * statistics.COUNT + i);
+      statistics.at(i) = __ldg((const real *)plan.row_statistics + (int64_t)unit.row * statistics.COUNT + i);
     real tiles[Formula::INPUTS][TILE<real>];
     load_probabilities(plan, span_if<TILE<real>, PLAIN>(kept, plan, row, unit.chunk), statistics, tiles);
 #pragma unroll

@@ -5,7 +5,13 @@
 #ifndef GL_CUDA_SPAN_CUH
 #define GL_CUDA_SPAN_CUH
 
+#include <type_traits>
+
 #include "core/plan.h"
+
+/* Counts rows, columns or chunks. Offsets in memory always have 64 bits. */
+template <bool PLAIN>
+using Index = std::conditional_t<PLAIN, uint32_t, int64_t>;
 
 template <class real, int FLOATS = GL_TILE>
 constexpr int TILE = sizeof(real) == sizeof(float) ? FLOATS : GL_PACKET;
@@ -13,12 +19,12 @@ constexpr int TILE = sizeof(real) == sizeof(float) ? FLOATS : GL_PACKET;
 template <int COUNT>
 constexpr unsigned WHOLE = ~0u >> (32 - COUNT);
 
-/* Element e is at column + e / GL_PACKET * packet_step + e % GL_PACKET * element_step. */
+/* Element e is at column + e / GL_PACKET * GL_PACKET * team + e % GL_PACKET * element_step. */
 template <int COUNT, bool PLAIN>
 struct Span {
   gl_row row;
-  int64_t column;
-  int element_step, packet_step;
+  Index<PLAIN> column;
+  int element_step, team;
   unsigned inside; /* a bit per element that lies within the row */
 };
 
@@ -38,7 +44,7 @@ GL_INLINE int64_t team_count(const gl_plan &plan) {
 
 template <bool PLAIN>
 GL_INLINE gl_row row_at(const gl_plan &plan, int64_t index) {
-  return PLAIN ? gl_row{index, 0} : gl_split_row(&plan, index);
+  return PLAIN ? gl_row{(uint32_t)index, 0} : gl_split_row(&plan, index);
 }
 
 template <bool PLAIN>
@@ -47,38 +53,44 @@ GL_INLINE int64_t offset_of(const gl_plan &plan, const gl_operand &operand, gl_r
 }
 
 template <int COUNT, bool PLAIN>
-GL_INLINE Span<COUNT, PLAIN> span_of(const gl_plan &plan, gl_row row, int64_t chunk) {
+GL_INLINE Span<COUNT, PLAIN> span_of(const gl_plan &plan, gl_row row, Index<PLAIN> chunk) {
   const int team_log2 = plan.launch.team_log2, team = 1 << team_log2, length = COUNT * team;
   const bool packets = PLAIN || plan.launch.packets;
-  const int64_t column = chunk * length + team_lane(plan) * (packets ? GL_PACKET : 1);
-  Span<COUNT, PLAIN> span = {row, column, packets ? 1 : team, GL_PACKET * team, WHOLE<COUNT>};
-  if (chunk < plan.launch.chunks - 1) return span;
+  const Index<PLAIN> column = chunk * length + team_lane(plan) * (packets ? GL_PACKET : 1);
+  Span<COUNT, PLAIN> span = {row, column, packets ? 1 : team, team, WHOLE<COUNT>};
+  if (chunk + 1 < (Index<PLAIN>)plan.launch.chunks) return span;
   const int left = max(0, (int)(plan.width - column));
   const int count = packets ? (left >> team_log2 & -GL_PACKET) +
-                                  min(left & (span.packet_step - 1), (int)GL_PACKET)
+                                  min(left & (GL_PACKET * team - 1), (int)GL_PACKET)
                             : (left + team - 1) >> team_log2;
   span.inside = count ? ~0u >> (32 - count) : 0;
   return span;
 }
 
 /* Where rows need not be whole, every chunk of every row is a unit of work. */
+template <bool PLAIN>
 struct Unit {
-  int64_t row, chunk;
+  Index<PLAIN> row, chunk;
 };
 
-GL_INLINE Unit unit_at(const gl_plan &plan, int64_t index) {
+template <bool PLAIN>
+GL_INLINE Unit<PLAIN> unit_at(const gl_plan &plan, Index<PLAIN> index) {
   if (plan.rows == 1) return {0, index};
-  if (plan.launch.chunks == 1) return {index, 0};
-  const int64_t row = (int64_t)((uint64_t)index / (uint64_t)plan.launch.chunks);
-  return {row, index - row * plan.launch.chunks};
+  using Unsigned = std::make_unsigned_t<Index<PLAIN>>;
+  const Index<PLAIN> chunks = plan.launch.chunks, row = (Unsigned)index / (Unsigned)chunks;
+  return {row, index - row * chunks};
 }
+
+#define FOR_EACH_UNIT(PLAIN, plan, unit)                                            \
+  for (Index<PLAIN> unit = team_index(plan);                                        \
+       unit < (Index<PLAIN>)((plan).rows * (plan).launch.chunks); unit += team_count(plan))
 
 /* The index in `operand` of a span's element e, for code that takes them one at a time. */
 template <int COUNT, bool PLAIN>
 GL_INLINE int64_t index_of(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span, int e) {
-  const int64_t column =
-      span.column + (e / GL_PACKET * span.packet_step + e % GL_PACKET * span.element_step);
-  return offset_of<PLAIN>(plan, operand, span.row) + column * operand.column_stride;
+  const Index<PLAIN> column =
+      span.column + (e / GL_PACKET * GL_PACKET * span.team + e % GL_PACKET * span.element_step);
+  return offset_of<PLAIN>(plan, operand, span.row) + column * (Index<PLAIN>)operand.column_stride;
 }
 
 #endif

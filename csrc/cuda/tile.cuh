@@ -17,7 +17,15 @@ GL_INLINE bool moves_in_packets(const gl_operand &operand, Span<COUNT, PLAIN> sp
 
 template <class Packet, int COUNT, bool PLAIN>
 GL_INLINE Packet *packet_at(char *start, Span<COUNT, PLAIN> span, int e) {
-  return (Packet *)start + e / GL_PACKET * ((unsigned)span.packet_step / GL_PACKET);
+  return (Packet *)start + e / GL_PACKET * (unsigned)span.team;
+}
+
+/* Past the row's end this reads the span's last packet again, which is cheaper than not reading.
+ * So the span must not be empty. */
+template <class Packet, int COUNT, bool PLAIN>
+GL_INLINE Packet load_packet(char *start, Span<COUNT, PLAIN> span, int e) {
+  const unsigned last = (unsigned)__popc(span.inside) / GL_PACKET - 1;
+  return __ldg((const Packet *)start + min((unsigned)e / GL_PACKET, last) * span.team);
 }
 
 /* Hides a value from the optimiser. It would otherwise compute what every rare path needs ahead of
@@ -26,6 +34,7 @@ GL_INLINE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+GL_INLINE uint32_t opaque(uint32_t value) { return opaque((int)value); }
 GL_INLINE int64_t opaque(int64_t value) {
   asm volatile("" : "+l"(value));
   return value;
@@ -43,7 +52,7 @@ struct Walk {
     const int step = opaque(span.element_step);
     at = (T *)start;
     within_packet = step * operand.column_stride;
-    to_next_packet = (span.packet_step - (GL_PACKET - 1) * step) * operand.column_stride;
+    to_next_packet = (GL_PACKET * span.team - (GL_PACKET - 1) * step) * operand.column_stride;
     inside = opaque((int)span.inside);
   }
 
@@ -70,6 +79,8 @@ GL_INLINE void gather_bits(char *start, const gl_operand &operand, Span<COUNT, f
 
 template <int COUNT>
 GL_INLINE int gather(char *start, const gl_operand &operand, Span<COUNT, false> span, float *tile) {
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) tile[e] = 0;
   if (operand.bytes == 4) gather_bits<uint32_t>(start, operand, span, tile);
   if (operand.bytes == 2) gather_bits<uint16_t>(start, operand, span, tile);
   if (operand.bytes == 1) gather_bits<uint8_t>(start, operand, span, tile);
@@ -83,17 +94,16 @@ GL_INLINE int gather(char *start, const gl_operand &operand, Span<COUNT, false> 
   return GPULOSS_FLOAT32;
 }
 
+/* Elements outside the row hold anything. */
 template <int COUNT, bool PLAIN>
 GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span, float *tile) {
   char *start = start_of(plan, operand, span);
-  const bool packets = moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype));
-#pragma unroll
-  for (int e = 0; e < COUNT; e++) tile[e] = 0;
+  const bool packets =
+      span.inside && moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype));
   if (packets && operand.bytes == 4) {
 #pragma unroll
     for (int e = 0; e < COUNT; e += GL_PACKET) {
-      if (!has_bit(span.inside, e)) continue;
-      const float4 packet = __ldg(packet_at<float4>(start, span, e));
+      const float4 packet = load_packet<float4>(start, span, e);
       tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
     }
     return GPULOSS_FLOAT32;
@@ -101,9 +111,8 @@ GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<COUNT, 
   if (packets) {
 #pragma unroll
     for (int e = 0; e < COUNT; e += GL_PACKET) {
-      if (!has_bit(span.inside, e)) continue;
-      const float2 packet = __ldg(packet_at<float2>(start, span, e));
-      tile[e] = packet.x, tile[e + 1] = packet.y;
+      const float2 packet = load_packet<float2>(start, span, e);
+      tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = tile[e + 3] = 0;
     }
     return operand.dtype + TWO_PER_WORD;
   }
@@ -208,17 +217,17 @@ GL_INLINE unsigned kept_bits(const gl_plan &plan, Span<COUNT, PLAIN> span) {
   if (moves_in_packets(mask, span) && mask.bytes == 1) {
 #pragma unroll
     for (int e = 0; e < COUNT; e += GL_PACKET) {
-      const uint32_t bytes = has_bit(span.inside, e) ? __ldg(packet_at<uint32_t>(start, span, e)) : 0;
+      const uint32_t bytes = load_packet<uint32_t>(start, span, e);
       const uint32_t nonzero = (((bytes & 0x7f7f7f7fu) + 0x7f7f7f7fu) | bytes) & 0x80808080u;
       kept |= nonzero * 0x00204081u >> 28 << e; /* gathers the four top bits */
     }
-    return kept;
+    return kept & span.inside;
   }
   real tile[1][COUNT];
   load_tiles<1>(plan, &mask, span, tile);
 #pragma unroll
   for (int e = 0; e < COUNT; e++) kept |= tile[0][e] != 0 ? 1u << e : 0;
-  return kept;
+  return kept & span.inside;
 }
 
 template <int COUNT>
