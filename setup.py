@@ -26,7 +26,7 @@ def torch_extension(cuda: core.Cuda | None, objects: list[Path]) -> Extension:
 
     # CUDAExtension refuses a CPU build of torch. With the runtime linked statically this one fits
     # any build of torch, and loads without a driver.
-    return CppExtension(
+    extension: Extension = CppExtension(
         "gpuloss._C",
         BINDING,
         include_dirs=[str(core.SOURCES / "include")],
@@ -35,6 +35,7 @@ def torch_extension(cuda: core.Cuda | None, objects: list[Path]) -> Extension:
         extra_link_args=["-Wl,--exclude-libs,ALL"],
         libraries=["m", "dl", "rt", "pthread"],
     )
+    return extension
 
 
 class Build(build_ext):
@@ -47,7 +48,8 @@ class Build(build_ext):
         cuda = core.find_cuda(visible_architectures())
         if cuda is None:
             print("gpuloss: no nvcc was found, so this build has the host code alone.")
-        objects = core.compile_core(Path(self.build_temp) / "core", cuda)
+        # Not in build_temp, which an editable install throws away each time.
+        objects = core.compile_core(Path("build/core").resolve(), cuda)
 
         self.distribution.ext_modules = [torch_extension(cuda, objects)]
         binding = BuildExtension(self.distribution)

@@ -1,4 +1,4 @@
-"""What is timed: each workload's inputs, and the same loss by gpuloss, in torch ops and by peers."""
+"""What is timed: each workload's inputs, and its loss by gpuloss, in torch ops and by peers."""
 
 import importlib.util
 from collections.abc import Callable

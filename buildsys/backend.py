@@ -50,7 +50,9 @@ _user_path = _users_import_path()
 sys.path += [entry for entry in _user_path or [] if entry not in sys.path]
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+def get_requires_for_build_wheel(  # type: ignore[no-redef]
+    config_settings: Any = None,
+) -> list[str]:
     torch = [] if _user_path else [_REQUIREMENT]
     return [*build_meta.get_requires_for_build_wheel(config_settings), *torch]
 

@@ -67,7 +67,9 @@ def _describe_build() -> str:
 def main() -> int:
     device = _describe_build()
     print(f"{'':24}{'error against float64':>22}" + "   speed-up over torch" * (device == "cuda"))
-    print(f"{'loss':24}{'value':>11}{'gradient':>11}" + "    forward       step" * (device == "cuda"))
+    print(
+        f"{'loss':24}{'value':>11}{'gradient':>11}" + "    forward       step" * (device == "cuda")
+    )
     wrong = []
     for function, x, y, bound in _examples(device):
         got = _step("native", function, x, y)
@@ -75,7 +77,9 @@ def main() -> int:
         errors = [((a - b).norm() / b.norm()).item() for a, b in zip(got, want, strict=True)]
         line = f"{function.__name__:24}" + "".join(f"{error:11.1e}" for error in errors)
         for backward in (False, True) if device == "cuda" else ():
-            theirs, ours = (_seconds(mode, function, x, y, backward) for mode in ("torch", "native"))
+            theirs, ours = (
+                _seconds(mode, function, x, y, backward) for mode in ("torch", "native")
+            )
             line += f"{theirs / ours:10.1f}x"
         print(line)
         if not all(error <= bound for error in errors):

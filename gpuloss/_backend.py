@@ -12,7 +12,6 @@ class UnsupportedError(RuntimeError):
     """Raised in `native` mode for a call that the C core does not cover."""
 
 
-
 def _checked(mode: str, source: str) -> str:
     if mode not in _MODES:
         raise ValueError(f"{source} must be 'auto', 'native' or 'torch', not {mode!r}")

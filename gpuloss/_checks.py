@@ -16,9 +16,7 @@ _REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 def reduction_code(reduction: str) -> int:
     if isinstance(reduction, str) and reduction in _REDUCTIONS:
         return _REDUCTIONS[reduction]
-    raise ValueError(
-        f"{reduction} is not a valid value for reduction: use 'none', 'mean' or 'sum'"
-    )
+    raise ValueError(f"{reduction} is not a valid value for reduction: use 'none', 'mean' or 'sum'")
 
 
 def tensors(loss: Loss, *inputs: Any) -> tuple[Tensor, ...]:

@@ -126,6 +126,8 @@ def run(
         total = run(loss, inputs, parameters, "sum", mask, None, wide, dim)
         return (total / device_divisor).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):
-        traced: Tensor = torch.ops.gpuloss.loss(loss.name, list(inputs), list(parameters), *call[3:])
+        traced: Tensor = torch.ops.gpuloss.loss(
+            loss.name, list(inputs), list(parameters), *call[3:]
+        )
         return traced
     return core.loss(*call)

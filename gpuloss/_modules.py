@@ -112,7 +112,7 @@ class ValueLoss(_Loss):
 
 
 class ChiSquareDivergence(_Loss):
-    """The chi-square divergence of two softmaxes. See `gpuloss.functional.chi_square_divergence`."""
+    """A divergence of two softmaxes. See `gpuloss.functional.chi_square_divergence`."""
 
     def __init__(
         self,

@@ -18,7 +18,8 @@ def _source_arguments() -> str:
             return shlex.quote("{vcs}+{url}@{commit_id}".format(url=url, **origin["vcs_info"]))
         if url and not url.endswith(".whl"):
             source = unquote(urlparse(url).path) if url.startswith("file:") else url
-            return "-e " * origin.get("dir_info", {}).get("editable", False) + shlex.quote(source)
+            editable = origin.get("dir_info", {}).get("editable")
+            return ("-e " if editable else "") + shlex.quote(source)
     return "<the folder, sdist or git URL of gpuloss>"
 
 

@@ -75,7 +75,9 @@ def poisson(input, target, full=False, **options):
     stirling = F.poisson_nll_loss(
         input, torch.where(large, target, 2), full=full, reduction="none", **options
     )
-    return torch.where(large, stirling, F.poisson_nll_loss(input, target, reduction="none", **options))
+    return torch.where(
+        large, stirling, F.poisson_nll_loss(input, target, reduction="none", **options)
+    )
 
 
 def unreduced(function):

@@ -4,7 +4,14 @@ import functools
 
 import pytest
 import torch
-from compare import assert_accurate, assert_same_bits, floats, leaves, reductions, value_and_gradients
+from compare import (
+    assert_accurate,
+    assert_same_bits,
+    floats,
+    leaves,
+    reductions,
+    value_and_gradients,
+)
 from table import cases
 
 import gpuloss
@@ -53,7 +60,9 @@ def test_widths_around_every_boundary(case, dtype, reduction, device):
 
 @cases("pointwise", "rowwise")
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", [(300_007, 3), (70_001, 64), (1200, 4100), (300, 16384), (270, 40000)])
+@pytest.mark.parametrize(
+    "shape", [(300_007, 3), (70_001, 64), (1200, 4100), (300, 16384), (270, 40000)]
+)
 def test_more_work_than_resident_blocks(case, shape):
     inputs = case.inputs(shape, device="cuda")
     mask = torch.rand(case.term_shape(shape), device="cuda") < 0.8
@@ -70,7 +79,9 @@ def test_batches_around_every_boundary(case, rows, reduction, device):
     inputs[1][1] = inputs[1][0]
     inputs[1][-1] = -1 if rows > 2 else inputs[1][0]
     if rows == 2:  # the loss is then constant, and a relative error means nothing
-        got, want = (value_and_gradients(f, inputs, reduction=reduction) for f in (case, case.expected))
+        got, want = (
+            value_and_gradients(f, inputs, reduction=reduction) for f in (case, case.expected)
+        )
         torch.testing.assert_close(got, want, rtol=0, atol=1e-8)
     else:
         assert_accurate(case, inputs, reduction=reduction)

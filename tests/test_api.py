@@ -20,7 +20,9 @@ from gpuloss import functional as G
 def test_the_table_covers_every_public_loss():
     assert {case.function.__name__ for case in CASES} == set(G.__all__)
     public = (getattr(gpuloss, name) for name in gpuloss.__all__)
-    modules = {item for item in public if isinstance(item, type) and issubclass(item, torch.nn.Module)}
+    modules = {
+        item for item in public if isinstance(item, type) and issubclass(item, torch.nn.Module)
+    }
     assert {case.module for case in CASES} == modules
 
 
@@ -31,7 +33,9 @@ def test_class_equals_function(case, reduction, device):
     inputs = case.inputs(device=device)
     keywords = {"mask": (torch.rand(case.term_shape()) < 0.7).to(device)}
     keywords["divisor"] = 5 if reduction == "mean" else None
-    want = value_and_gradients(case, inputs, reduction=reduction, out_dtype=torch.float64, **keywords)
+    want = value_and_gradients(
+        case, inputs, reduction=reduction, out_dtype=torch.float64, **keywords
+    )
     for same in [module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))]:
         assert_same_bits(value_and_gradients(same, inputs, **keywords), want)
     assert not module.state_dict()

@@ -4,7 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from compare import assert_accurate, assert_same_bits, error, leaves, reductions, value_and_gradients
+from compare import (
+    assert_accurate,
+    assert_same_bits,
+    error,
+    leaves,
+    reductions,
+    value_and_gradients,
+)
 from table import BY_NAME, cases
 
 import gpuloss
@@ -112,7 +119,9 @@ def test_a_step_allocates_little_but_its_gradient(case):
 def test_cpu_scalar_beside_a_gpu_tensor(case, reduction):
     x, y = case.inputs(device="cuda")
     y = y[0, 0].cpu()
-    *_, gradient = assert_accurate(case, [x[0, 0] if case.name == "value" else x, y], reduction=reduction)
+    *_, gradient = assert_accurate(
+        case, [x[0, 0] if case.name == "value" else x, y], reduction=reduction
+    )
     assert gradient.is_cpu
 
 
@@ -135,7 +144,8 @@ def test_tensor_on_another_gpu(case):
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
-    ("name", "width"), [("value", 4096), ("value", 4095), ("chi_square", 4096), ("chi_square", 65535)]
+    ("name", "width"),
+    [("value", 4096), ("value", 4095), ("chi_square", 4096), ("chi_square", 65535)],
 )
 def test_past_two_to_the_32_elements(name, width):
     torch.cuda.empty_cache()
@@ -148,7 +158,9 @@ def test_past_two_to_the_32_elements(name, width):
     (x,) = leaves([x])
     value = case(x, y, reduction="sum")
     value.backward()
-    want, gradient, _ = value_and_gradients(case.expected, [x[marked].double(), y[marked].double()], reduction="sum")
+    want, gradient, _ = value_and_gradients(
+        case.expected, [x[marked].double(), y[marked].double()], reduction="sum"
+    )
     assert error(value, want) < 1e-6
     assert error(x.grad[marked] * 1.75, gradient) < 2**-7
     x.grad[marked] = 0

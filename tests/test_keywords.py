@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from compare import assert_accurate, assert_same_bits, floats, leaves, reductions, value_and_gradients
+from compare import (
+    assert_accurate,
+    assert_same_bits,
+    floats,
+    leaves,
+    reductions,
+    value_and_gradients,
+)
 from table import cases
 
 import gpuloss
@@ -19,8 +26,18 @@ def random_mask(shape, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_mask_of_every_dtype(case, reduction, dtype, device):
     for shape in [(23, 68), (23, 67)]:
-        inputs, mask = case.inputs(shape, dtype, device), random_mask(case.term_shape(shape), device)
-        for mask_dtype in [torch.bool, torch.int32, torch.int64, torch.half, torch.float, torch.double]:
+        inputs, mask = (
+            case.inputs(shape, dtype, device),
+            random_mask(case.term_shape(shape), device),
+        )
+        for mask_dtype in [
+            torch.bool,
+            torch.int32,
+            torch.int64,
+            torch.half,
+            torch.float,
+            torch.double,
+        ]:
             assert_accurate(case, inputs, reduction=reduction, mask=mask.to(mask_dtype))
 
 

@@ -16,7 +16,9 @@ def embedded(x, shape, view):
 
 def padded(x, before, after):
     width = x.shape[-1]
-    return embedded(x, (*x.shape[:-1], before + width + after), lambda t: t[..., before : before + width])
+    return embedded(
+        x, (*x.shape[:-1], before + width + after), lambda t: t[..., before : before + width]
+    )
 
 
 LAYOUTS = {
@@ -45,7 +47,9 @@ def test_upstream_layouts(case, layout, device):
     inputs = leaves(case.inputs((13, 72), device=device))
     terms = case(*inputs, reduction="none")
     upstream = torch.randn_like(terms)
-    arranged = upstream[:1].expand(terms.shape) if layout == "expanded" else LAYOUTS[layout](upstream)
+    arranged = (
+        upstream[:1].expand(terms.shape) if layout == "expanded" else LAYOUTS[layout](upstream)
+    )
     got = torch.autograd.grad(terms, inputs[0], arranged, retain_graph=True)
     torch.testing.assert_close(got, torch.autograd.grad(terms, inputs[0], arranged.contiguous()))
 
@@ -71,7 +75,9 @@ def test_broadcasting(case, reduction, dtype, device):
 
 @cases("rowwise")
 @reductions
-@pytest.mark.parametrize("shapes", [((6, 40), (40,)), ((1, 40), (6, 40)), ((3, 1, 9), (4, 9))], ids=str)
+@pytest.mark.parametrize(
+    "shapes", [((6, 40), (40,)), ((1, 40), (6, 40)), ((3, 1, 9), (4, 9))], ids=str
+)
 def test_rows_broadcast(case, reduction, shapes, device):
     inputs = [case.inputs(shape, device=device)[i] for i, shape in enumerate(shapes)]
     assert_accurate(case, inputs, reduction=reduction)
@@ -105,7 +111,9 @@ def test_class_axis(shape, dim, device):
     assert_accurate(along, inputs, mask=mask)
 
 
-@pytest.mark.parametrize("shapes", [((9, 1), (9,)), ((9,), (9, 1)), ((1, 3, 1, 4), (3, 4, 1))], ids=str)
+@pytest.mark.parametrize(
+    "shapes", [((9, 1), (9,)), ((9,), (9, 1)), ((1, 3, 1, 4), (3, 4, 1))], ids=str
+)
 def test_value_loss_pairs_across_axes_of_size_one(shapes, device):
     values, returns = (torch.randn(shape, device=device) for shape in shapes)
     want = (values.flatten() - returns.flatten()).square().reshape(values.shape)

@@ -103,7 +103,9 @@ def test_opcheck(case, reduction, device):
     name, _, *rest = recorder.calls[ops.loss_forward.default][:-1]
     torch.library.opcheck(ops.loss.default, (name, inputs, *rest))
     for op, arguments in recorder.calls.items():
-        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, arguments))
+        torch.library.opcheck(
+            op, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, arguments)
+        )
 
 
 @cases()
@@ -112,7 +114,10 @@ def test_compile_fullgraph_runs_the_kernels(case, device):
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager", dynamic=True)
     for shape, divisor in [((9, 12), 3), ((14, 20), 5), ((11, 7), 6)]:
         inputs = case.inputs(shape, device=device)
-        keywords = {"mask": (torch.rand(case.term_shape(shape)) < 0.8).to(device), "divisor": divisor}
+        keywords = {
+            "mask": (torch.rand(case.term_shape(shape)) < 0.8).to(device),
+            "divisor": divisor,
+        }
         got, want = (value_and_gradients(f, inputs, **keywords) for f in (compiled, module))
         assert_same_bits(got, want)
 

@@ -41,10 +41,10 @@ gpuloss_status gl_require_workspace(const gl_context *context, size_t bytes);
 void gl_launch_by_chunk(gl_plan *plan, bool backward, int multiprocessors);
 void gl_launch_by_row(gl_plan *plan, int multiprocessors);
 
-#define GL_TRY(step)                               \
-  do {                                             \
-    const gpuloss_status status_ = (step);         \
-    if (status_ != GPULOSS_OK) return status_;     \
+#define GL_TRY(step)                           \
+  do {                                         \
+    const gpuloss_status status_ = (step);     \
+    if (status_ != GPULOSS_OK) return status_; \
   } while (0)
 
 #ifdef __cplusplus

@@ -33,36 +33,55 @@ GL_INLINE int gl_real_dtype(bool wide) { return wide ? GPULOSS_FLOAT64 : GPULOSS
 GL_INLINE int gl_dtype_bytes(int dtype) {
   switch (dtype) {
     case GPULOSS_FLOAT64:
-    case GPULOSS_INT64: return 8;
+    case GPULOSS_INT64:
+      return 8;
     case GPULOSS_FLOAT32:
-    case GPULOSS_INT32: return 4;
+    case GPULOSS_INT32:
+      return 4;
     case GPULOSS_UINT8:
-    case GPULOSS_INT8: return 1;
-    default: return 2;
+    case GPULOSS_INT8:
+      return 1;
+    default:
+      return 2;
   }
 }
 
 GL_INLINE double gl_load(const void *data, int dtype, int64_t index) {
   if (dtype == GPULOSS_FLOAT32) return (double)((const float *)data)[index];
   switch (dtype) {
-    case GPULOSS_FLOAT16: return GL_HALF_TO_DOUBLE(((const uint16_t *)data)[index]);
-    case GPULOSS_BFLOAT16: return GL_BFLOAT_TO_DOUBLE(((const uint16_t *)data)[index]);
-    case GPULOSS_FLOAT64: return ((const double *)data)[index];
-    case GPULOSS_UINT8: return ((const uint8_t *)data)[index];
-    case GPULOSS_INT8: return ((const int8_t *)data)[index];
-    case GPULOSS_INT16: return ((const int16_t *)data)[index];
-    case GPULOSS_INT32: return ((const int32_t *)data)[index];
-    default: return (double)((const int64_t *)data)[index];
+    case GPULOSS_FLOAT16:
+      return GL_HALF_TO_DOUBLE(((const uint16_t *)data)[index]);
+    case GPULOSS_BFLOAT16:
+      return GL_BFLOAT_TO_DOUBLE(((const uint16_t *)data)[index]);
+    case GPULOSS_FLOAT64:
+      return ((const double *)data)[index];
+    case GPULOSS_UINT8:
+      return ((const uint8_t *)data)[index];
+    case GPULOSS_INT8:
+      return ((const int8_t *)data)[index];
+    case GPULOSS_INT16:
+      return ((const int16_t *)data)[index];
+    case GPULOSS_INT32:
+      return ((const int32_t *)data)[index];
+    default:
+      return (double)((const int64_t *)data)[index];
   }
 }
 
 /* `dtype` is floating. */
 GL_INLINE void gl_store(void *data, int dtype, int64_t index, double value) {
   switch (dtype) {
-    case GPULOSS_FLOAT16: ((uint16_t *)data)[index] = GL_DOUBLE_TO_HALF(value); break;
-    case GPULOSS_BFLOAT16: ((uint16_t *)data)[index] = GL_DOUBLE_TO_BFLOAT(value); break;
-    case GPULOSS_FLOAT32: ((float *)data)[index] = (float)value; break;
-    default: ((double *)data)[index] = value;
+    case GPULOSS_FLOAT16:
+      ((uint16_t *)data)[index] = GL_DOUBLE_TO_HALF(value);
+      break;
+    case GPULOSS_BFLOAT16:
+      ((uint16_t *)data)[index] = GL_DOUBLE_TO_BFLOAT(value);
+      break;
+    case GPULOSS_FLOAT32:
+      ((float *)data)[index] = (float)value;
+      break;
+    default:
+      ((double *)data)[index] = value;
   }
 }
 

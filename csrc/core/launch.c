@@ -9,7 +9,7 @@ enum {
   MANY_ROWS = 8192,
   UNITS_PER_TEAM = 2,
   CHUNK_THREADS = 1024, /* resident on a multiprocessor, at 64 registers each */
-  ROW_THREADS = 512 /* at 128 */
+  ROW_THREADS = 512     /* at 128 */
 };
 _Static_assert(1 << BLOCK_LOG2 == GL_BLOCK, "stale logarithm");
 
@@ -100,7 +100,7 @@ void gl_launch_by_chunk(gl_plan *plan, bool backward, int multiprocessors) {
   }
   set_blocks(plan, units, INT32_MAX);
   /* Short-lived blocks keep the writes in order, but each pays to set up. */
-  if (launch->blocks >= UNITS_PER_TEAM * 4 * resident) launch->blocks /= UNITS_PER_TEAM;
+  if (launch->blocks >= resident * 4 * UNITS_PER_TEAM) launch->blocks /= UNITS_PER_TEAM;
 }
 
 void gl_launch_by_row(gl_plan *plan, int multiprocessors) {
@@ -109,6 +109,7 @@ void gl_launch_by_row(gl_plan *plan, int multiprocessors) {
   launch->plain &= plan->rows <= PLAIN_UNITS;
   launch->team_log2 = covering_team_log2(plan, GL_ROW_TILE, GL_MAX_TEAM_LOG2);
   launch->chunks = divide_up(plan->width, chunk_length(plan, GL_ROW_TILE, launch->team_log2));
-  launch->threads = 1 << (launch->team_log2 > SMALLEST_ROW_BLOCK_LOG2 ? launch->team_log2 : SMALLEST_ROW_BLOCK_LOG2);
+  launch->threads = 1 << (launch->team_log2 > SMALLEST_ROW_BLOCK_LOG2 ? launch->team_log2
+                                                                      : SMALLEST_ROW_BLOCK_LOG2);
   set_blocks(plan, plan->rows, resident_blocks(plan, multiprocessors * ROW_THREADS));
 }

@@ -133,14 +133,15 @@ static void plan_reduction(const gl_job *job, gl_plan *plan) {
   if (call->saved && job->saved_bytes > 0) {
     const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
     plan->row_statistics = call->saved;
-    if (call->reduction != GPULOSS_NONE) plan->kept_count = (char *)call->saved + job->saved_bytes - real_bytes;
+    if (call->reduction != GPULOSS_NONE)
+      plan->kept_count = (char *)call->saved + job->saved_bytes - real_bytes;
   }
 }
 
 gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
   const gpuloss_call *call = job->call;
-  *plan = (gl_plan){
-      .formula = job->loss->formula, .input_count = call->input_count, .wide = job->wide};
+  *plan =
+      (gl_plan){.formula = job->loss->formula, .input_count = call->input_count, .wide = job->wide};
   for (int i = 0; i < call->parameter_count; i++) {
     /* A float32 call that retries in float64 must take the same branches. */
     plan->float_parameters[i] = (float)call->parameters[i];

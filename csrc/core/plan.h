@@ -8,10 +8,10 @@ enum {
   GL_ROW_DIMS = GPULOSS_MAX_DIMS - 1,
   GL_MAX_PARAMETERS = 8,
   GL_MAX_SUMS = 8,
-  GL_PACKET = 4,            /* elements in one vector load */
-  GL_TILE = 4 * GL_PACKET,  /* elements that a thread holds of each input; in float64, a packet */
+  GL_PACKET = 4,           /* elements in one vector load */
+  GL_TILE = 4 * GL_PACKET, /* elements that a thread holds of each input; in float64, a packet */
   GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */
-  GL_BLOCK = 256,           /* threads, unless teams take whole rows */
+  GL_BLOCK = 256,              /* threads, unless teams take whole rows */
   GL_MAX_TEAM_LOG2 = 9,
   GL_MAX_TEAM = 1 << GL_MAX_TEAM_LOG2, /* threads that share a row */
   GL_MAX_PARTIAL_SUMS = 2048
@@ -56,7 +56,7 @@ typedef struct gl_plan {
   const void *divisor;
   int32_t divisor_dtype;
   bool divides_by_count;
-  double denominator; /* where neither the count nor `divisor` gives it */
+  double denominator;   /* where neither the count nor `divisor` gives it */
   void *row_statistics; /* per row: each softmax's maximum and 1 / sum, then the formula's sums */
   void *kept_count;
 } gl_plan;

@@ -11,9 +11,8 @@
    GL_FORMULA_##name,                                                      \
    gl_run_rowwise},
 
-static const gl_loss losses[] = {
-    {{"fast_ap", GPULOSS_STRIPS, 2, 2, 0}, 0, gl_run_fast_ap},
-    GL_POINTWISE_LOSSES(POINTWISE) GL_ROWWISE_LOSSES(ROWWISE)};
+static const gl_loss losses[] = {{{"fast_ap", GPULOSS_STRIPS, 2, 2, 0}, 0, gl_run_fast_ap},
+                                 GL_POINTWISE_LOSSES(POINTWISE) GL_ROWWISE_LOSSES(ROWWISE)};
 
 const gl_loss *gl_find_loss(const char *name) {
   for (size_t i = 0; name && i < sizeof losses / sizeof *losses; i++) {

@@ -94,8 +94,8 @@ static matrix score_factor(const gl_strips *strips, const gl_factor *factor, boo
                            int64_t first, int64_t rows) {
   const int64_t depth = strips->depth;
   if (!strips->split) return rows_of(factor->values, strips->strip.dtype, first, rows, depth);
-  matrix halves = rows_of(factor->score_halves + (right ? depth : 0), GPULOSS_FLOAT16, first, rows,
-                          4 * depth);
+  matrix halves =
+      rows_of(factor->score_halves + (right ? depth : 0), GPULOSS_FLOAT16, first, rows, 4 * depth);
   halves.sizes[1] = 3 * depth;
   return halves;
 }
@@ -108,15 +108,16 @@ static gpuloss_status multiply_back(const gl_job *job, const gl_strips *strips,
   if (!target->gradient) return GPULOSS_OK;
   const int64_t depth = strips->depth;
   const int64_t first = to_right ? strip->first : 0, rows = to_right ? strip->rows : other->rows;
-  const matrix out = to_right
-                         ? rows_of(target->gradient, strip->dtype, 0, target->rows, depth)
-                         : rows_of(target->gradient, strip->dtype, strip->first, strip->rows, depth);
+  const matrix out =
+      to_right ? rows_of(target->gradient, strip->dtype, 0, target->rows, depth)
+               : rows_of(target->gradient, strip->dtype, strip->first, strip->rows, depth);
   const int dtype = strips->split ? GPULOSS_BFLOAT16 : strip->dtype;
   void *scores = strips->split ? (void *)strip->gradient_halves : strip->scores;
   void *values = strips->split ? (void *)other->gradient_halves : other->values;
   /* High times high, then each low half times the other high one. */
   for (int part = 0; part < (strips->split ? 3 : 1); part++) {
-    const matrix a = rows_of(scores, dtype, part == 1 ? strip->rows : 0, strip->rows, strip->columns);
+    const matrix a =
+        rows_of(scores, dtype, part == 1 ? strip->rows : 0, strip->rows, strip->columns);
     const matrix b = rows_of(values, dtype, first + (part == 2 ? other->rows : 0), rows, depth);
     GL_TRY(multiply(job, to_right ? transposed(a) : a, b, out, true));
   }

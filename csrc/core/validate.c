@@ -148,8 +148,7 @@ static gpuloss_status derive_shape(gl_job *job) {
 static gpuloss_status check_reduction(gl_job *job) {
   const gpuloss_call *call = job->call;
   static const gl_shape scalar = {0};
-  gl_shape terms;
-  terms.ndim = 0;
+  gl_shape terms = {0};
   for (int axis = 0; axis < job->shape.ndim; axis++) {
     if (axis != job->class_axis) terms.sizes[terms.ndim++] = job->shape.sizes[axis];
   }
@@ -195,8 +194,10 @@ static int64_t saved_numbers(const gl_job *job) {
   switch (job->loss->info.engine) {
     case GPULOSS_POINTWISE:
       return call->reduction == GPULOSS_MEAN && call->mask.dtype != GPULOSS_ABSENT;
-    case GPULOSS_ROWWISE: return job->term_count * job->loss->info.saved_per_row + reduced;
-    default: return reduced ? job->term_count * job->shape.sizes[1] + 1 : 0;
+    case GPULOSS_ROWWISE:
+      return job->term_count * job->loss->info.saved_per_row + reduced;
+    default:
+      return reduced ? job->term_count * job->shape.sizes[1] + 1 : 0;
   }
 }
 

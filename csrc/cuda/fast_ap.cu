@@ -13,7 +13,9 @@ enum {
   PAIRS_IN_FLIGHT = 8
 };
 
-GL_INLINE int64_t row_of_warp() { return (int64_t)blockIdx.x * ROWS_PER_BLOCK + threadIdx.x / WARP; }
+GL_INLINE int64_t row_of_warp() {
+  return (int64_t)blockIdx.x * ROWS_PER_BLOCK + threadIdx.x / WARP;
+}
 
 GL_INLINE double length_of(const gl_fast_ap &loss, int64_t row) {
   const int lane = threadIdx.x % WARP;
@@ -57,7 +59,8 @@ static __global__ void normalize_backward(const __grid_constant__ gl_fast_ap los
 }
 
 gpuloss_status gl_cuda_normalize(const gl_fast_ap *loss, bool backward, const gl_context *context) {
-  const unsigned blocks = (unsigned)((loss->strips.left.rows + ROWS_PER_BLOCK - 1) / ROWS_PER_BLOCK);
+  const unsigned blocks =
+      (unsigned)((loss->strips.left.rows + ROWS_PER_BLOCK - 1) / ROWS_PER_BLOCK);
   void *arguments[] = {(void *)loss};
   return gl_launch_kernel((const void *)(backward ? normalize_backward : normalize_forward), blocks,
                           GL_BLOCK, arguments, 0, context);
@@ -87,9 +90,8 @@ GL_INLINE Pairs<real> locate_pairs(const gl_fast_ap &loss, const gl_strip &strip
     const int other = first + i * step, safe = min(other, (int)loss.rows - 1);
     const real distance = anchor.squared_length + __ldg((const real *)loss.squared_lengths + safe) -
                           2 * (real)strip.score_scale * anchor.scores[safe];
-    const int entry =
-        Formula<real>::fast_ap_locate(distance, __ldg(loss.keys + safe) == anchor.key, loss.bins,
-                                      loss.centers, &pairs.upper[i]);
+    const int entry = Formula<real>::fast_ap_locate(distance, __ldg(loss.keys + safe) == anchor.key,
+                                                    loss.bins, loss.centers, &pairs.upper[i]);
     pairs.entry[i] = other == safe && other != anchor.index ? entry : -1;
   }
   return pairs;
@@ -150,8 +152,9 @@ GL_INLINE void write_gradient(const gl_fast_ap &loss, const gl_strip &strip,
 }
 
 template <class real>
-static __global__ __launch_bounds__(GL_BLOCK, 4) void rank_anchors(
-    const __grid_constant__ gl_fast_ap loss, const __grid_constant__ gl_strip strip, int copies) {
+static __global__ void __launch_bounds__(GL_BLOCK, 4)
+    rank_anchors(const __grid_constant__ gl_fast_ap loss, const __grid_constant__ gl_strip strip,
+                 int copies) {
   extern __shared__ double table[];
   real *scratch = (real *)(table + 2 * (loss.bins + 2)); /* the histograms, then the slopes */
   const int index = (int)(strip.first + blockIdx.x), safe = min(index, (int)loss.rows - 1);
@@ -161,11 +164,10 @@ static __global__ __launch_bounds__(GL_BLOCK, 4) void rank_anchors(
   if (kept) fill_histogram(loss, strip, anchor, copies, scratch, table);
   if (threadIdx.x == 0) {
     int counted = 0;
-    const double term =
-        kept ? Formula<real>::fast_ap_term(table, loss.bins, loss.centers,
-                                           gl_anchor_upstream(&loss, index),
-                                           strip.wants_gradient ? scratch : nullptr, &counted)
-             : 0;
+    const double term = kept ? Formula<real>::fast_ap_term(
+                                   table, loss.bins, loss.centers, gl_anchor_upstream(&loss, index),
+                                   strip.wants_gradient ? scratch : nullptr, &counted)
+                             : 0;
     gl_record_term(&loss, index, term, counted);
   }
   if (!strip.wants_gradient) return;
@@ -192,6 +194,6 @@ gpuloss_status gl_cuda_rank(const gl_fast_ap *loss, const gl_strip *strip,
                           table_bytes + copies * copy_bytes, context));
   if (!strip->wants_gradient) return GPULOSS_OK;
   return gl_launch_kernel((const void *)sum_short_rows,
-                          (unsigned)((loss->rows + GL_BLOCK - 1) / GL_BLOCK), GL_BLOCK, arguments, 0,
-                          context);
+                          (unsigned)((loss->rows + GL_BLOCK - 1) / GL_BLOCK), GL_BLOCK, arguments,
+                          0, context);
 }

@@ -11,25 +11,25 @@ struct Formulas {
 #include "losses/formulas.h"
 };
 
-#define FORWARD_TO(name, step)                                       \
-  template <class real, class... Arguments>                          \
-  GL_INLINE auto step(Arguments... arguments) {                      \
-    return Formulas<real>::name##_##step(arguments...);              \
+#define FORWARD_TO(name, step)                          \
+  template <class real, class... Arguments>             \
+  GL_INLINE auto step(Arguments... arguments) {         \
+    return Formulas<real>::name##_##step(arguments...); \
   }
 
-#define POINTWISE_TYPE(name, inputs, parameters, switches) \
-  struct name##_formula {                        \
+#define POINTWISE_TYPE(name, inputs, parameters, switches)     \
+  struct name##_formula {                                      \
     static constexpr int INPUTS = inputs, SWITCHES = switches; \
-    FORWARD_TO(name, term)                       \
-    FORWARD_TO(name, derivative)                 \
+    FORWARD_TO(name, term)                                     \
+    FORWARD_TO(name, derivative)                               \
   };
 
-#define ROWWISE_TYPE(name, inputs, parameters, softmaxes, sums)                    \
-  struct name##_formula {                                                          \
-    static constexpr int INPUTS = inputs, SOFTMAXES = softmaxes, SUMS = sums;      \
-    FORWARD_TO(name, accumulate)                                                   \
-    FORWARD_TO(name, term)                                                         \
-    FORWARD_TO(name, derivative)                                                   \
+#define ROWWISE_TYPE(name, inputs, parameters, softmaxes, sums)               \
+  struct name##_formula {                                                     \
+    static constexpr int INPUTS = inputs, SOFTMAXES = softmaxes, SUMS = sums; \
+    FORWARD_TO(name, accumulate)                                              \
+    FORWARD_TO(name, term)                                                    \
+    FORWARD_TO(name, derivative)                                              \
   };
 
 GL_POINTWISE_FORMULAS(POINTWISE_TYPE)

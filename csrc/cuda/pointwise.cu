@@ -39,7 +39,8 @@ template <int INPUTS, bool PLAIN>
 GL_INLINE void load_element(const gl_plan &plan, Span<GL_TILE, PLAIN> span, int e, double *x) {
 #pragma unroll
   for (int i = 0; i < INPUTS; i++)
-    x[i] = gl_load(plan.inputs[i].data, plan.inputs[i].dtype, index_of(plan, plan.inputs[i], span, e));
+    x[i] =
+        gl_load(plan.inputs[i].data, plan.inputs[i].dtype, index_of(plan, plan.inputs[i], span, e));
 }
 
 template <class Formula, bool PLAIN>

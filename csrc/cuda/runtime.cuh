@@ -38,13 +38,14 @@ static inline gpuloss_status gl_launch_kernel(const void *kernel, unsigned block
 struct gl_variants {
   const void *plain, *general, *wide;
 };
-#define GL_VARIANTS(kernel, formula)                                                      \
+#define GL_VARIANTS(kernel, formula)                                                        \
   {(const void *)kernel<formula, float, true>, (const void *)kernel<formula, float, false>, \
    (const void *)kernel<formula, double, false>}
 
 /* Kernels take the plan, and those that sum also the slot. */
 static inline gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan,
-                                            gl_sum_slot *slot, size_t shared_bytes, const gl_context *context) {
+                                            gl_sum_slot *slot, size_t shared_bytes,
+                                            const gl_context *context) {
   const void *narrow = plan->launch.plain ? variants->plain : variants->general;
   void *arguments[] = {plan, &slot};
   return gl_launch_kernel(plan->wide ? variants->wide : narrow, plan->launch.blocks,

@@ -81,13 +81,14 @@ GL_INLINE Unit<PLAIN> unit_at(const gl_plan &plan, Index<PLAIN> index) {
   return {row, index - row * chunks};
 }
 
-#define FOR_EACH_UNIT(PLAIN, plan, unit)                                            \
-  for (Index<PLAIN> unit = team_index(plan);                                        \
+#define FOR_EACH_UNIT(PLAIN, plan, unit)     \
+  for (Index<PLAIN> unit = team_index(plan); \
        unit < (Index<PLAIN>)((plan).rows * (plan).launch.chunks); unit += team_count(plan))
 
 /* The index in `operand` of a span's element e, for code that takes them one at a time. */
 template <int COUNT, bool PLAIN>
-GL_INLINE int64_t index_of(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span, int e) {
+GL_INLINE int64_t index_of(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                           int e) {
   const Index<PLAIN> column =
       span.column + (e / GL_PACKET * GL_PACKET * span.team + e % GL_PACKET * span.element_step);
   return offset_of<PLAIN>(plan, operand, span.row) + column * (Index<PLAIN>)operand.column_stride;

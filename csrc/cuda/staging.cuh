@@ -64,7 +64,9 @@ GL_INLINE void load_staged_tiles(const gl_plan &plan, float (*tiles)[GL_ROW_TILE
       tile[e] = packet.x, tile[e + 1] = packet.y;
     }
     decode<GL_ROW_TILE, true>(
-        (plan.inputs[i].dtype == GPULOSS_BFLOAT16 ? GPULOSS_BFLOAT16 : GPULOSS_FLOAT16) + TWO_PER_WORD, tile);
+        (plan.inputs[i].dtype == GPULOSS_BFLOAT16 ? GPULOSS_BFLOAT16 : GPULOSS_FLOAT16) +
+            TWO_PER_WORD,
+        tile);
   }
 }
 

@@ -69,7 +69,8 @@ struct Walk {
 enum { TWO_PER_WORD = 16 };
 
 template <class T, int COUNT>
-GL_INLINE void gather_bits(char *start, const gl_operand &operand, Span<COUNT, false> span, float *tile) {
+GL_INLINE void gather_bits(char *start, const gl_operand &operand, Span<COUNT, false> span,
+                           float *tile) {
   Walk<T> walk(start, operand, span);
 #pragma unroll
   for (int e = 0; e < COUNT; e++) {
@@ -96,7 +97,8 @@ GL_INLINE int gather(char *start, const gl_operand &operand, Span<COUNT, false> 
 
 /* Elements outside the row hold anything. */
 template <int COUNT, bool PLAIN>
-GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span, float *tile) {
+GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                    float *tile) {
   char *start = start_of(plan, operand, span);
   const bool packets =
       span.inside && moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype));
@@ -167,8 +169,8 @@ GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<
 }
 
 template <int OPERANDS>
-GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<GL_PACKET, false> span,
-                          double (*tiles)[GL_PACKET]) {
+GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands,
+                          Span<GL_PACKET, false> span, double (*tiles)[GL_PACKET]) {
 #pragma unroll
   for (int i = 0; i < OPERANDS; i++) {
     const char *start = start_of(plan, operands[i], span);
@@ -285,8 +287,8 @@ GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<C
   }
 }
 
-GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<GL_PACKET, false> span,
-                          const double *tile) {
+GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand,
+                          Span<GL_PACKET, false> span, const double *tile) {
   char *start = start_of(plan, operand, span);
   const int64_t step = opaque(span.element_step) * operand.column_stride;
 #pragma unroll

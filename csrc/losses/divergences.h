@@ -3,7 +3,8 @@
 
 FORMULA real chi_square_ratio(const real *x, const real *parameter) {
   const real gap = x[0] - x[1];
-  /* A class that both sides rule out adds 0 even without eps. Only float64 takes so small an eps. */
+  /* A class that both sides rule out adds 0 even without eps. Only float64 takes so small an eps.
+   */
   return sizeof(real) == sizeof(double) && gap == 0 ? 0 : gap * reciprocal(x[1] + parameter[0]);
 }
 

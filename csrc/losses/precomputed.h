@@ -1,5 +1,6 @@
 /* Not a loss. The strips engine computes terms and gradients itself, then has the pointwise engine
- * reduce the former and scale the latter, so masks, divisors and dtypes are handled in one place. */
+ * reduce the former and scale the latter, so masks, divisors and dtypes are handled in one place.
+ */
 
 FORMULA real precomputed_term(const real *x, const real *parameter) {
   (void)parameter;

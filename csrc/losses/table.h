@@ -5,8 +5,8 @@
 /* X(name, inputs, parameters, switches): the first `switches` parameters are 0 or 1. The kernels
  * hold a copy of the formula for each combination, so that no element pays for a branch. */
 #define GL_POINTWISE_LOSSES(X) \
-  X(value, 2, 0, 0)               \
-  X(hinge_embedding, 2, 1, 0)     \
+  X(value, 2, 0, 0)            \
+  X(hinge_embedding, 2, 1, 0)  \
   X(poisson_nll, 2, 3, 2)
 
 /* X(name, inputs, parameters, softmaxes, sums): the first `softmaxes` inputs are logits. */

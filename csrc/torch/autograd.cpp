@@ -69,7 +69,8 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
     const variable_list tensors = context->get_saved_variables();
     const size_t count = tensors.size() - 3;
     const at::TensorList inputs(tensors.data(), count);
-    const OptionalTensor mask = if_defined(tensors[count]), divisor = if_defined(tensors[count + 1]),
+    const OptionalTensor mask = if_defined(tensors[count]),
+                         divisor = if_defined(tensors[count + 1]),
                          saved = if_defined(tensors[count + 2]);
     const at::ArrayRef<c10::IValue> call =
         context->saved_data["call"].toTupleRef().elements().asArrayRef();
@@ -120,7 +121,9 @@ at::Tensor loss_with_autograd(GPULOSS_PARAMETERS) {
 
 }  // namespace
 
-at::Tensor call_loss(GPULOSS_PARAMETERS) { return op<Loss>("gpuloss::loss").call(GPULOSS_ARGUMENTS); }
+at::Tensor call_loss(GPULOSS_PARAMETERS) {
+  return op<Loss>("gpuloss::loss").call(GPULOSS_ARGUMENTS);
+}
 
 PythonHooks &python_hooks() {
   static auto *hooks = new PythonHooks;  // never destroyed: that would be after Python has ended
@@ -131,9 +134,9 @@ TORCH_LIBRARY(gpuloss, library) {
   const std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   library.def("loss(" GPULOSS_SCHEMA ") -> Tensor", tags);
   library.def("loss_forward(" GPULOSS_SCHEMA ", bool save) -> Tensor[]", tags);
-  library.def(
-      "loss_backward(" GPULOSS_SCHEMA ", Tensor upstream, Tensor? saved, int wanted) -> Tensor[]",
-      tags);
+  library.def("loss_backward(" GPULOSS_SCHEMA
+              ", Tensor upstream, Tensor? saved, int wanted) -> Tensor[]",
+              tags);
 }
 
 TORCH_LIBRARY_IMPL(gpuloss, Autograd, library) {

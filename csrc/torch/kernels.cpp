@@ -47,8 +47,8 @@ class Shapes {
   Shapes(std::string_view name, at::TensorList inputs, int64_t dim, at::ScalarType dtype)
       : info(gpuloss_find_loss(std::string(name).c_str())) {
     TORCH_CHECK_VALUE(info, "gpuloss has no loss named ", name);
-    TORCH_CHECK_VALUE(inputs.size() == static_cast<size_t>(info->input_count), name, " takes ", info->input_count,
-                      " inputs, not ", inputs.size());
+    TORCH_CHECK_VALUE(inputs.size() == static_cast<size_t>(info->input_count), name, " takes ",
+                      info->input_count, " inputs, not ", inputs.size());
     full.assign(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end());
     real = dtype == at::kDouble ? at::kDouble : at::kFloat;
     for (const at::Tensor &input : inputs) {
@@ -99,9 +99,9 @@ class Shapes {
 // One call of the C core, and the temporaries that it reads.
 class CoreCall {
  public:
-  CoreCall(const Shapes &shapes, at::TensorList inputs, at::ArrayRef<double> parameters, int64_t dim,
-           int64_t reduction, const OptionalTensor &mask, const OptionalTensor &divisor,
-           const std::optional<double> &host_divisor)
+  CoreCall(const Shapes &shapes, at::TensorList inputs, at::ArrayRef<double> parameters,
+           int64_t dim, int64_t reduction, const OptionalTensor &mask,
+           const OptionalTensor &divisor, const std::optional<double> &host_divisor)
       : shapes_(shapes), guard_(shapes.device) {
     for (size_t i = 0; i < inputs.size(); i++) inputs_[i] = read(inputs[i], shapes.full);
     call.struct_size = sizeof call;
@@ -253,9 +253,8 @@ std::vector<at::Tensor> backward(GPULOSS_PARAMETERS, const at::Tensor &upstream,
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!gradients[i].defined()) continue;
     if (!shapes.is_full(inputs[i])) {
-      gradients[i] = at::sum_to(gradients[i], inputs[i].sym_sizes())
-                         .to(inputs[i].scalar_type())
-                         .contiguous();
+      gradients[i] =
+          at::sum_to(gradients[i], inputs[i].sym_sizes()).to(inputs[i].scalar_type()).contiguous();
     }
     if (inputs[i].device() != shapes.device) gradients[i] = gradients[i].cpu();
     result.push_back(std::move(gradients[i]));

@@ -57,7 +57,8 @@ at::Tensor loss(std::string_view name, const std::vector<at::Tensor> &inputs,
 }
 
 // Float32 tensors of one shape on one device, with nothing in Python that could intercept them.
-bool read_ordinary_inputs(PyObject *tuple, c10::SmallVector<at::Tensor, GPULOSS_MAX_INPUTS> &inputs) {
+bool read_ordinary_inputs(PyObject *tuple,
+                          c10::SmallVector<at::Tensor, GPULOSS_MAX_INPUTS> &inputs) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
     PyObject *item = PyTuple_GET_ITEM(tuple, i);
     if (!THPVariable_CheckExact(item)) return false;

@@ -14,14 +14,15 @@ namespace gpuloss {
 using OptionalTensor = std::optional<at::Tensor>;
 
 // The arguments that all three ops start with.
-#define GPULOSS_SCHEMA                                                           \
-  "str name, Tensor[] inputs, float[] parameters, int dim, int reduction, "     \
+#define GPULOSS_SCHEMA                                                      \
+  "str name, Tensor[] inputs, float[] parameters, int dim, int reduction, " \
   "Tensor? mask, Tensor? divisor, float? host_divisor, ScalarType dtype"
-#define GPULOSS_PARAMETERS                                                                       \
-  std::string_view name, at::TensorList inputs, at::ArrayRef<double> parameters, int64_t dim,   \
-      int64_t reduction, const OptionalTensor &mask, const OptionalTensor &divisor,             \
+#define GPULOSS_PARAMETERS                                                                    \
+  std::string_view name, at::TensorList inputs, at::ArrayRef<double> parameters, int64_t dim, \
+      int64_t reduction, const OptionalTensor &mask, const OptionalTensor &divisor,           \
       std::optional<double> host_divisor, at::ScalarType dtype
-#define GPULOSS_ARGUMENTS name, inputs, parameters, dim, reduction, mask, divisor, host_divisor, dtype
+#define GPULOSS_ARGUMENTS \
+  name, inputs, parameters, dim, reduction, mask, divisor, host_divisor, dtype
 
 // The differentiable loss.
 using Loss = at::Tensor(GPULOSS_PARAMETERS);

@@ -32,7 +32,9 @@ def fast_ap(
 
     entry = 2 * cell.long() + (labels[:, None] == labels)
     table = position.new_zeros(rows, 2 * (bins + 2))
-    table = table.scatter_add(1, entry, (1 - upper) * other).scatter_add(1, entry + 2, upper * other)
+    table = table.scatter_add(1, entry, (1 - upper) * other).scatter_add(
+        1, entry + 2, upper * other
+    )
     negatives, positives = table.unflatten(1, (bins + 2, 2))[:, first : bins + 1].unbind(2)
 
     eps = 1e-10 if centers else 0.0

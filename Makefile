@@ -1,0 +1,62 @@
+# Every target sets up what it needs in $(VENV). To choose a torch: make test TORCH=torch==2.11.0
+PYTHON ?= python3
+TORCH ?= torch>=2.11
+VENV ?= .venv
+PYTEST_FLAGS ?= -n auto --maxprocesses 8
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+export PATH := $(BIN):$(PATH)
+
+NATIVE := $(wildcard csrc/*/* tests/*.c)
+C_FILES := $(filter %.c,$(NATIVE))
+C_FLAGS := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror -Icsrc -Icsrc/include
+EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
+  print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
+
+.PHONY: demo test lint format benchmark clean FORCE
+
+demo: $(VENV)/.built
+	$(BIN)/python -m gpuloss
+
+test: lint
+	$(BIN)/python -m pytest -q --dist loadgroup $(PYTEST_FLAGS)
+
+# The build has compiled the CUDA files, if there is an nvcc.
+lint: $(VENV)/.built $(VENV)/.extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@echo clang-tidy && $(BIN)/clang-tidy --quiet $(C_FILES) -- $(C_FLAGS) -DGL_WITH_CUDA=1 2>/dev/null
+	@echo $(CC) $(C_FLAGS) && for file in $(C_FILES); do for cuda in 0 1; do \
+	  $(CC) $(C_FLAGS) -O2 -DGL_WITH_CUDA=$$cuda -c $$file -o /dev/null || exit 1; done; done
+	@echo "torch headers outside csrc/torch" && ! grep -rnE --exclude-dir=torch \
+	  '#\s*include\s*[<"]((\.\./)?(torch|ATen|c10|pybind11)/|Python\.h)' csrc
+
+format: $(VENV)/.extras
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+benchmark: $(VENV)/.built $(VENV)/.extras
+	$(BIN)/python -m benchmarks
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info gpuloss/*.so gpuloss/_build_record.py gpuloss/include
+
+# Rewritten only when TORCH changes, which then rebuilds the rest.
+$(VENV)/.torch: FORCE
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@test "$$(cat $@ 2>/dev/null)" = '$(TORCH)' || { echo 'Installing $(TORCH)' && \
+	  $(PIP) '$(TORCH)' numpy ninja 'setuptools>=70.1' && echo '$(TORCH)' > $@; }
+
+$(VENV)/.built: $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py) setup.py pyproject.toml
+	@echo "Building gpuloss, which takes a few minutes the first time"
+	$(PIP) --no-build-isolation --no-deps --editable .
+	@touch $@
+
+# Read from the metadata, because installing ".[test]" would build the package again.
+$(VENV)/.extras: pyproject.toml | $(VENV)/.built
+	@$(EXTRAS) > $@.txt
+	$(PIP) --requirement $@.txt
+	@touch $@

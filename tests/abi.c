@@ -1,0 +1,127 @@
+/* Calls the host engines through gpuloss.h alone. Prints each check that fails. */
+#include <gpuloss.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int failures;
+
+static void check(int holds, const char *condition, int line) {
+  if (!holds) printf("line %d: %s\n", line, condition);
+  failures += !holds;
+}
+#define CHECK(condition) check(condition, #condition, __LINE__)
+
+static const int64_t sizes[] = {4, 2}, strides[] = {2, 1};
+
+static gpuloss_tensor matrix(double *data) {
+  return (gpuloss_tensor){data, sizes, strides, 2, GPULOSS_FLOAT64};
+}
+
+static gpuloss_call call_of(const char *loss, const gpuloss_tensor *inputs,
+                            const double *parameters, double *output) {
+  return (gpuloss_call){.struct_size = sizeof(gpuloss_call),
+                        .loss = loss,
+                        .inputs = inputs,
+                        .input_count = 2,
+                        .parameters = parameters,
+                        .parameter_count = gpuloss_find_loss(loss)->parameter_count,
+                        .dim = -1,
+                        .reduction = GPULOSS_MEAN,
+                        .output = {.data = output, .dtype = GPULOSS_FLOAT64}};
+}
+
+static double *at(const gpuloss_tensor *tensor, int64_t row, int64_t column) {
+  return (double *)tensor->data + row * tensor->strides[0] + column * tensor->strides[1];
+}
+
+static int multiply(void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
+                    const gpuloss_tensor *out, int accumulate) {
+  for (int64_t i = 0; i < out->sizes[0]; i++) {
+    for (int64_t j = 0; j < out->sizes[1]; j++) {
+      double sum = accumulate ? *at(out, i, j) : 0;
+      for (int64_t k = 0; k < a->sizes[1]; k++) sum += *at(a, i, k) * *at(b, k, j);
+      *at(out, i, j) = sum;
+    }
+  }
+  return *(const int *)context;
+}
+
+static void test_value_and_gradient(void) {
+  double values[8] = {3}, returns[8] = {1}, gradient[8], output = 0;
+  const gpuloss_tensor inputs[] = {matrix(values), matrix(returns)};
+  const gpuloss_tensor gradients[2] = {matrix(gradient)};
+  gpuloss_call call = call_of("value", inputs, NULL, &output);
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && output == 0.5);
+  output = 2;
+  call.gradients = gradients;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[0] == 1 && gradient[7] == 0);
+}
+
+static void test_backward_asks_for_saved(void) {
+  double p[8] = {1}, q[8] = {0}, gradient[8], output = 1, eps = 1e-8;
+  const gpuloss_tensor inputs[] = {matrix(p), matrix(q)}, gradients[2] = {matrix(gradient)};
+  gpuloss_call call = call_of("chi_square", inputs, &eps, &output);
+  call.gradients = gradients;
+  gpuloss_report report;
+  CHECK(gpuloss_backward(&call, &report) == GPULOSS_SHORT_BUFFER);
+  const size_t per_row = (size_t)gpuloss_find_loss("chi_square")->saved_per_row;
+  CHECK(report.saved_bytes == (4 * per_row + 1) * sizeof(double));
+}
+
+static void test_strips_ask_for_workspace(void) {
+  double embeddings[8] = {1, 0, 1, 0, 0, 1, -1, 0}, parameters[] = {10, 1}, output = 0;
+  int64_t labels[] = {0, 0, 1, 2};
+  int multiply_result = 0;
+  const gpuloss_tensor inputs[] = {matrix(embeddings),
+                                   {labels, sizes, strides + 1, 1, GPULOSS_INT64}};
+  gpuloss_call call = call_of("fast_ap", inputs, parameters, &output);
+  call.multiply = multiply;
+  call.multiply_context = &multiply_result;
+  gpuloss_report report;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_SHORT_BUFFER && output == 0);
+  call.workspace = malloc(report.workspace_bytes);
+  call.workspace_bytes = report.workspace_bytes;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_OK && fabs(output - 0.5) < 1e-9);
+  multiply_result = 7;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_MULTIPLY_FAILED);
+  free(call.workspace);
+}
+
+/* Makes one change to a good call. */
+#define CHECK_REFUSED(change, status, cause)                                              \
+  do {                                                                                    \
+    double data[8] = {0}, output = 5;                                                     \
+    gpuloss_tensor inputs[] = {matrix(data), matrix(data)};                               \
+    gpuloss_call call = call_of("value", inputs, NULL, &output);                          \
+    gpuloss_report report;                                                                \
+    (change);                                                                             \
+    CHECK(gpuloss_forward(&call, &report) == (status) && strstr(report.message, cause) && \
+          output == 5);                                                                   \
+  } while (0)
+
+static void test_bad_calls(void) {
+  const gpuloss_status invalid = GPULOSS_INVALID_ARGUMENT;
+  const int64_t other_sizes[] = {3, 2}, negative_sizes[] = {-4, 2};
+  CHECK(gpuloss_forward(NULL, NULL) == invalid && !gpuloss_find_loss("nothing"));
+  CHECK_REFUSED(call.struct_size = 8, invalid, "struct_size");
+  CHECK_REFUSED(call.loss = "nothing", invalid, "unknown loss \"nothing\"");
+  CHECK_REFUSED(call.input_count = 1, invalid, "takes 2 inputs");
+  CHECK_REFUSED(call.reduction = 3, invalid, "reduction 3");
+  CHECK_REFUSED(call.reduction = GPULOSS_NONE, invalid, "output has 0 axes");
+  CHECK_REFUSED(call.output.dtype = GPULOSS_INT64, invalid, "output must be floating");
+  CHECK_REFUSED(call.device = GPULOSS_CUDA, GPULOSS_UNSUPPORTED, "no CUDA kernels");
+  CHECK_REFUSED(inputs[1].sizes = other_sizes, invalid, "size 3 on axis 0");
+  CHECK_REFUSED(inputs[1].sizes = negative_sizes, invalid, "negative size");
+  CHECK_REFUSED(inputs[1].data = NULL, invalid, "no data");
+  CHECK_REFUSED(inputs[1].data = (char *)data + 1, invalid, "not aligned");
+}
+
+int main(void) {
+  test_value_and_gradient();
+  test_backward_asks_for_saved();
+  test_strips_ask_for_workspace();
+  test_bad_calls();
+  return failures != 0;
+}
