@@ -1,0 +1,118 @@
+"""Writes the tables in docs/benchmarks.md, and its chart, from one run's JSON."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+
+DOCS = Path(__file__).parent.parent / "docs"
+_GENERATED = re.compile(r"(<!-- results -->\n).*(<!-- end of results -->)", re.DOTALL)
+_PASSES = ("forward_us", "step_us")
+
+
+def _times(contender: str) -> Callable[[Result], str]:
+    def cell(result: Result) -> str:
+        if contender not in result["forward_us"]:
+            return ""
+        times = (result[key][contender] for key in _PASSES)
+        return " / ".join(f"{time:.1f}" if time < 100 else f"{time:.0f}" for time in times)
+
+    return cell
+
+
+def _speed_up(result: Result, key: str, contender: str) -> float:
+    ratio: float = result[key].get(contender, float("nan")) / result[key]["gpuloss"]
+    return ratio
+
+
+def _share_of_limit(result: Result) -> str:
+    limits = (result["limit_us"][name] for name in ("forward", "step"))
+    pairs = zip(limits, _PASSES, strict=True)
+    return " / ".join(f"{limit / result[key]['gpuloss']:.0%}" for limit, key in pairs)
+
+
+def _peaks(result: Result) -> str:
+    return " / ".join(f"{peak:.0f}" for peak in result["step_peak_mib"].values())
+
+
+def _table(results: Iterable[Result], columns: dict[str, Callable[[Result], str]]) -> str:
+    rows = [["Workload", *columns], ["---", *("--:" for _ in columns)]]
+    rows += [[result["name"], *(cell(result) for cell in columns.values())] for result in results]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+_GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
+    "small": (
+        "Small inputs, where the host's time decides",
+        {
+            "Forward, over eager": lambda r: f"{_speed_up(r, 'forward_us', 'eager'):.1f}x",
+            "Step, in `sum` steps": lambda r: f"{1 / _speed_up(r, 'step_us', 'sum'):.2f}",
+        },
+    ),
+    "large": (
+        "Large inputs, where memory decides",
+        {"Of the limit": _share_of_limit, "Peak MiB": _peaks},
+    ),
+    "products": (
+        "Products",
+        {
+            "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.1f}x",
+            "Peak MiB": _peaks,
+        },
+    ),
+}
+
+
+def markdown(run: dict[str, Any]) -> str:
+    parts = [
+        f"{run['gpu']}, torch {run['torch']}, gpuloss {run['gpuloss']}, {run['date']}. "
+        f"A copy ran at {run['copy_bytes_per_second'] / 1e12:.2f} TB/s.\n"
+    ]
+    for group, (title, summaries) in _GROUPS.items():
+        results = [result for result in run["results"] if result["group"] == group]
+        times = {name: _times(name) for result in results for name in result["forward_us"]}
+        if results:
+            parts += [f"### {title}\n", _table(results, times | summaries)]
+    return "\n".join(parts)
+
+
+def with_results(page: str, run: dict[str, Any]) -> str:
+    return _GENERATED.sub(lambda match: f"{match[1]}{markdown(run)}{match[2]}", page)
+
+
+def draw_chart(run: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    results = run["results"]
+    figure = Figure(figsize=(8, 1 + 0.36 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for contender, offset in (("eager", -0.2), ("compile", 0.2)):
+        ratios = [_speed_up(result, "step_us", contender) for result in results]
+        places = [index + offset for index in range(len(results))]
+        bars = axes.barh(places, ratios, height=0.4, label=f"over {contender}")
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
+    axes.set_yticks(range(len(results)), [result["name"] for result in results], fontsize=8)
+    axes.set_ylim(len(results) - 0.4, -0.6)
+    axes.set_title(f"Speed-up of forward and backward, {run['gpu']}", fontsize=10)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", type=Path, help="a file in benchmarks/results")
+    run = json.loads(parser.parse_args().results.read_text())
+    page = DOCS / "benchmarks.md"
+    page.write_text(with_results(page.read_text(), run))
+    draw_chart(run, DOCS / "speed-up.png")
+
+
+if __name__ == "__main__":
+    main()
