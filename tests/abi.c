@@ -49,7 +49,7 @@ static int multiply(void *context, const gpuloss_tensor *a, const gpuloss_tensor
 }
 
 static void test_value_and_gradient(void) {
-  double values[8] = {3}, returns[8] = {1}, gradient[8], output = 0;
+  double values[8] = {3}, returns[8] = {1}, gradient[8] = {[7] = 9}, output = 0;
   const gpuloss_tensor inputs[] = {matrix(values), matrix(returns)};
   const gpuloss_tensor gradients[2] = {matrix(gradient)};
   gpuloss_call call = call_of("value", inputs, NULL, &output);
