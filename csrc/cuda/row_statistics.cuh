@@ -106,13 +106,13 @@ GL_INLINE Span<COUNT, PLAIN> span_if(bool kept, const gl_plan &plan, gl_row row,
   return span;
 }
 
+/* Takes the team's largest logits, and leaves the sums on offer. */
 template <class Formula, class real, int COUNT>
 GL_INLINE void measure_resident_row(const gl_plan &plan, real (*tiles)[COUNT], unsigned inside,
                                     Statistics<Formula, real> &statistics,
                                     Exchange<Formula, real> &exchange) {
   const int team_log2 = plan.launch.team_log2;
   real totals[Formula::INPUTS];
-  combine_team<LARGEST, Formula::SOFTMAXES>(statistics.largest, team_log2, exchange.largest);
 #pragma unroll
   for (int i = 0; i < Formula::SOFTMAXES; i++)
     totals[i] = exponentiate(tiles[i], statistics.largest[i]);
@@ -123,7 +123,7 @@ GL_INLINE void measure_resident_row(const gl_plan &plan, real (*tiles)[COUNT], u
     scale_tile(tiles[i], statistics.inverse[i]);
   }
   accumulate<Formula>(plan, tiles, inside, statistics.sums);
-  combine_team<ADD, Formula::SUMS>(statistics.sums, team_log2, exchange.sums);
+  offer_to_team<ADD, Formula::SUMS>(statistics.sums, team_log2, exchange.sums);
 }
 
 /* What exponentials are taken against: never -inf, since tiles of nothing but -inf must add 0. */

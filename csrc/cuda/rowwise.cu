@@ -48,8 +48,18 @@ GL_INLINE bool exists_and_is_kept(const gl_plan &plan, int64_t index) {
   return index < plan.rows && is_kept<PLAIN>(plan, row_at<PLAIN>(plan, index));
 }
 
+template <bool PLAIN, class Formula, class real>
+GL_INLINE void collect_and_record_row(const gl_plan &plan, int64_t index, bool kept,
+                                      Statistics<Formula, real> &statistics,
+                                      const Exchange<Formula, real> &exchange, Total &total) {
+  if (index < 0 || team_lane(plan) >= WARP) return;
+  collect_from_team<ADD, Formula::SUMS>(statistics.sums, plan.launch.team_log2, exchange.sums);
+  record_row<PLAIN>(plan, index, kept, statistics, total);
+}
+
 /* Registers hold one row. The PLAIN kernel copies the next into shared memory meanwhile, or the
- * memory would idle while the team computes. */
+ * memory would idle while the team computes. A row's sums are collected between the next row's two
+ * barriers, which saves a third. */
 template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_resident(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
@@ -57,7 +67,8 @@ static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_resident(
   Total total = {0, 0};
   const int64_t step = team_count(plan);
   int64_t index = team_index(plan);
-  bool kept = exists_and_is_kept<PLAIN>(plan, index);
+  bool kept = exists_and_is_kept<PLAIN>(plan, index), previous_kept = false;
+  Statistics<Formula, real> previous = {};
   auto span = span_of<ROW_TILE<real>, PLAIN>(plan, row_at<PLAIN>(plan, index), 0);
   if constexpr (PLAIN) {
     if (kept) stage_tiles<Formula::INPUTS>(plan, span);
@@ -80,10 +91,14 @@ static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_resident(
       span.row = row_at<PLAIN>(plan, index + step);
       if (next_kept) stage_tiles<Formula::INPUTS>(plan, span);
     }
+    combine_team<LARGEST, Formula::SOFTMAXES>(statistics.largest, plan.launch.team_log2,
+                                              exchange.largest);
+    collect_and_record_row<PLAIN>(plan, index - step, previous_kept, previous, exchange, total);
     measure_resident_row(plan, tiles, span.inside, statistics, exchange);
-    record_row<PLAIN>(plan, index, kept, statistics, total);
-    kept = next_kept;
+    previous = statistics, previous_kept = kept, kept = next_kept;
   }
+  __syncthreads(); /* the last row's sums are written */
+  collect_and_record_row<PLAIN>(plan, index - step, previous_kept, previous, exchange, total);
   if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, total.sum, total.kept);
 }
 

@@ -21,22 +21,33 @@ GL_INLINE void combine_lanes(real *values, int lanes_log2) {
   }
 }
 
-/* The same over teams of any size. The whole block calls it, and passes a barrier before it passes
- * the same `exchange` again. */
+/* The two halves of combine_team, for a caller that has a barrier of its own to put between. */
 template <Combine HOW, int COUNT, class real>
-GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARP]) {
+GL_INLINE void offer_to_team(real *values, int team_log2, real (*exchange)[WARP]) {
   combine_lanes<HOW, COUNT>(values, team_log2);
+  if (team_log2 <= WARP_LOG2 || threadIdx.x % WARP != 0) return;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) exchange[i][threadIdx.x / WARP] = values[i];
+}
+
+template <Combine HOW, int COUNT, class real>
+GL_INLINE void collect_from_team(real *values, int team_log2, const real (*exchange)[WARP]) {
   if (team_log2 <= WARP_LOG2) return;
   const unsigned warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
   const unsigned others = (1u << (team_log2 - WARP_LOG2)) - 1;
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) {
-    if (lane == 0) exchange[i][warp] = values[i];
-  }
-  __syncthreads(); /* every warp's value is written before any is read */
-#pragma unroll
   for (int i = 0; i < COUNT; i++) values[i] = exchange[i][(warp & ~others) | (lane & others)];
   combine_lanes<HOW, COUNT, GL_MAX_TEAM_LOG2 - WARP_LOG2>(values, team_log2 - WARP_LOG2);
+}
+
+/* Combines each value over teams of any size. The whole block calls it, and passes a barrier before
+ * it passes the same `exchange` again. */
+template <Combine HOW, int COUNT, class real>
+GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARP]) {
+  offer_to_team<HOW, COUNT>(values, team_log2, exchange);
+  if (team_log2 <= WARP_LOG2) return;
+  __syncthreads(); /* every warp's value is written before any is read */
+  collect_from_team<HOW, COUNT>(values, team_log2, exchange);
 }
 
 /* Adds every thread's sum and count and writes the loss. The block that arrives last adds the
