@@ -93,8 +93,9 @@ def run(
 
     lead = inputs[0]
     for other in inputs[1:]:
-        if loss.engine == POINTWISE and other.shape != lead.shape:
-            _checks.broadcast_shape(loss, inputs)
+        if loss.engine == POINTWISE:
+            if other.shape != lead.shape:
+                _checks.broadcast_shape(loss, inputs)
             if lead.is_cpu and lead.dim() == 0:
                 lead = other
     gap = _screen(loss.input_names, inputs, lead) or gap
@@ -121,10 +122,12 @@ def run(
             return loss.torch_op(*inputs, *parameters, code)
         return _fallback.evaluate(*call)
     if device_divisor is not None and device_divisor.requires_grad:
-        # The kernels treat it as a constant, so divide outside them.
+        # The kernels treat it as a constant, so divide outside them. A zero stays with them,
+        # since they know whether any term was kept.
         wide = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
-        total = run(loss, inputs, parameters, "sum", mask, None, wide, dim)
-        return (total / device_divisor).to(dtype)
+        nonzero = device_divisor != 0
+        total = run(loss, inputs, parameters, "mean", mask, nonzero.to(wide), wide, dim)
+        return (total / torch.where(nonzero, device_divisor, 1)).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):
         traced: Tensor = torch.ops.gpuloss.loss(
             loss.name, list(inputs), list(parameters), *call[3:]

@@ -125,6 +125,12 @@ def test_cpu_scalar_beside_a_gpu_tensor(case, reduction):
     assert gradient.is_cpu
 
 
+@cases("pointwise")
+def test_cpu_scalar_before_a_gpu_scalar(case):
+    x, y = (tensor[0, 0] for tensor in case.inputs(device="cuda"))
+    assert torch.equal(case(x.cpu(), y), case(x, y))
+
+
 @cases()
 def test_tensors_on_different_devices(case):
     x, y = case.inputs(device="cuda")

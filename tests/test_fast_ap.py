@@ -143,6 +143,12 @@ def test_several_strips_of_random_rows(case, shape, dtype):
 
 
 @pytest.mark.cuda
+def test_stays_accurate_when_float16_sums_are_allowed(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_accurate(with_bins(BY_NAME["fast_ap"], 3), far_from_every_bin(1536, 512))
+
+
+@pytest.mark.cuda
 def test_follows_a_lowered_matmul_precision():
     inputs = far_from_every_bin(2048, 512)
     exact = value_and_gradients(fast_ap_loss, inputs, num_bins=3)

@@ -71,7 +71,7 @@ def test_masked_elements_reach_nothing(case, mode, reduction, bad, device):
 
 @cases()
 @modes
-@pytest.mark.parametrize("divisor", [None, 0, 3.0])
+@pytest.mark.parametrize("divisor", [None, 0, 3.0, torch.zeros((), requires_grad=True)])
 def test_mean_of_nothing_kept_is_zero(case, mode, divisor, device):
     mask = torch.zeros(case.term_shape(), dtype=torch.bool, device=device)
     with gpuloss.backend(mode):

@@ -147,6 +147,15 @@ def test_chi_square_eps(eps, tensor):
     torch.testing.assert_close(got, tensor(0.25 / (1 + eps) + 0.25 / eps))
 
 
+@pytest.mark.parametrize(("eps", "logit"), [(1e-30, -110), (1e-20, -90), (1e-15, -88)])
+def test_chi_square_gradient_where_q_underflows_float32(eps, logit, tensor):
+    inputs = [tensor([[0.0, 1.0, 0.0]]), tensor([[1.0, 0.0, logit]])]
+    p, q = (x.double().requires_grad_() for x in inputs)
+    ((p.softmax(1) - q.softmax(1)) ** 2 / (q.softmax(1) + eps)).sum().backward()
+    *_, by_q = value_and_gradients(G.chi_square_divergence, inputs, eps=eps)
+    torch.testing.assert_close(by_q, 1.75 * q.grad.float())
+
+
 @pytest.mark.parametrize("mode", ["native", "torch"])
 def test_chi_square_without_eps(mode, tensor):
     p, q = tensor([[0.0, -60.0, -INF]]), tensor([[0.0, -121.0, -INF]])

@@ -24,6 +24,7 @@ typedef struct gl_backend {
   gpuloss_status (*rowwise)(gl_plan *plan, bool backward, const gl_context *context);
   gpuloss_status (*normalize)(const gl_fast_ap *loss, bool backward, const gl_context *context);
   gpuloss_status (*rank)(const gl_fast_ap *loss, const gl_strip *strip, const gl_context *context);
+  bool (*multiplies_halves)(void); /* into float32, for split products; NULL if it never does */
 } gl_backend;
 
 extern const gl_backend gl_host_backend;

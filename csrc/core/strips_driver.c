@@ -39,8 +39,8 @@ gl_strips gl_plan_self_product(const gl_job *job, int64_t rows, int64_t depth, b
   depth = round_up(depth > 0 ? depth : 1, GL_STRIP_ALIGNMENT);
   const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
   const bool split = (job->call->flags & GPULOSS_SPLIT_PRODUCTS) && !job->wide &&
-                     job->call->device == GPULOSS_CUDA &&
-                     (double)rows * (double)rows * (double)depth >= smallest_split_product;
+                     (double)rows * (double)rows * (double)depth >= smallest_split_product &&
+                     job->backend->multiplies_halves && job->backend->multiplies_halves();
 
   gl_factor factor = {.rows = rows};
   gl_strip strip = {.rows = strip_height(job, rows),

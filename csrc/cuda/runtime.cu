@@ -81,6 +81,14 @@ gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_contex
 }
 
 #ifndef __CUDA_ARCH__
+/* Tensor cores take bfloat16 from Ampere on. An error here shows again at the first launch. */
+static bool multiplies_halves() {
+  int gpu, major;
+  return cudaGetDevice(&gpu) == cudaSuccess &&
+         cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu) == cudaSuccess &&
+         major >= 8;
+}
+
 const gl_backend gl_cuda_backend = {gl_cuda_pointwise, gl_cuda_rowwise, gl_cuda_normalize,
-                                    gl_cuda_rank};
+                                    gl_cuda_rank, multiplies_halves};
 #endif

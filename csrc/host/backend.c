@@ -1,4 +1,4 @@
 #include "host/engines.h"
 
 const gl_backend gl_host_backend = {gl_host_pointwise, gl_host_rowwise, gl_host_normalize,
-                                    gl_host_rank};
+                                    gl_host_rank, NULL};

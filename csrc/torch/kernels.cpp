@@ -161,10 +161,13 @@ class CoreCall {
   gpuloss_call call = {};
 
  private:
-  // Where the user allows TF32, one plain product is faster than three exact ones.
+  // Where the user allows TF32, one plain product is faster than three exact ones. Where the user
+  // allows float16 sums, torch refuses a float16 product with a float32 result.
   static bool splits_products() {
-    return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
-           at::Float32Precision::TF32;
+    const at::Context &settings = at::globalContext();
+    return !settings.allowFP16AccumulationCuBLAS() &&
+           settings.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
+               at::Float32Precision::TF32;
   }
 
   at::Tensor wrap(const gpuloss_tensor *matrix) const {

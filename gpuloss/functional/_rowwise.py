@@ -5,8 +5,8 @@ from gpuloss import _checks
 from gpuloss._dispatch import run
 from gpuloss._table import CHI_SQUARE, Loss
 
-# Below this, a probability that underflows float32 is no longer negligible beside eps.
-_SMALLEST_FLOAT32_EPS = 1e-30
+# The gradient holds q / eps^2, so below this a q that underflows float32 still counts.
+_SMALLEST_FLOAT32_EPS = 1e-15
 
 
 def _class_axis(loss: Loss, first: Tensor, second: Tensor, dim: int) -> int:
