@@ -115,7 +115,8 @@ def test_mixed_dtypes(case, dtypes, width, device):
 )
 @pytest.mark.parametrize("first", [torch.float32, torch.float64], ids=str)
 def test_integer_second_input(case, dtype, first, device):
-    x, y = case.inputs((9, 40), first, device)
+    # An odd size sends both calls to one kernel. Two kernels may fuse different multiply-adds.
+    x, y = case.inputs((9, 41), first, device)
     y = (y if dtype.is_signed else y.abs()).to(dtype)
     got = value_and_gradients(case, [x, y], reduction="none")
     assert_same_bits(got, value_and_gradients(case, [x, y.to(first)], reduction="none")[:2])
