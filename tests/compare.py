@@ -51,8 +51,11 @@ def assert_accurate(case, inputs, function=None, floor=None, **keywords):
     poison_free_memory(device, [x for x in inputs * 2 if x.is_floating_point()])
     gots = value_and_gradients(function or case, inputs, **keywords)
     assert len(gots) == len(wants)
+    with torch.no_grad():  # the kernels then skip what only backward needs
+        bare_value = (function or case)(*inputs, **keywords)
     eagers = None
-    for index, (got, want) in enumerate(zip(gots, wants, strict=True)):
+    for index, got in [*enumerate(gots), (0, bare_value)]:
+        want = wants[index]
         assert got.shape == want.shape
         bound = FLOOR[got.dtype]
         if inputs[0].dtype != torch.float64 or got.dtype != torch.float64:

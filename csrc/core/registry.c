@@ -6,7 +6,7 @@
 #define POINTWISE(name, inputs, parameters, switches) \
   {{#name, GPULOSS_POINTWISE, inputs, parameters, 0}, GL_FORMULA_##name, gl_run_pointwise},
 
-#define ROWWISE(name, inputs, parameters, softmaxes, sums)                 \
+#define ROWWISE(name, inputs, parameters, softmaxes, sums, ...)            \
   {{#name, GPULOSS_ROWWISE, inputs, parameters, 2 * (softmaxes) + (sums)}, \
    GL_FORMULA_##name,                                                      \
    gl_run_rowwise},

@@ -24,9 +24,10 @@ struct Formulas {
     FORWARD_TO(name, derivative)                               \
   };
 
-#define ROWWISE_TYPE(name, inputs, parameters, softmaxes, sums)               \
+#define ROWWISE_TYPE(name, inputs, parameters, softmaxes, sums, term_sums)    \
   struct name##_formula {                                                     \
-    static constexpr int INPUTS = inputs, SOFTMAXES = softmaxes, SUMS = sums; \
+    static constexpr int INPUTS = inputs, SOFTMAXES = softmaxes, SUMS = sums, \
+                         TERM_SUMS = term_sums;                               \
     FORWARD_TO(name, accumulate)                                              \
     FORWARD_TO(name, term)                                                    \
     FORWARD_TO(name, derivative)                                              \

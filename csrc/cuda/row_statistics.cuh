@@ -75,26 +75,30 @@ GL_INLINE void load_probabilities(const gl_plan &plan, Span<COUNT, PLAIN> span,
   }
 }
 
-template <class Formula, class real, int COUNT>
-GL_INLINE void accumulate(const gl_plan &plan, const real (*tiles)[COUNT], unsigned inside,
-                          real *sums) {
-#pragma unroll
-  for (int i = 0; i < Formula::SUMS; i++) sums[i] = 0;
+/* Sets the first NEEDED sums and zeroes the rest, whose arithmetic the compiler then drops. */
+template <class Formula, int NEEDED, class real, int COUNT>
+GL_INLINE void accumulate_first(const gl_plan &plan, const real (*tiles)[COUNT], unsigned inside,
+                                real *sums) {
   const Parameters<real> parameters(plan);
-  real x[Formula::INPUTS];
-  if (inside == WHOLE<COUNT>) {
-#pragma unroll
-    for (int e = 0; e < COUNT; e++) {
-      element_of<Formula::INPUTS>(tiles, e, x);
-      Formula::template accumulate<real>(x, parameters.at, sums);
-    }
-    return;
-  }
-  inside = opaque((int)inside);
+  real x[Formula::INPUTS], all[Formula::SUMS] = {};
 #pragma unroll
   for (int e = 0; e < COUNT; e++) {
     element_of<Formula::INPUTS>(tiles, e, x);
-    if (has_bit(inside, e)) Formula::template accumulate<real>(x, parameters.at, sums);
+    if (has_bit(inside, e)) Formula::template accumulate<real>(x, parameters.at, all);
+  }
+#pragma unroll
+  for (int i = 0; i < Formula::SUMS; i++) sums[i] = i < NEEDED ? all[i] : 0;
+}
+
+template <class Formula, class real, int COUNT>
+GL_INLINE void accumulate(const gl_plan &plan, const real (*tiles)[COUNT], unsigned inside,
+                          real *sums) {
+  if (inside != WHOLE<COUNT>) {
+    accumulate_first<Formula, Formula::SUMS>(plan, tiles, opaque(inside), sums);
+  } else if (plan.row_statistics) {
+    accumulate_first<Formula, Formula::SUMS>(plan, tiles, WHOLE<COUNT>, sums);
+  } else {
+    accumulate_first<Formula, Formula::TERM_SUMS>(plan, tiles, WHOLE<COUNT>, sums);
   }
 }
 

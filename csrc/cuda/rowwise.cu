@@ -87,12 +87,12 @@ static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_resident(
 #pragma unroll
     for (int i = 0; i < Formula::SOFTMAXES; i++)
       statistics.largest[i] = largest_inside(tiles[i], span.inside);
+    combine_team<LARGEST, Formula::SOFTMAXES>(statistics.largest, plan.launch.team_log2,
+                                              exchange.largest);
     if constexpr (PLAIN) {
       span.row = row_at<PLAIN>(plan, index + step);
       if (next_kept) stage_tiles<Formula::INPUTS>(plan, span);
     }
-    combine_team<LARGEST, Formula::SOFTMAXES>(statistics.largest, plan.launch.team_log2,
-                                              exchange.largest);
     collect_and_record_row<PLAIN>(plan, index - step, previous_kept, previous, exchange, total);
     measure_resident_row(plan, tiles, span.inside, statistics, exchange);
     previous = statistics, previous_kept = kept, kept = next_kept;
@@ -118,7 +118,7 @@ static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_streamed(
 }
 
 template <class Formula, class real, bool PLAIN>
-static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 3 : 2) void rowwise_backward(
+static __global__ __launch_bounds__(GL_BLOCK, PLAIN ? 4 : 2) void rowwise_backward(
     const __grid_constant__ gl_plan plan) {
   const Parameters<real> parameters(plan);
   const bool reduced = plan.reduction != GPULOSS_NONE;

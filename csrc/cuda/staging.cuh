@@ -19,13 +19,23 @@ GL_INLINE Packet *staged_packet(int input, int e) {
 }
 
 template <int INPUTS, class Packet>
-GL_INLINE void stage_packets(int input, char *start, Span<GL_ROW_TILE, true> span) {
-  const unsigned inside = opaque((int)span.inside);
+GL_INLINE void stage_packets(int input, char *start, int team, unsigned inside) {
+  const Packet *source = (const Packet *)start;
 #pragma unroll
-  for (int e = 0; e < GL_ROW_TILE; e += GL_PACKET) {
+  for (int e = 0; e < GL_ROW_TILE; e += GL_PACKET, source += team) {
     if (has_bit(inside, e))
-      __pipeline_memcpy_async(staged_packet<INPUTS, Packet>(input, e),
-                              packet_at<Packet>(start, span, e), sizeof(Packet));
+      __pipeline_memcpy_async(staged_packet<INPUTS, Packet>(input, e), source, sizeof(Packet));
+  }
+}
+
+/* The widest rows have a multiprocessor to themselves, so nothing hides their address arithmetic.
+ * With constants there is none. */
+template <int INPUTS, class Packet>
+GL_INLINE void stage_packets(int input, char *start, Span<GL_ROW_TILE, true> span) {
+  if (span.team == GL_MAX_TEAM && span.inside == WHOLE<GL_ROW_TILE>) {
+    stage_packets<INPUTS, Packet>(input, start, GL_MAX_TEAM, WHOLE<GL_ROW_TILE>);
+  } else {
+    stage_packets<INPUTS, Packet>(input, start, opaque(span.team), opaque(span.inside));
   }
 }
 

@@ -26,7 +26,7 @@ static reals narrow(const double *values, int count) {
     return (double)name##_derivative(input, element.at, plan->PARAMETERS);                \
   }
 
-#define ROWWISE_WRAPPERS(name, inputs, parameter_count, softmaxes, sums)                  \
+#define ROWWISE_WRAPPERS(name, inputs, parameter_count, softmaxes, sums, ...)             \
   static void name##_host_accumulate(const gl_plan *plan, const double *x, double *sum) { \
     const reals element = narrow(x, inputs);                                              \
     reals share = {{0}};                                                                  \
@@ -44,7 +44,7 @@ static reals narrow(const double *values, int count) {
   }
 
 #define POINTWISE_ENTRY(name, ...) {name##_host_term, name##_host_derivative},
-#define ROWWISE_ENTRY(name, inputs, parameter_count, softmaxes, sums) \
+#define ROWWISE_ENTRY(name, inputs, parameter_count, softmaxes, sums, ...) \
   {softmaxes, sums, name##_host_accumulate, name##_host_term, name##_host_derivative},
 
 GL_POINTWISE_FORMULAS(POINTWISE_WRAPPERS)

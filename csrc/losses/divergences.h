@@ -1,16 +1,15 @@
-/* x: p, q. parameter: eps. With f = (p - q)^2 / (q + eps), the sums are of f, of p df/dp and of
- * q df/dq; the last two carry the gradient back through the softmaxes. */
+/* x: p, q. parameter: eps. With f = (p - q)^2 / (q + eps), the sums are of f, and half those of
+ * p df/dp and of q df/dq; the last two carry the gradient back through the softmaxes. */
 
 FORMULA real chi_square_ratio(const real *x, const real *parameter) {
   const real gap = x[0] - x[1];
-  /* A class that both sides rule out adds 0 even without eps. Only float64 takes so small an eps.
-   */
+  /* A class that both sides rule out adds 0 even without eps, which only float64 takes. */
   return sizeof(real) == sizeof(double) && gap == 0 ? 0 : gap * reciprocal(x[1] + parameter[0]);
 }
 
-/* x[input] df/dx[input], ordered so that the ratio is never squared on its own. */
+/* Half of x[input] df/dx[input], ordered so that the ratio is never squared on its own. */
 FORMULA real chi_square_weighted_slope(int input, const real *x, real ratio) {
-  return input == 0 ? x[0] * (2 * ratio) : x[1] * ratio * (-2 - ratio);
+  return input == 0 ? x[0] * ratio : x[1] * ratio * (-1 - (real)0.5 * ratio);
 }
 
 FORMULA void chi_square_accumulate(const real *x, const real *parameter, real *sum) {
@@ -28,5 +27,5 @@ FORMULA real chi_square_term(const real *sum, const real *parameter) {
 FORMULA real chi_square_derivative(int input, const real *x, const real *parameter,
                                    const real *sum) {
   const real ratio = chi_square_ratio(x, parameter);
-  return chi_square_weighted_slope(input, x, ratio) - x[input] * sum[1 + input];
+  return 2 * (chi_square_weighted_slope(input, x, ratio) - x[input] * sum[1 + input]);
 }

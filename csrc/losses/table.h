@@ -9,8 +9,9 @@
   X(hinge_embedding, 2, 1, 0)  \
   X(poisson_nll, 2, 3, 2)
 
-/* X(name, inputs, parameters, softmaxes, sums): the first `softmaxes` inputs are logits. */
-#define GL_ROWWISE_LOSSES(X) X(chi_square, 2, 1, 2, 3)
+/* X(name, inputs, parameters, softmaxes, sums, term_sums): the first `softmaxes` inputs are
+ * logits. The term reads the first `term_sums` sums; the others serve only the derivative. */
+#define GL_ROWWISE_LOSSES(X) X(chi_square, 2, 1, 2, 3, 1)
 
 #define GL_POINTWISE_FORMULAS(X) GL_POINTWISE_LOSSES(X) X(precomputed, 1, 0, 0)
 
