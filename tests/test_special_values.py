@@ -136,6 +136,17 @@ def test_chi_square_with_classes_ruled_out(width, device):
     assert case(*inputs, reduction="none").isnan().tolist() == [False, True, False, False]
 
 
+@pytest.mark.parametrize("width", [40, 1024, 2048, 16384, 40001])
+@pytest.mark.parametrize("offset", [-3000, 0, 3000])
+def test_chi_square_finds_the_largest_logit_of_either_sign(width, offset, device):
+    """Any other reference overflows or underflows every exponential."""
+    case = BY_NAME["chi_square"]
+    inputs = case.inputs((9, width), device=device)
+    leading = (torch.rand(9, width).argsort(1) < 4).to(device)
+    inputs = [torch.where(leading, x, x - 500) + offset for x in inputs]
+    assert_accurate(case, inputs, reduction="none")
+
+
 def test_chi_square_of_huge_logits(tensor):
     got = G.chi_square_divergence(tensor([[3e9, 3e9, 0.0]]), tensor([[-3e38] * 3]))
     torch.testing.assert_close(got, tensor(0.5))

@@ -7,9 +7,24 @@
 enum { WARP = 32, WARP_LOG2 = 5 };
 enum Combine { ADD, LARGEST };
 
+/* Makes a float's bits sort as an integer, and undoes that. */
+GL_INLINE int flip_negative(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+
 /* Combines each value over aligned groups of 2^lanes_log2 lanes; every lane gets the same bits. */
 template <Combine HOW, int COUNT, int LEVELS = WARP_LOG2, class real>
 GL_INLINE void combine_lanes(real *values, int lanes_log2) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (HOW == LARGEST && sizeof(real) == sizeof(float)) {
+    if (lanes_log2 >= WARP_LOG2) { /* one step in place of five, but only for integers */
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) {
+        const int largest = __reduce_max_sync(~0u, flip_negative(__float_as_int(values[i])));
+        values[i] = __int_as_float(flip_negative(largest));
+      }
+      return;
+    }
+  }
+#endif
   /* A level too many is shuffled and dropped, which costs less than a branch per level. */
 #pragma unroll
   for (int level = 0; level < LEVELS; level++) {
@@ -37,7 +52,9 @@ GL_INLINE void collect_from_team(real *values, int team_log2, const real (*excha
   const unsigned others = (1u << (team_log2 - WARP_LOG2)) - 1;
 #pragma unroll
   for (int i = 0; i < COUNT; i++) values[i] = exchange[i][(warp & ~others) | (lane & others)];
-  combine_lanes<HOW, COUNT, GL_MAX_TEAM_LOG2 - WARP_LOG2>(values, team_log2 - WARP_LOG2);
+  /* The other lanes hold repeats, which do not change a maximum. */
+  const int lanes_log2 = HOW == LARGEST ? WARP_LOG2 : team_log2 - WARP_LOG2;
+  combine_lanes<HOW, COUNT, GL_MAX_TEAM_LOG2 - WARP_LOG2>(values, lanes_log2);
 }
 
 /* Combines each value over teams of any size. The whole block calls it, and passes a barrier before
