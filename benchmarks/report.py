@@ -97,6 +97,7 @@ def draw_chart(run: dict[str, Any], path: Path) -> None:
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
+    axes.margins(x=0.08)
     axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
     axes.set_yticks(range(len(results)), [result["name"] for result in results], fontsize=8)
     axes.set_ylim(len(results) - 0.4, -0.6)
