@@ -7,7 +7,7 @@
  *   "value"            values, returns        none
  *   "hinge_embedding"  input, target          margin
  *   "poisson_nll"      input, target          log_input (0 or 1), full (0 or 1), eps
- *   "chi_square"       p logits, q logits     eps; below 1e-30 it needs a float64 output
+ *   "chi_square"       p logits, q logits     eps; below 1e-15 it needs a float64 output
  *   "fast_ap"          embeddings [N, D],     num_bins, binning (0 edges, 1 centers)
  *                      labels [N]
  *
