@@ -13,15 +13,15 @@ import torch
 import gpuloss
 from benchmarks import timing
 from benchmarks.measure import measure
+from benchmarks.report import share_of_limit
 from benchmarks.workloads import WORKLOADS
 
 
 def _summary(result: dict[str, Any]) -> str:
     forward, step = result["forward_us"], result["step_us"]
     parts = [f"{name} {forward.get(name, 0):.1f} / {step[name]:.1f}" for name in step]
-    if limit := result.get("limit_us"):
-        shares = limit["forward"] / forward["gpuloss"], limit["step"] / step["gpuloss"]
-        parts.insert(1, "of the limit {:.1%} / {:.1%}".format(*shares))
+    if "limit_us" in result:
+        parts.insert(1, f"of the limit {share_of_limit(result, decimals=1)}")
     return ", ".join(parts)
 
 

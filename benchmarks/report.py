@@ -29,10 +29,10 @@ def _speed_up(result: Result, key: str, contender: str) -> float:
     return ratio
 
 
-def _share_of_limit(result: Result) -> str:
-    limits = (result["limit_us"][name] for name in ("forward", "step"))
-    pairs = zip(limits, _PASSES, strict=True)
-    return " / ".join(f"{limit / result[key]['gpuloss']:.0%}" for limit, key in pairs)
+def share_of_limit(result: Result, decimals: int = 0) -> str:
+    limits = result["limit_us"]
+    shares = (limits[name] / result[f"{name}_us"]["gpuloss"] for name in ("forward", "step"))
+    return " / ".join(f"{share:.{decimals}%}" for share in shares)
 
 
 def _peaks(result: Result) -> str:
@@ -55,7 +55,7 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
     ),
     "large": (
         "Large inputs, where memory decides",
-        {"Of the limit": _share_of_limit, "Peak MiB": _peaks},
+        {"Of the limit": share_of_limit, "Peak MiB": _peaks},
     ),
     "products": (
         "Products",

@@ -20,10 +20,10 @@ def reduction_code(reduction: str) -> int:
 
 
 def tensors(loss: Loss, *inputs: Any) -> tuple[Tensor, ...]:
-    for value in inputs:
+    for index, value in enumerate(inputs):
         # isinstance is slow for Tensor, which has a metaclass.
         if type(value) is not Tensor and not isinstance(value, Tensor):
-            name = loss.input_names[[other is value for other in inputs].index(True)]
+            name = loss.input_names[index]
             raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
     return inputs
 

@@ -6,6 +6,7 @@
 #include <cuda_pipeline.h>
 
 #include "cuda/runtime.cuh"
+#include "cuda/sums.cuh"
 #include "cuda/tile.cuh"
 
 /* Laid out [warp][input][packet][lane]. A packet of halves takes the first half of its place's
@@ -14,8 +15,8 @@ template <int INPUTS, class Packet>
 GL_INLINE Packet *staged_packet(int input, int e) {
   extern __shared__ float4 staging[];
   constexpr int PACKETS = GL_ROW_TILE / GL_PACKET;
-  float4 *row = staging + ((threadIdx.x / 32 * INPUTS + input) * PACKETS + e / GL_PACKET) * 32;
-  return (Packet *)row + threadIdx.x % 32;
+  float4 *row = staging + ((threadIdx.x / WARP * INPUTS + input) * PACKETS + e / GL_PACKET) * WARP;
+  return (Packet *)row + threadIdx.x % WARP;
 }
 
 template <int INPUTS, class Packet>

@@ -53,7 +53,7 @@ struct Walk {
     at = (T *)start;
     within_packet = step * operand.column_stride;
     to_next_packet = (GL_PACKET * span.team - (GL_PACKET - 1) * step) * operand.column_stride;
-    inside = opaque((int)span.inside);
+    inside = opaque(span.inside);
   }
 
   /* Call with e = 0, 1, 2 and so on. Returns whether `at` is inside the row. */
@@ -203,7 +203,7 @@ GL_INLINE void element_of(const real (*tiles)[COUNT], int e, real *x) {
 template <class real, int COUNT>
 GL_INLINE void fill_except(real (&tile)[COUNT], unsigned bits, real value) {
   if (bits == WHOLE<COUNT>) return;
-  bits = opaque((int)bits);
+  bits = opaque(bits);
 #pragma unroll
   for (int e = 0; e < COUNT; e++) tile[e] = has_bit(bits, e) ? tile[e] : value;
 }
