@@ -119,25 +119,36 @@ def _cuda_command(cuda: Cuda) -> list[str]:
     return [*command, *_flags("NVCCFLAGS")]
 
 
+def _units(cuda: Cuda | None) -> list[tuple[str, list[str], Path]]:
+    """Each object's name, command and source, with the slowest first."""
+    units = []
+    if cuda:
+        instance = SOURCES / "cuda/instance.cu"
+        formulas = re.findall(r"\bX\((\w+), \d", (SOURCES / "losses/table.h").read_text())
+        for name in reversed(formulas):
+            units.append((name, [*_cuda_command(cuda), f"-DGL_FORMULA={name}"], instance))
+        for file in sorted(set(SOURCES.glob("*/*.cu")) - {instance}):
+            units.append((file.stem, _cuda_command(cuda), file))
+    return units + [(file.stem, _c_command(cuda), file) for file in sorted(SOURCES.glob("*/*.c"))]
+
+
 def compile_core(folder: Path, cuda: Cuda | None) -> list[Path]:
     """Compiles into `folder` what has changed, MAX_JOBS files at a time, and lists the objects."""
-    jobs = [(_cuda_command(cuda), file) for file in sorted(SOURCES.glob("*/*.cu"))] if cuda else []
-    jobs += [(_c_command(cuda), file) for file in sorted(SOURCES.glob("*/*.c"))]
     headers = sorted(file for file in SOURCES.glob("*/*") if file.suffix in (".h", ".cuh"))
     shared_text = b"".join(header.read_bytes() for header in headers)
     folder.mkdir(parents=True, exist_ok=True)
 
-    def compile_one(command: list[str], source: Path) -> Path:
-        target = folder / f"{source.parent.name}_{source.stem}.o"
+    def compile_one(name: str, command: list[str], source: Path) -> Path:
+        target = folder / f"{source.parent.name}_{name}.o"
         stamp = target.with_suffix(".sha256")
         digest = hashlib.sha256(f"{command}{cuda}".encode() + shared_text + source.read_bytes())
         if not (target.exists() and stamp.exists() and stamp.read_text() == digest.hexdigest()):
             stamp.unlink(missing_ok=True)
-            print(f"compiling {source.relative_to(SOURCES.parent)}", flush=True)
+            print(f"compiling {source.parent.name}/{name}", flush=True)
             subprocess.run([*command, *_INCLUDES, "-c", source, "-o", target], check=True)
             stamp.write_text(digest.hexdigest())
         return target
 
     workers = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(lambda job: compile_one(*job), jobs))
+        return list(pool.map(lambda unit: compile_one(*unit), _units(cuda)))

@@ -18,18 +18,29 @@ def loss(
     dtype: torch.dtype,
     /,
 ) -> Tensor: ...
-def try_loss(
+def make_shortcut(
     name: str,
-    inputs: tuple[Tensor, ...],
-    parameters: tuple[float, ...],
+    inputs: Sequence[int],
+    parameters: Sequence[float],
     dim: int,
     reduction: int,
+    mask: int | None,
+    divisor: int | None,
+    host_divisor: float | None,
+    dtype: torch.dtype,
+    /,
+) -> object: ...
+def try_shortcut(
+    shortcuts: dict[bytes, object],
+    arguments: tuple[object, ...],
+    keywords: dict[str, object],
     mode: str,
     /,
-) -> Tensor | None: ...
+) -> Tensor | bytes | None: ...
 def set_hooks(
     reference: Callable[..., Tensor],
     reference_backward: Callable[..., list[Tensor]],
     explain_wrong_build: Callable[[str], str],
+    reject_data: Callable[[str, str], None],
     /,
 ) -> None: ...

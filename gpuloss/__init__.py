@@ -8,20 +8,66 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from gpuloss import _extension, functional, models
 from gpuloss._backend import UnsupportedError, backend
-from gpuloss._modules import (
-    ChiSquareDivergence,
-    FastAPLoss,
-    HingeEmbeddingLoss,
-    PoissonNLLLoss,
-    ValueLoss,
+from gpuloss._modules._classes import (
+    CrossEntropyLoss,
+    MultiLabelMarginLoss,
+    MultiMarginLoss,
+    NLLLoss,
+    NLLLoss2d,
 )
+from gpuloss._modules._embeddings import (
+    CosineEmbeddingLoss,
+    HingeEmbeddingLoss,
+    MarginRankingLoss,
+    TripletMarginLoss,
+    TripletMarginWithDistanceLoss,
+)
+from gpuloss._modules._own import ChiSquareDivergence, FastAPLoss, ValueLoss
+from gpuloss._modules._probabilities import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    KLDivLoss,
+    MultiLabelSoftMarginLoss,
+    SoftMarginLoss,
+)
+from gpuloss._modules._regression import (
+    GaussianNLLLoss,
+    HuberLoss,
+    L1Loss,
+    MSELoss,
+    PoissonNLLLoss,
+    SmoothL1Loss,
+)
+from gpuloss._modules._unfused import AdaptiveLogSoftmaxWithLoss, CTCLoss
+from gpuloss._patch import patch, unpatch
 from gpuloss._version import __version__
 
 __all__ = [
+    "AdaptiveLogSoftmaxWithLoss",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CTCLoss",
     "ChiSquareDivergence",
+    "CosineEmbeddingLoss",
+    "CrossEntropyLoss",
     "FastAPLoss",
+    "GaussianNLLLoss",
     "HingeEmbeddingLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "MSELoss",
+    "MarginRankingLoss",
+    "MultiLabelMarginLoss",
+    "MultiLabelSoftMarginLoss",
+    "MultiMarginLoss",
+    "NLLLoss",
+    "NLLLoss2d",
     "PoissonNLLLoss",
+    "SmoothL1Loss",
+    "SoftMarginLoss",
+    "TripletMarginLoss",
+    "TripletMarginWithDistanceLoss",
     "UnsupportedError",
     "ValueLoss",
     "__version__",
@@ -29,6 +75,8 @@ __all__ = [
     "functional",
     "get_include",
     "models",
+    "patch",
+    "unpatch",
 ]
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -11,40 +12,56 @@ import gpuloss
 from gpuloss import _rebuild, functional
 from gpuloss._extension import build, core
 
-_Function = Callable[[Tensor, Tensor], Tensor]
+_Function = Callable[..., Tensor]
 
 
-def _examples(device: str) -> list[tuple[_Function, Tensor, Tensor, float]]:
+def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     """Each loss with its inputs and the largest relative error that passes."""
     torch.manual_seed(0)
-    x, y = torch.randn(2, 4096 if device == "cuda" else 256, 512, device=device)
-    labels = torch.randint(32, (256,), device=device)
+    x, y, z = torch.randn(3, 4096 if device == "cuda" else 256, 512, device=device)
+    lists = torch.randint(512, x.shape, device=device)
+    lists[:, 3:] = -1
+    classes = lists[:, 0]
+    calls: dict[str, tuple[Tensor, ...]] = {
+        "l1_loss mse_loss smooth_l1_loss huber_loss value_loss chi_square_divergence": (x, y),
+        "gaussian_nll_loss": (x, y, z.exp()),
+        "poisson_nll_loss": (x, y.abs().round()),
+        "binary_cross_entropy": (x.sigmoid(), y.sigmoid()),
+        "binary_cross_entropy_with_logits multilabel_soft_margin_loss": (x, y.sigmoid()),
+        "kl_div": (x.log_softmax(1), y.softmax(1)),
+        "soft_margin_loss hinge_embedding_loss": (x.abs(), y.sign()),
+        "margin_ranking_loss": (x, y, z.sign()),
+        "nll_loss cross_entropy multi_margin_loss": (x.log_softmax(1), classes),
+        "multilabel_margin_loss": (x, lists),
+        "cosine_embedding_loss": (x, y, z[:, 0].sign()),
+        "triplet_margin_loss triplet_margin_with_distance_loss": (x, y, z),
+        "fast_ap_loss": (x[:256, :128].contiguous(), classes[:256] % 32),
+    }
+    # These gradients jump wherever rounding moves a pair across a bin or a margin.
+    jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss")
     return [
-        (functional.value_loss, x, y, 1e-6),
-        (functional.poisson_nll_loss, x, y.abs().round(), 1e-6),
-        (functional.hinge_embedding_loss, x.abs(), y.sign(), 1e-6),
-        (functional.chi_square_divergence, x, y, 2e-6),
-        # Its gradient jumps wherever rounding moves a pair across a bin.
-        (functional.fast_ap_loss, x[:256, :128].contiguous(), labels, 1e-2),
+        (getattr(functional, name), inputs, 1e-2 if name in jumping else 2e-6)
+        for names, inputs in calls.items()
+        for name in names.split()
     ]
 
 
-def _step(mode: str, function: _Function, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _step(mode: str, function: _Function, x: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
     x = x.detach().requires_grad_()
     with gpuloss.backend(mode):
-        value = function(x, y)
+        value = function(x, *rest)
     return value.detach(), torch.autograd.grad(value, x)[0]
 
 
-def _seconds(mode: str, function: _Function, x: Tensor, y: Tensor, backward: bool) -> float:
+def _seconds(mode: str, function: _Function, backward: bool, x: Tensor, *rest: Tensor) -> float:
     x = x.detach().requires_grad_(backward)
     loops = []
     with gpuloss.backend(mode):
         for _ in range(5):
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(50):
-                value = function(x, y)
+            for _ in range(20):
+                value = function(x, *rest)
                 if backward:
                     torch.autograd.grad(value, x)
             torch.cuda.synchronize()
@@ -66,19 +83,22 @@ def _describe_build() -> str:
 
 def main() -> int:
     device = _describe_build()
-    print(f"{'':24}{'error against float64':>22}" + "   speed-up over torch" * (device == "cuda"))
+    print(f"{'':34}{'error against float64':>22}" + "   speed-up over torch" * (device == "cuda"))
     print(
-        f"{'loss':24}{'value':>11}{'gradient':>11}" + "    forward       step" * (device == "cuda")
+        f"{'loss':34}{'value':>11}{'gradient':>11}" + "    forward       step" * (device == "cuda")
     )
+    warnings.filterwarnings("ignore", "reduction: 'mean' divides")  # kl_div's advice
     wrong = []
-    for function, x, y, bound in _examples(device):
-        got = _step("native", function, x, y)
-        want = _step("torch", function, x.double(), y.double())
+    for function, inputs, bound in _examples(device):
+        got = _step("native", function, *inputs)
+        want = _step(
+            "torch", function, *(x.double() if x.is_floating_point() else x for x in inputs)
+        )
         errors = [((a - b).norm() / b.norm()).item() for a, b in zip(got, want, strict=True)]
-        line = f"{function.__name__:24}" + "".join(f"{error:11.1e}" for error in errors)
+        line = f"{function.__name__:34}" + "".join(f"{error:11.1e}" for error in errors)
         for backward in (False, True) if device == "cuda" else ():
             theirs, ours = (
-                _seconds(mode, function, x, y, backward) for mode in ("torch", "native")
+                _seconds(mode, function, backward, *inputs) for mode in ("torch", "native")
             )
             line += f"{theirs / ours:10.1f}x"
         print(line)

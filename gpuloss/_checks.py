@@ -1,36 +1,81 @@
 """Argument checks. They are the same in every backend mode, and name what the user passed."""
 
+import inspect
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn._reduction import legacy_get_string
 
-from gpuloss import _dtypes
-from gpuloss._table import MEAN, NONE, POINTWISE, ROWWISE, SUM, Loss
+from gpuloss import _dtypes, _shortcuts
+from gpuloss._table import MEAN, NONE, POINTWISE, SUM, Loss
 
 _REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 
 
-def reduction_code(reduction: str) -> int:
-    if isinstance(reduction, str) and reduction in _REDUCTIONS:
-        return _REDUCTIONS[reduction]
-    raise ValueError(f"{reduction} is not a valid value for reduction: use 'none', 'mean' or 'sum'")
+def warn(message: str) -> None:
+    """Points at the first caller outside the package."""
+    if torch.compiler.is_compiling():
+        return  # it would break the graph
+    _shortcuts.note(None)
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuloss."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def reduction(name: Any, size_average: bool | None = None, reduce: bool | None = None) -> int:
+    if size_average is not None or reduce is not None:
+        name = legacy_get_string(size_average, reduce, emit_warning=False)
+        warn(f"size_average and reduce args will be deprecated. Use reduction='{name}' instead.")
+    if isinstance(name, str) and name in _REDUCTIONS:
+        return _REDUCTIONS[name]
+    if name == "elementwise_mean":
+        warn("reduction='elementwise_mean' is deprecated. Use reduction='mean' instead.")
+        return MEAN
+    # torch words this in two ways, and programs match on both.
+    raise ValueError(
+        f"{name} is not valid: {name} is not a valid value for reduction. "
+        "Use 'none', 'mean' or 'sum'"
+    )
 
 
 def tensors(loss: Loss, *inputs: Any) -> tuple[Tensor, ...]:
-    for index, value in enumerate(inputs):
+    """Drops a weight of None."""
+    if inputs[-1] is None and loss.input_names[len(inputs) - 1] == "weight":
+        inputs = inputs[:-1]
+    for value in inputs:
         # isinstance is slow for Tensor, which has a metaclass.
         if type(value) is not Tensor and not isinstance(value, Tensor):
-            name = loss.input_names[index]
+            name = loss.input_names[[item is value for item in inputs].index(True)]
             raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
     return inputs
+
+
+def floating(loss: Loss, inputs: Sequence[Tensor]) -> None:
+    for index in loss.floating:
+        dtype = inputs[index].dtype
+        if not (dtype.is_floating_point or dtype.is_complex):
+            error = RuntimeError if index else NotImplementedError
+            raise error(f"{loss.input_names[index]} must be floating-point, not {dtype}")
+
+
+def constant(name: str, weight: Tensor) -> None:
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"As in torch, this loss is not differentiable with respect to argument '{name}', "
+            "which cannot have requires_grad True"
+        )
 
 
 def number(name: str, value: Any) -> float:
     if isinstance(value, float):
         return value
+    if type(value) is int:
+        return float(value)
     constant_tensor = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad
     if not (constant_tensor or isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
@@ -40,7 +85,8 @@ def number(name: str, value: Any) -> float:
 def integer(name: str, value: Any) -> int:
     if type(value) is int:
         return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    scalar = isinstance(value, Tensor) and value.dim() == 0 and not value.is_floating_point()
+    if isinstance(value, bool) or not (scalar or isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     return int(value)
 
@@ -54,52 +100,62 @@ def same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> No
         )
 
 
-def _broadcast(first: Sequence[int], second: Sequence[int]) -> list[int] | None:
-    if len(first) < len(second):
-        first, second = second, first
-    shape = list(first)
-    for axis in range(-len(second), 0):
-        if shape[axis] == 1:
-            shape[axis] = second[axis]
-        elif second[axis] != 1 and second[axis] != shape[axis]:
-            return None
-    return shape
+def _fits(sizes: Sequence[int], shape: Sequence[int]) -> bool:
+    if len(sizes) > len(shape):
+        return False
+    return all(sizes[axis] == 1 or sizes[axis] == shape[axis] for axis in range(-len(sizes), 0))
 
 
-def broadcast_shape(loss: Loss, inputs: Sequence[Tensor]) -> list[int]:
-    shape: list[int] = []
+def broadcast_shape(names: Sequence[str], inputs: Sequence[Tensor]) -> list[int]:
+    rank = max([tensor.dim() for tensor in inputs])
+    shape = [1] * rank
     for tensor in inputs:
-        wider = _broadcast(shape, tensor.shape)
-        if wider is None:
-            shapes = (f"{n} {list(t.shape)}" for n, t in zip(loss.input_names, inputs, strict=True))
-            raise RuntimeError(f"The sizes must match or broadcast, but are {' and '.join(shapes)}")
-        shape = wider
+        for axis, size in enumerate(tensor.shape, rank - tensor.dim()):
+            if shape[axis] == 1:
+                shape[axis] = size
+            elif size != 1 and size != shape[axis]:
+                shapes = (f"{n} {list(t.shape)}" for n, t in zip(names, inputs, strict=False))
+                raise RuntimeError(
+                    f"The size of tensor a ({shape[axis]}) must match the size of tensor b "
+                    f"({size}) at non-singleton dimension {axis}, with {' and '.join(shapes)}"
+                )
     return shape
 
 
-def mask(loss: Loss, inputs: Sequence[Tensor], dim: int, value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"mask must be a Tensor, not {type(value).__name__}")
-    if loss.engine in (POINTWISE, ROWWISE):
-        terms = broadcast_shape(loss, inputs)
-    else:
-        terms = list(inputs[0].shape)
-    if loss.engine != POINTWISE:
-        del terms[dim]
-    if _broadcast(terms, value.shape) != terms:
+def broadcasts_to_input(name: str, tensor: Tensor, input: Tensor) -> None:
+    if tensor.shape != input.shape and not _fits(tensor.shape, input.shape):
+        shape = broadcast_shape(("input", name), (input, tensor))
         raise RuntimeError(
-            f"mask has shape {list(value.shape)}, which does not broadcast to the unreduced "
-            f"loss's shape {terms}"
+            f"output with shape {list(input.shape)} doesn't match the broadcast shape {shape}: "
+            f"{name} has shape {list(tensor.shape)}, and must broadcast to the input"
         )
 
 
-def divisor(value: Any, reduction: str) -> None:
-    if reduction != "mean":
-        raise ValueError(f"divisor needs reduction='mean', but reduction is {reduction!r}")
+def mask(value: Any, terms: Sequence[int]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"mask must be a Tensor, not {type(value).__name__}")
+    if not _fits(value.shape, terms):
+        raise RuntimeError(
+            f"mask has shape {list(value.shape)}, which does not broadcast to the unreduced "
+            f"loss's shape {list(terms)}"
+        )
+
+
+def term_shape(loss: Loss, inputs: Sequence[Tensor], dim: int) -> list[int]:
+    shape = broadcast_shape(loss.input_names, loss.leading(inputs))
+    if loss.engine != POINTWISE:
+        del shape[dim]
+    return shape
+
+
+def divisor(value: Any, code: int) -> None:
+    if code != MEAN:
+        name = "sum" if code == SUM else "none"
+        raise ValueError(f"divisor needs reduction='mean', but reduction is {name!r}")
     if isinstance(value, Tensor):
         if value.dim() != 0:
             raise ValueError(f"divisor must be 0-d, but has shape {list(value.shape)}")
-    elif not isinstance(value, numbers.Real):
+    elif not isinstance(value, numbers.Real | torch.SymInt):
         raise TypeError(f"divisor must be a number or a 0-d Tensor, not {type(value).__name__}")
 
 

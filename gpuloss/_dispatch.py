@@ -1,6 +1,5 @@
 """The one path from every function to the C core or to torch ops."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -10,17 +9,32 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
-from gpuloss import _checks, _dtypes, _fallback, _rebuild
+from gpuloss import _checks, _dtypes, _fallback, _rebuild, _shortcuts
 from gpuloss._backend import UnsupportedError, state
 from gpuloss._extension import core
-from gpuloss._table import POINTWISE, STRIPS, Loss
+from gpuloss._table import (
+    BY_NAME,
+    EVERYWHERE,
+    KL_DIV,
+    MEAN,
+    OFF_THE_CPU,
+    POINTWISE,
+    STRIPS,
+    SUM,
+    Loss,
+)
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = (FakeTensor, FunctionalTensor)
 _MISSING_KERNELS = None if core.HAS_CUDA else _rebuild.for_missing_kernels()
 _warned_of_missing_kernels = False
 
-core.set_hooks(_fallback.evaluate, _fallback.differentiate, _rebuild.for_this_gpu)
+
+def _reject_data(name: str, cause: str) -> None:
+    raise BY_NAME[name].bad_data(cause)
+
+
+core.set_hooks(_fallback.evaluate, _fallback.differentiate, _rebuild.for_this_gpu, _reject_data)
 _library = torch.library.Library("gpuloss", "IMPL")
 _library.impl("loss", _fallback.evaluate, "FuncTorchDynamicLayerFrontMode")
 
@@ -38,8 +52,6 @@ def _screen(names: Sequence[str], tensors: Sequence[Tensor], lead: Tensor) -> st
         if tensor.device != device:
             _checks.same_device(names[index], tensor, "the rest", lead)
         if tensor.dtype not in _dtypes.READABLE:
-            if tensor.is_complex():
-                raise TypeError(f"{names[index]} must be real, not {tensor.dtype}")
             gap = f"{names[index]} has dtype {tensor.dtype}"
         elif tensor.layout is not torch.strided or tensor.is_nested:
             gap = f"{names[index]} is sparse or nested"
@@ -52,7 +64,12 @@ def _warn_of_missing_kernels() -> None:
     global _warned_of_missing_kernels
     if not _warned_of_missing_kernels and not is_compiling():
         _warned_of_missing_kernels = True
-        warnings.warn(f"Using torch ops. {_MISSING_KERNELS}", stacklevel=5)
+        _checks.warn(f"Using torch ops. {_MISSING_KERNELS}")
+
+
+def refuse_if_native(name: str, gap: str) -> None:
+    if state.mode == "native":
+        raise UnsupportedError(f"The C core does not cover this {name} call: {gap}")
 
 
 def _uses_core(loss: Loss, lead: Tensor, gap: str | None) -> bool:
@@ -68,16 +85,54 @@ def _uses_core(loss: Loss, lead: Tensor, gap: str | None) -> bool:
         gap = f"the inputs are on {lead.device}"
     elif mode == "auto" and loss.engine != STRIPS:
         return False  # ATen's vectorised, threaded loops beat the host engines
-    if gap and mode == "native":
-        raise UnsupportedError(f"The C core does not cover this {loss.name} call: {gap}")
+    if gap:
+        refuse_if_native(loss.name, gap)
     return not gap
+
+
+def _result_dtype(loss: Loss, inputs: Sequence[Tensor], lead: Tensor) -> torch.dtype:
+    dtype = loss.result_dtype(*inputs)
+    if dtype in (torch.float32, torch.float64):
+        return dtype
+    widens = loss.autocast == EVERYWHERE or (loss.autocast == OFF_THE_CPU and not lead.is_cpu)
+    return torch.float32 if widens and _dtypes.autocast_is_on(lead.device.type) else dtype
+
+
+def _try_torch_op(
+    loss: Loss,
+    inputs: Sequence[Tensor],
+    parameters: Sequence[float],
+    reduction: int,
+    divisor: Tensor | float | None,
+) -> Tensor | None:
+    """torch's ops refuse some mixed dtypes, in forward or only in backward."""
+    dtypes = {tensor.dtype for tensor in inputs if tensor.dtype.is_floating_point}
+    if loss.torch_op is None or len(dtypes) > 1:
+        return None
+    # For a sharded DTensor, several of torch's ops divide the gradient by one shard's size. Those
+    # over classes stay, since loss_parallel looks for them.
+    if hasattr(inputs[0], "placements") and loss.label_input != 1:
+        return None
+    if divisor is None:
+        return loss.torch_op(reduction, parameters, *inputs)
+    is_batchmean = loss is KL_DIV and not isinstance(divisor, Tensor)
+    if not (is_batchmean and dtypes <= {torch.float32, torch.float64}):
+        return None
+    total = loss.torch_op(SUM, parameters, *inputs)
+    return None if total is None else total / divisor
+
+
+def _require_real(names: Sequence[str], tensors: Sequence[Tensor | None]) -> None:
+    for name, tensor in zip(names, tensors, strict=False):
+        if tensor is not None and tensor.is_complex():
+            raise TypeError(f"{name} must be real, not {tensor.dtype}")
 
 
 def run(
     loss: Loss,
     inputs: tuple[Tensor, ...],
     parameters: tuple[float, ...],
-    reduction: str,
+    code: int,
     mask: Tensor | None,
     divisor: Tensor | float | None,
     out_dtype: torch.dtype | None,
@@ -85,52 +140,74 @@ def run(
     gap: str | None = None,
 ) -> Tensor:
     """`dim` is negative. `gap` is a reason, known to the caller, why the core cannot do this."""
-    code = _checks.reduction_code(reduction)
-    if mask is None and divisor is None and out_dtype is None and not (gap or is_compiling()):
-        result = core.try_loss(loss.name, inputs, parameters, dim, code, state.mode)
-        if result is not None:
-            return result
-
     lead = inputs[0]
-    for other in inputs[1:]:
-        if loss.engine == POINTWISE:
-            if other.shape != lead.shape:
-                _checks.broadcast_shape(loss, inputs)
-            if lead.is_cpu and lead.dim() == 0:
-                lead = other
+    for other in loss.leading(inputs)[1:]:
+        if other.shape != lead.shape:
+            _checks.broadcast_shape(loss.input_names, loss.leading(inputs))
+        if loss.engine == POINTWISE and lead.is_cpu and lead.dim() == 0:
+            lead = other
+    _checks.floating(loss, inputs)
     gap = _screen(loss.input_names, inputs, lead) or gap
-    dtype = loss.result_dtype(*inputs) if out_dtype is None else _checks.out_dtype(out_dtype)
+    dtype = _result_dtype(loss, inputs, lead) if out_dtype is None else _checks.out_dtype(out_dtype)
 
     device_divisor, host_divisor = None, None
     if mask is not None:
-        _checks.mask(loss, inputs, dim, mask)
+        _checks.mask(mask, _checks.term_shape(loss, inputs, dim))
         gap = _screen(("mask",), (mask,), lead) or gap
     if divisor is not None:
-        _checks.divisor(divisor, reduction)
+        _checks.divisor(divisor, code)
         if isinstance(divisor, Tensor):
             device_divisor = divisor
             gap = _screen(("divisor",), (divisor,), lead) or gap
-        elif is_compiling():
+        elif is_compiling() or isinstance(divisor, torch.SymInt):
             # As a tensor it can change from step to step without compiling again.
             device_divisor = torch.full((), divisor, dtype=torch.float64, device=lead.device)
         else:
             host_divisor = float(divisor)
+    if gap:
+        _require_real(("mask", "divisor"), (mask, device_divisor))
+        if loss.torch_op is None:
+            _require_real(loss.input_names, inputs)
 
     call = (loss.name, inputs, parameters, dim, code, mask, device_divisor, host_divisor, dtype)
     if not _uses_core(loss, lead, gap):
-        if loss.torch_op is not None and mask is None and divisor is None and out_dtype is None:
-            return loss.torch_op(*inputs, *parameters, code)
+        if mask is None and out_dtype is None:
+            result = _try_torch_op(loss, inputs, parameters, code, divisor)
+            if result is not None:
+                return result
+        _require_real(loss.input_names, inputs)
         return _fallback.evaluate(*call)
     if device_divisor is not None and device_divisor.requires_grad:
         # The kernels treat it as a constant, so divide outside them. A zero stays with them,
         # since they know whether any term was kept.
         wide = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
         nonzero = device_divisor != 0
-        total = run(loss, inputs, parameters, "mean", mask, nonzero.to(wide), wide, dim)
+        total = run(loss, inputs, parameters, MEAN, mask, nonzero.to(wide), wide, dim)
         return (total / torch.where(nonzero, device_divisor, 1)).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):
         traced: Tensor = torch.ops.gpuloss.loss(
             loss.name, list(inputs), list(parameters), *call[3:]
         )
         return traced
-    return core.loss(*call)
+    result = core.loss(*call)
+    _shortcuts.note((result, call))
+    return result
+
+
+def reduce_terms(
+    terms: Tensor,
+    code: int,
+    mask: Tensor | None,
+    divisor: Tensor | float | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    """The keywords of every loss, for terms that were computed elsewhere."""
+    if mask is None and divisor is None and out_dtype is None:
+        return terms.mean() if code == MEAN else terms.sum() if code == SUM else terms
+    if mask is not None:
+        _checks.mask(mask, terms.shape)
+    if divisor is not None:
+        _checks.divisor(divisor, code)
+    dtype = terms.dtype if out_dtype is None else _checks.out_dtype(out_dtype)
+    wide = terms.to(_dtypes.arithmetic(dtype, terms.dtype))
+    return _fallback.reduce(wide, code, None if mask is None else mask != 0, divisor).to(dtype)

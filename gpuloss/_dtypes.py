@@ -1,10 +1,15 @@
-"""Which dtypes the C core reads, and the rules for a result's dtype."""
+"""Which dtypes the C core reads, and the rules for a result's dtype, which are torch's."""
+
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 FLOATING = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 READABLE = FLOATING | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+Rule = Callable[..., torch.dtype]  # from a loss's inputs
 
 
 def autocast_is_on(device_type: str) -> bool:
@@ -15,37 +20,41 @@ def arithmetic(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def _common(first: Tensor, second: Tensor) -> torch.dtype:
-    """torch.result_type, which torch.compile cannot trace."""
-    if first.dtype == second.dtype:
-        return first.dtype
-    if (first.dim() == 0) != (second.dim() == 0):
-        sized = second if first.dim() == 0 else first
-        if sized.dtype.is_floating_point:
-            return sized.dtype
-    return torch.promote_types(first.dtype, second.dtype)
+def widest(*tensors: Tensor) -> torch.dtype:
+    dtypes = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
+    return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
 
 
-def _as_torch_loss(dtype: torch.dtype, tensor: Tensor) -> torch.dtype:
-    """Autocast runs torch's losses in float32."""
-    if dtype in (torch.float32, torch.float64):
-        return dtype
-    if not dtype.is_floating_point:
-        return torch.get_default_dtype()
-    return torch.float32 if autocast_is_on(tensor.device.type) else dtype
+def promoted(*tensors: Tensor) -> torch.dtype:
+    """As torch.result_type, which torch.compile cannot trace: 0-d tensors yield to the others."""
+    sized = [tensor for tensor in tensors if tensor.dim() > 0 and tensor.dtype.is_floating_point]
+    return widest(*(sized or tensors))
 
 
-def promoted(first: Tensor, second: Tensor) -> torch.dtype:
-    return _as_torch_loss(_common(first, second), first)
+def first(tensor: Tensor, *_others: Tensor) -> torch.dtype:
+    return widest(tensor)
 
 
-def like_first(first: Tensor, _labels: Tensor) -> torch.dtype:
-    return _as_torch_loss(first.dtype, first)
+def second(_first: Tensor, tensor: Tensor, *_others: Tensor) -> torch.dtype:
+    return widest(tensor)
 
 
-def at_least_float32(first: Tensor, second: Tensor) -> torch.dtype:
-    return arithmetic(_common(first, second))
+def first_two(tensor: Tensor, other: Tensor, *_others: Tensor) -> torch.dtype:
+    """Integers become the default dtype before they meet the other input."""
+    return torch.promote_types(widest(tensor), widest(other))
 
 
-def first_at_least_float32(first: Tensor, _labels: Tensor) -> torch.dtype:
-    return arithmetic(first.dtype)
+def first_and_weight(tensor: Tensor, _target: Tensor, *weight: Tensor) -> torch.dtype:
+    return widest(tensor, *weight)
+
+
+def rate_and_count(rate: Tensor, count: Tensor) -> torch.dtype:
+    return promoted(rate, count) if rate.dtype.is_floating_point else first_two(rate, count)
+
+
+def at_least_float32(*tensors: Tensor) -> torch.dtype:
+    return arithmetic(promoted(*tensors))
+
+
+def first_at_least_float32(tensor: Tensor, _labels: Tensor) -> torch.dtype:
+    return arithmetic(tensor.dtype)

@@ -7,31 +7,76 @@ import torch
 from torch import Tensor
 
 from gpuloss import _dtypes
-from gpuloss._table import BY_NAME, NONE, ROWWISE, STRIPS, SUM
+from gpuloss._table import BY_NAME, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
+
+# The terms, and what each counts in a mean if that is not 1.
+_Terms = tuple[Tensor, Tensor | None]
 
 
-def _terms(
-    name: str,
-    inputs: Sequence[Tensor],
-    parameters: Sequence[float],
-    dim: int,
+def _harmless_where_dropped(inputs: Sequence[Tensor], kept: Tensor | None) -> list[Tensor]:
+    """Dropping the term alone would still let its NaN into the gradient."""
+    return [tensor if kept is None else torch.where(kept, tensor, 0.5) for tensor in inputs]
+
+
+def _pointwise_terms(
+    loss: Loss, inputs: Sequence[Tensor], parameters: Sequence[float], kept: Tensor | None
+) -> _Terms:
+    data = _harmless_where_dropped(inputs, kept)
+    if loss.input_names[len(inputs) - 1] != "weight":
+        return loss.reference(*data, *parameters), None
+    weight = data.pop()
+    terms = loss.reference(*data, *parameters) * weight
+    if not loss.mean_by_weights:
+        return terms, None
+    if inputs[-1].shape == terms.shape or terms.numel() == 0:
+        return terms, weight
+    # As in torch, a weight counts once, however often it is broadcast.
+    return terms, weight * (inputs[-1].numel() / terms.numel())
+
+
+def _rowwise_terms(
+    loss: Loss, inputs: Sequence[Tensor], parameters: Sequence[float], kept: Tensor | None, dim: int
+) -> _Terms:
+    leading = loss.leading(inputs)
+    rank = max([tensor.dim() for tensor in leading])
+    rows = [tensor[(None,) * (rank - tensor.dim())].movedim(dim, -1) for tensor in leading]
+    whole_rows = None if kept is None else kept.unsqueeze(-1)
+    arguments: list[Tensor | None] = [*_harmless_where_dropped(rows, whole_rows)]
+    if loss.label_input:
+        label, *weight = inputs[loss.label_input :]
+        label_kept = whole_rows if label.dim() == rank else kept
+        arguments += [label if label_kept is None else torch.where(label_kept, label, 0), *weight]
+    if len(arguments) < len(loss.input_names):
+        arguments.append(None)
+    result = loss.reference(*arguments, *parameters)
+    return result if isinstance(result, tuple) else (result, None)
+
+
+def reduce(
+    terms: Tensor,
+    reduction: int,
     kept: Tensor | None,
-    real: torch.dtype,
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the terms, and which of them the loss itself counts in a mean."""
-    loss = BY_NAME[name]
-    reference: Any = loss.reference
-    if loss.engine == STRIPS:
-        terms, counted = reference(inputs[0].to(real), *inputs[1:], *parameters)
-        return terms, counted
-    inputs = [tensor.to(real) for tensor in inputs]
-    if loss.engine == ROWWISE:
-        inputs = [tensor.movedim(dim, -1) for tensor in torch.broadcast_tensors(*inputs)]
-        kept = None if kept is None else kept.unsqueeze(-1)
+    divisor: Tensor | float | None,
+    counts: Tensor | None = None,
+) -> Tensor:
+    """With `kept`, a mean of nothing is 0."""
     if kept is not None:
-        # Dropping the term alone would still let its NaN into the gradient.
-        inputs = [torch.where(kept, tensor, 1.0) for tensor in inputs]
-    return reference(*inputs, *parameters), None
+        terms = torch.where(kept, terms, 0.0)
+    if reduction == NONE:
+        return terms
+    total = terms.sum()
+    if reduction == SUM:
+        return total
+    if divisor is not None:
+        counts = None
+    if kept is None and counts is None:
+        return total / (terms.numel() if divisor is None else divisor)
+    if kept is not None:
+        counts = kept if counts is None else torch.where(kept, counts, 0)
+    assert counts is not None
+    count = counts.expand(terms.shape).sum().to(terms.dtype)
+    denominator = count if divisor is None else divisor + total.new_zeros(())
+    return total / (denominator if kept is None else torch.where(count != 0, denominator, 1.0))
 
 
 def evaluate(
@@ -45,24 +90,21 @@ def evaluate(
     host_divisor: float | None,
     dtype: torch.dtype,
 ) -> Tensor:
+    loss = BY_NAME[name]
     real = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
+    label = loss.label_input or None
+    inputs = [x if index == label else x.to(real) for index, x in enumerate(inputs)]
     kept = None if mask is None else mask != 0
-    terms, counted = _terms(name, inputs, parameters, dim, kept, real)
-    if kept is not None:
-        terms = torch.where(kept, terms, 0.0)
-        counted = kept.expand(terms.shape) if counted is None else kept & counted
-    if reduction == NONE:
-        return terms.to(dtype)
-    total = terms.sum()
-    if reduction == SUM:
-        return total.to(dtype)
-
+    if loss.engine == POINTWISE:
+        terms, counts = _pointwise_terms(loss, inputs, parameters, kept)
+    elif loss.engine == ROWWISE:
+        terms, counts = _rowwise_terms(loss, inputs, parameters, kept, dim)
+    else:
+        terms, counts = loss.reference(*inputs, *parameters)
+    if loss.engine == STRIPS and counts is not None:
+        kept, counts = counts if kept is None else kept & counts, None
     denominator = host_divisor if divisor is None else divisor.to(real)
-    if counted is not None:
-        count = counted.sum()
-        chosen = count.to(real) if denominator is None else denominator + total.new_zeros(())
-        denominator = torch.where(count > 0, chosen, 1.0)
-    return (total / (terms.numel() if denominator is None else denominator)).to(dtype)
+    return reduce(terms, reduction, kept, denominator, counts).to(dtype)
 
 
 def differentiate(
@@ -77,4 +119,7 @@ def differentiate(
     targets = [view for index, view in enumerate(views) if wanted >> index & 1]
     if not targets:
         return []
-    return list(torch.autograd.grad(value, targets, upstream, create_graph=create_graph))
+    gradients = torch.autograd.grad(
+        value, targets, upstream, create_graph=create_graph, materialize_grads=True
+    )
+    return list(gradients)

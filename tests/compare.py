@@ -43,6 +43,15 @@ def poison_free_memory(device, like):
     del blocks
 
 
+def eager_results(case, inputs, **keywords):
+    """In float32 where torch lacks the inputs' dtypes, which only makes the bound tighter."""
+    try:
+        return value_and_gradients(case.expected, inputs, **keywords)
+    except RuntimeError:
+        single = [x.float() if x.is_floating_point() else x for x in inputs]
+        return value_and_gradients(case.expected, single, **keywords)
+
+
 def assert_accurate(case, inputs, function=None, floor=None, **keywords):
     """At most twice eager torch's error in the same dtype, or the floor if that is larger."""
     device = inputs[0].device
@@ -63,7 +72,7 @@ def assert_accurate(case, inputs, function=None, floor=None, **keywords):
         # float16 has a coarser grid among its subnormals.
         if error(got, want) <= max(bound, 1.01 * error(want.to(got.dtype), want)):
             continue
-        eagers = eagers or value_and_gradients(case.expected, inputs, **keywords)
+        eagers = eagers or eager_results(case, inputs, **keywords)
         assert error(got, want) <= 2 * error(eagers[index], want), (
             f"{'gradient' if index else 'value'} {index} of {case.name}, "
             f"shapes {[tuple(x.shape) for x in inputs]}"

@@ -4,6 +4,7 @@ The oracles are torch's own functions, or the documented formula written out. Th
 with gpuloss.reference, which they also check.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -34,6 +35,66 @@ def counts(shape):
 
 def classes(shape):
     return torch.randint(max(1, shape[0] // 3), shape[:1])
+
+
+def probabilities(shape):
+    return torch.rand(shape, dtype=torch.float64) * 0.96 + 0.02
+
+
+def log_probabilities(shape):
+    return probabilities(shape).log()
+
+
+def distributions(shape):
+    return normal(shape).softmax(-1)
+
+
+def row_signs(shape):
+    return signs(shape[:-1])
+
+
+def row_classes(shape):
+    return torch.randint(max(1, shape[-1]), shape[:-1])
+
+
+def classes_or_ignored(shape):
+    ignored = torch.arange(math.prod(shape[:-1])).reshape(shape[:-1]) % 5 == 1
+    return torch.where(ignored, -100, row_classes(shape))
+
+
+def class_weights(shape):
+    return positive(shape[-1:])
+
+
+def class_lists(shape):
+    """One to five classes, repeats included, with more after the -1 that ends them."""
+    lists = torch.randint(max(1, shape[-1]), shape)
+    ends = torch.randint(1, 6, (*shape[:-1], 1))
+    return torch.where(torch.arange(shape[-1]) == ends, -1, lists)
+
+
+def kept_weights(_input, target, weight=None):
+    kept = target != -100
+    return kept if weight is None else weight[target * kept] * kept
+
+
+def own_weights(_input, _target, weight):
+    return weight
+
+
+def nll_loss(input, target, **options):
+    """torch's backward fails for channels-last input."""
+    return F.nll_loss(input.contiguous(), target, reduction="none", **options)
+
+
+def multilabel_margin(input, target):
+    """On the CPU, since torch's CUDA gradient is sometimes wrong when scaled."""
+    return F.multilabel_margin_loss(input.cpu(), target.cpu(), reduction="none").to(input.device)
+
+
+def soft_margin(input, target):
+    """torch's has no gradient for the target."""
+    return (-input * target).exp().log1p()
 
 
 def squared_error(values, returns):
@@ -80,27 +141,51 @@ def poisson(input, target, full=False, **options):
     )
 
 
-def unreduced(function):
-    return lambda *inputs, **options: function(*inputs, reduction="none", **options)
-
-
 @dataclass(frozen=True)
 class Case:
+    """Inputs have their classes last, wherever the loss itself wants them."""
+
     name: str
     engine: str
     function: Callable
     module: type
-    oracle: Callable  # the terms
     makers: tuple[Callable, ...]  # one per input, from a shape
     options: dict = field(default_factory=dict)
-    counted: Callable | None = None  # the terms that a mean counts, if not all
+    oracle: Callable | None = None  # the terms, if not from torch's function of the same name
+    counted: Callable | None = None  # what each term counts in a mean, if not 1
+    named: tuple[str, ...] = ()  # the last inputs, which are passed by keyword
+    constant: tuple[int, ...] = ()  # the floating inputs that have no gradient
+    traits: str = ""  # words that `cases` selects by
 
     @property
     def in_torch(self):
         return hasattr(F, self.function.__name__)
 
+    @property
+    def full(self):
+        """The inputs that are floating and have a number per element."""
+        made = self.inputs((2, 3))
+        return [i for i, x in enumerate(made) if x.is_floating_point() and x.shape == (2, 3)]
+
+    def has(self, word):
+        return word == self.engine or word in self.traits.split()
+
+    def arguments(self, inputs):
+        inputs = [x.detach() if i in self.constant else x for i, x in enumerate(inputs)]
+        if self.has("images") and (rank := inputs[0].dim()) > 2:
+            inputs = [x.movedim(-1, 1) if x.dim() == rank else x for x in inputs]
+        count = len(inputs) - len(self.named)
+        return inputs[:count], {
+            **self.options,
+            **dict(zip(self.named, inputs[count:], strict=True)),
+        }
+
+    def call(self, function, inputs, **keywords):
+        positional, options = self.arguments(inputs)
+        return function(*positional, **options, **keywords)
+
     def __call__(self, *inputs, **keywords):
-        return self.function(*inputs, **self.options, **keywords)
+        return self.call(self.function, inputs, **keywords)
 
     def inputs(self, shape=(7, 12), dtype=torch.float32, device="cpu"):
         made = (make(shape) for make in self.makers)
@@ -109,38 +194,146 @@ class Case:
     def term_shape(self, shape=(7, 12)):
         return shape if self.engine == "pointwise" else shape[:-1]
 
+    def terms(self, *inputs):
+        if self.oracle is not None:
+            return self.call(self.oracle, inputs)
+        return self.call(getattr(F, self.function.__name__), inputs, reduction="none")
+
     def expected(self, *inputs, reduction="mean", mask=None, divisor=None):
-        terms = self.oracle(*inputs, **self.options)
-        kept = None if self.counted is None else self.counted(*inputs)
+        terms = self.terms(*inputs)
+        counts = None
+        if self.counted is not None:
+            counts = self.counted(*(x.detach() if self.constant else x for x in inputs))
         if mask is not None:
             mask = (mask != 0).expand(terms.shape)
-            terms, kept = torch.where(mask, terms, 0), mask if kept is None else mask & kept
+            terms, counts = torch.where(mask, terms, 0), mask if counts is None else mask * counts
         if reduction != "mean":
             return terms if reduction == "none" else terms.sum()
         if divisor is not None:
             return terms.sum() / divisor
-        return terms.mean() if kept is None else terms.sum() / kept.sum().clamp_min(1)
+        if counts is None:
+            return terms.mean()
+        nothing = (mask is not None or self.engine == "strips") & (counts.sum() == 0)
+        return terms.sum() / torch.where(nothing, 1, counts.sum())
 
 
-HINGE = ("pointwise", G.hinge_embedding_loss, gpuloss.HingeEmbeddingLoss)
-POISSON = ("pointwise", G.poisson_nll_loss, gpuloss.PoissonNLLLoss, poisson)
-FAST_AP = ("strips", G.fast_ap_loss, gpuloss.FastAPLoss, fast_ap, (normal, classes))
-CHI_SQUARE = ("rowwise", G.chi_square_divergence, gpuloss.ChiSquareDivergence, chi_square)
+def lines(engine, function, module, makers, **shared):
+    """Makes the lines of one loss. Each may add inputs by keyword, as name=maker."""
 
+    def line(name, options=None, extra=None, traits="", **rest):
+        extra = extra or {}
+        fields = {"makers": makers, **shared, **rest}
+        fields["makers"] = (*fields["makers"], *extra.values())
+        fields["traits"] = f"{shared.get('traits', '')} {traits}"
+        return Case(
+            name, engine, function, module, options=options or {}, named=tuple(extra), **fields
+        )
+
+    return line
+
+
+P, R, TWO = "pointwise", "rowwise", (normal, normal)
+value = lines(P, G.value_loss, gpuloss.ValueLoss, TWO, oracle=squared_error)
+l1 = lines(P, G.l1_loss, gpuloss.L1Loss, TWO)
+mse = lines(P, G.mse_loss, gpuloss.MSELoss, TWO)
+smooth_l1 = lines(P, G.smooth_l1_loss, gpuloss.SmoothL1Loss, TWO)
+huber = lines(P, G.huber_loss, gpuloss.HuberLoss, TWO)
+gaussian = lines(P, G.gaussian_nll_loss, gpuloss.GaussianNLLLoss, (*TWO, positive))
+rate = lines(P, G.poisson_nll_loss, gpuloss.PoissonNLLLoss, (normal, counts), oracle=poisson)
+bce = lines(P, G.binary_cross_entropy, gpuloss.BCELoss, (probabilities, probabilities))
+logits = lines(
+    P, G.binary_cross_entropy_with_logits, gpuloss.BCEWithLogitsLoss, (normal, probabilities)
+)
+margin = lines(P, G.soft_margin_loss, gpuloss.SoftMarginLoss, (normal, signs), oracle=soft_margin)
+kl = lines(P, G.kl_div, gpuloss.KLDivLoss, (log_probabilities, positive))
+hinge = lines(P, G.hinge_embedding_loss, gpuloss.HingeEmbeddingLoss, (positive, signs))
+ranking = lines(P, G.margin_ranking_loss, gpuloss.MarginRankingLoss, (*TWO, signs))
+
+INDEXED = {"makers": (normal, classes_or_ignored), "counted": kept_weights, "traits": "images"}
+nll = lines(R, G.nll_loss, gpuloss.NLLLoss, **INDEXED, oracle=nll_loss)
+ce = lines(R, G.cross_entropy, gpuloss.CrossEntropyLoss, **INDEXED)
+soft = lines(R, G.cross_entropy, gpuloss.CrossEntropyLoss, (normal, distributions), traits="images")
+tags = lines(
+    R, G.multilabel_soft_margin_loss, gpuloss.MultiLabelSoftMarginLoss, (normal, probabilities)
+)
+multi = lines(
+    R, G.multi_margin_loss, gpuloss.MultiMarginLoss, (normal, row_classes), traits="matrix"
+)
+listed = lines(
+    R,
+    G.multilabel_margin_loss,
+    gpuloss.MultiLabelMarginLoss,
+    (normal, class_lists),
+    oracle=multilabel_margin,
+    traits="matrix",
+)
+cosine = lines(
+    R, G.cosine_embedding_loss, gpuloss.CosineEmbeddingLoss, (*TWO, row_signs), traits="matrix"
+)
+triplet = lines(R, G.triplet_margin_loss, gpuloss.TripletMarginLoss, (*TWO, normal))
+distance = lines(
+    R, G.triplet_margin_with_distance_loss, gpuloss.TripletMarginWithDistanceLoss, (*TWO, normal)
+)
+chi = lines(R, G.chi_square_divergence, gpuloss.ChiSquareDivergence, TWO, oracle=chi_square)
+ap = lines("strips", G.fast_ap_loss, gpuloss.FastAPLoss, (normal, classes), oracle=fast_ap)
+
+WEIGHT, CLASS_WEIGHT = {"weight": positive}, {"weight": class_weights}
+
+# A "sample" stands for its kind of kernel in the tests that are slow or that no formula affects.
 CASES = [
-    Case("value", "pointwise", G.value_loss, gpuloss.ValueLoss, squared_error, (normal, normal)),
-    Case("hinge", *HINGE, unreduced(F.hinge_embedding_loss), (positive, signs), {"margin": 1.3}),
-    Case("poisson", *POISSON, (normal, counts)),
-    Case("poisson_full", *POISSON, (normal, counts), {"full": True}),
-    Case("poisson_rate", *POISSON, (positive, counts), {"log_input": False, "eps": 1e-3}),
-    Case("chi_square", *CHI_SQUARE, (normal, normal)),
-    Case("fast_ap", *FAST_AP, counted=has_positive),
-    Case("fast_ap_centers", *FAST_AP, {"num_bins": 7, "binning": "centers"}),
+    value("value", traits="sample"),
+    l1("l1", traits="broadcasts integers"),
+    l1("l1_weighted", extra=WEIGHT, counted=own_weights),
+    mse("mse", traits="broadcasts integers"),
+    mse("mse_weighted", extra=WEIGHT, counted=own_weights, traits="sample"),
+    smooth_l1("smooth_l1", {"beta": 0.7}, traits="broadcasts"),
+    huber("huber", {"delta": 1.25}, traits="broadcasts"),
+    huber("huber_weighted", extra=WEIGHT),
+    gaussian("gaussian", {"full": True, "eps": 0.25}, traits="sample checked"),
+    rate("poisson", traits="broadcasts integers"),
+    rate("poisson_full", {"full": True}, traits="broadcasts integers"),
+    rate("poisson_rate", {"log_input": False, "eps": 1e-3}, makers=(positive, counts)),
+    bce("bce", traits="checked"),
+    bce("bce_weighted", extra=CLASS_WEIGHT, constant=(2,), traits="checked"),
+    logits("bce_logits"),
+    logits("bce_logits_weighted", extra={"pos_weight": class_weights, **WEIGHT}, constant=(2, 3)),
+    margin("soft_margin", traits="integers"),
+    kl("kl"),
+    kl("kl_log", {"log_target": True}, makers=(log_probabilities, normal), traits="broadcasts"),
+    hinge("hinge", {"margin": 1.3}, traits="broadcasts integers"),
+    ranking("ranking", {"margin": 0.3}),
+    nll("nll"),
+    nll("nll_weighted", extra=CLASS_WEIGHT, constant=(2,), traits="sample"),
+    ce("ce", traits="sample"),
+    ce("ce_smoothed", {"label_smoothing": 0.2}),
+    ce("ce_weighted", extra=CLASS_WEIGHT, constant=(2,)),
+    ce("ce_both", {"label_smoothing": 0.2}, extra=CLASS_WEIGHT, constant=(2,)),
+    soft("ce_soft"),
+    soft("ce_soft_both", {"label_smoothing": 0.2}, extra=CLASS_WEIGHT),
+    tags("multilabel_soft", traits="broadcasts"),
+    tags("multilabel_soft_weighted", extra=CLASS_WEIGHT),
+    multi("multi_margin"),
+    multi("multi_margin_squared", {"p": 2, "margin": 0.5}, extra=CLASS_WEIGHT, constant=(2,)),
+    listed("multilabel_margin", traits="sample"),
+    cosine("cosine", {"margin": -0.05}, constant=(2,)),
+    triplet("triplet", traits="sample"),
+    triplet("triplet_p1", {"p": 1, "margin": 9.0}),
+    triplet("triplet_p3_swap", {"p": 3, "swap": True}),
+    distance("triplet_distance_swap", {"swap": True}),
+    chi("chi_square", traits="sample broadcasts integers"),
+    ap("fast_ap", counted=has_positive, traits="sample"),
+    ap("fast_ap_centers", {"num_bins": 7, "binning": "centers"}),
 ]
 BY_NAME = {case.name: case for case in CASES}
 
 
-def cases(*engines):
-    """Parametrises `case` over the table, or over the lines of some engines."""
-    chosen = [case for case in CASES if not engines or case.engine in engines]
+def cases(*engines, only=None, without=None):
+    """Parametrises `case` over the table, or over some engines' lines with or without a trait."""
+    chosen = [
+        case
+        for case in CASES
+        if (not engines or case.engine in engines)
+        and (only is None or case.has(only))
+        and not case.has(without)
+    ]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)

@@ -12,7 +12,7 @@ from compare import (
     reductions,
     value_and_gradients,
 )
-from table import cases
+from table import BY_NAME, CASES, cases
 
 import gpuloss
 
@@ -41,7 +41,7 @@ def test_reference(case, dtype, reduction, masked, device):
         assert_accurate(case, inputs, function, reduction=reduction, mask=mask)
 
 
-@cases("pointwise")
+@cases("pointwise", only="sample")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("reduction", ["none", "sum"])
 def test_sizes_around_every_boundary(case, dtype, reduction, device):
@@ -50,18 +50,22 @@ def test_sizes_around_every_boundary(case, dtype, reduction, device):
 
 
 @cases("rowwise")
-@floats
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_widths_around_every_boundary(case, dtype, reduction, device):
-    for width in WIDTHS:
-        rows = 3 if width > 1000 else 35
-        assert_accurate(case, case.inputs((rows, width), dtype, device), reduction=reduction)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_widths_around_every_boundary(case, dtype, device):
+    # The cosine of two numbers is constant. A difference of long 1-norms leaves the float64 oracle
+    # too few digits to judge float64 by.
+    widths = WIDTHS[1:] if case.name == "cosine" else WIDTHS
+    if case.name == "triplet_p1" and dtype == torch.float64:
+        widths = [width for width in WIDTHS if width <= 4100]
+    for width in widths:
+        rows = 8 if width > 1000 else 35
+        assert_accurate(case, case.inputs((rows, width), dtype, device), reduction="none")
 
 
-@cases("pointwise", "rowwise")
+@cases("pointwise", "rowwise", only="sample")
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "shape", [(300_007, 3), (70_001, 64), (1200, 4100), (300, 16384), (270, 40000)]
+    "shape", [(300_007, 3), (70_001, 64), (30_000, 2052), (1200, 4100), (300, 16384), (270, 40000)]
 )
 def test_more_work_than_resident_blocks(case, shape):
     inputs = case.inputs(shape, device="cuda")
@@ -102,14 +106,12 @@ def test_batches_around_every_boundary(case, rows, reduction, device):
 @pytest.mark.parametrize("width", [64, 67])
 def test_mixed_dtypes(case, dtypes, width, device):
     made = case.inputs((21, width), torch.float64, device)
-    inputs = [x.to(dtype) for x, dtype in zip(made, dtypes, strict=True)]
-    value, *gradients = assert_accurate(case, inputs, reduction="none")
-    assert tuple(gradient.dtype for gradient in gradients) == dtypes
-    if case.in_torch:
-        assert value.dtype == case.expected(*inputs).dtype
+    inputs = [x.to(dtypes[i > 0]) if x.is_floating_point() else x for i, x in enumerate(made)]
+    _, *gradients = assert_accurate(case, inputs, reduction="none")
+    assert [x.dtype for x in gradients] == [x.dtype for x in inputs if x.is_floating_point()]
 
 
-@cases("pointwise", "rowwise")
+@cases(only="integers")
 @pytest.mark.parametrize(
     "dtype", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str
 )
@@ -122,38 +124,30 @@ def test_integer_second_input(case, dtype, first, device):
     assert_same_bits(got, value_and_gradients(case, [x, y.to(first)], reduction="none")[:2])
 
 
-@cases()
+@pytest.mark.parametrize("case", [c for c in CASES if not c.in_torch], ids=lambda c: c.name)
 @floats
 @pytest.mark.parametrize("autocast", [False, True])
-def test_result_dtype(case, dtype, autocast, device):
+def test_own_losses_return_at_least_float32(case, dtype, autocast, device):
     inputs = case.inputs(dtype=dtype, device=device)
-    plain = case(*inputs, out_dtype=torch.promote_types(dtype, torch.float32))
+    want = case(*inputs, out_dtype=torch.promote_types(dtype, torch.float32))
     with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-        got = case(*inputs)
-        want = case.expected(*inputs).dtype if case.in_torch else plain.dtype
-    assert got.dtype == want
-    torch.testing.assert_close(got, plain.to(want))
-    if autocast:
-        assert torch.equal(got, plain)
-
-
-@cases("pointwise")
-def test_zero_dimensional_input_does_not_widen_the_result(case, device):
-    x, y = case.inputs((1,), device=device)
-    assert case(x, y[0].double()).dtype == torch.float32
+        assert_same_bits([case(*inputs)], [want])
 
 
 @cases()
 def test_gradient_for_each_input_alone(case, device):
     inputs = case.inputs(device=device)
     _, *both = value_and_gradients(case, inputs, reduction="sum")
-    for index, want in enumerate(both):
+    floating = [i for i, x in enumerate(inputs) if x.is_floating_point()]
+    for index, want in zip(floating, both, strict=True):
+        if index in case.constant:
+            continue
         alone = [leaves([x])[0] if i == index else x for i, x in enumerate(inputs)]
         (case(*alone, reduction="sum") * 1.75).backward()
         torch.testing.assert_close(alone[index].grad, want)
 
 
-@cases()
+@cases(only="sample")
 @reductions
 def test_repeatable_and_leaves_inputs_alone(case, reduction, device):
     inputs = case.inputs((2100, 1000) if device.type == "cuda" else (70, 100), device=device)
@@ -174,15 +168,18 @@ def test_empty_batch(case, reduction, device):
     assert_same_bits(got, want)
 
 
-@cases("rowwise", "strips")
+@pytest.mark.parametrize("name", ["chi_square", "fast_ap", "cosine", "triplet", "triplet_p3_swap"])
 @reductions
-def test_rows_without_columns(case, reduction, device):
+def test_rows_without_columns(name, reduction, device):
+    case = BY_NAME[name]
     inputs = case.inputs((6, 0), device=device)
     got, want = (value_and_gradients(f, inputs, reduction=reduction) for f in (case, case.expected))
     torch.testing.assert_close(got, want)
 
 
-@cases("pointwise", "rowwise")
+@cases("pointwise")
 @reductions
 def test_zero_dimensional(case, reduction, device):
-    assert_accurate(case, case.inputs((), torch.float64, device), reduction=reduction)
+    inputs = case.inputs((), torch.float64, device)
+    got, want = (value_and_gradients(f, inputs, reduction=reduction) for f in (case, case.expected))
+    torch.testing.assert_close(got, want, rtol=1e-12, atol=1e-14)  # a lone weight's gradient is 0

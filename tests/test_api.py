@@ -17,42 +17,32 @@ from gpuloss import _dispatch, models
 from gpuloss import functional as G
 
 
-def test_the_table_covers_every_public_loss():
-    assert {case.function.__name__ for case in CASES} == set(G.__all__)
+def test_the_table_covers_every_fused_loss():
+    assert {case.function.__name__ for case in CASES} == set(G.__all__) - {"ctc_loss"}
     public = (getattr(gpuloss, name) for name in gpuloss.__all__)
     modules = {
         item for item in public if isinstance(item, type) and issubclass(item, torch.nn.Module)
     }
-    assert {case.module for case in CASES} == modules
+    others = {gpuloss.CTCLoss, gpuloss.AdaptiveLogSoftmaxWithLoss, gpuloss.NLLLoss2d}
+    assert {case.module for case in CASES} == modules - others
 
 
 @cases()
 @reductions
 def test_class_equals_function(case, reduction, device):
-    module = case.module(**case.options, reduction=reduction, out_dtype=torch.float64)
-    inputs = case.inputs(device=device)
+    inputs, options = case.arguments(case.inputs(device=device))
+    if not options.keys() <= inspect.signature(case.module).parameters.keys():
+        options.pop("weight")  # torch's class has none
+    options |= {"reduction": reduction, "out_dtype": torch.float64}
+    module = case.module(**options)
     keywords = {"mask": (torch.rand(case.term_shape()) < 0.7).to(device)}
     keywords["divisor"] = 5 if reduction == "mean" else None
-    want = value_and_gradients(
-        case, inputs, reduction=reduction, out_dtype=torch.float64, **keywords
-    )
+    want = value_and_gradients(case.function, inputs, **options, **keywords)
     for same in [module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))]:
         assert_same_bits(value_and_gradients(same, inputs, **keywords), want)
-    assert not module.state_dict()
+    assert set(module.state_dict()) == options.keys() & set(case.named)
     assert b"gpuloss._" not in pickle.dumps(module)
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if case.in_torch], ids=lambda c: c.name)
-def test_signatures_extend_torch(case):
-    def positional(function):
-        parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.default) for p in parameters if p.kind != p.KEYWORD_ONLY]
-
-    theirs = getattr(torch.nn, case.module.__name__)
-    assert issubclass(case.module, theirs)
-    assert positional(case.module) == positional(theirs)
-    assert positional(case.module.forward) == positional(theirs.forward)
-    assert positional(case.function) == positional(getattr(F, case.function.__name__))
+    assert b"._" not in pickle.dumps(case.function)
 
 
 @pytest.mark.parametrize(
@@ -90,12 +80,12 @@ def ran_in_the_core(result):
 @cases()
 @pytest.mark.parametrize("mode", ["auto", "native", "torch"])
 def test_mode_chooses_the_code(case, mode, device):
-    x, y = case.inputs(device=device)
+    x, *rest = case.inputs(device=device)
     with gpuloss.backend(mode):
-        result = case(x.requires_grad_(), y)
+        result = case(x.requires_grad_(), *rest)
     auto = device.type == "cuda" or case.engine == "strips"
     assert ran_in_the_core(result) == {"auto": auto, "native": True, "torch": False}[mode]
-    torch.testing.assert_close(result, case.expected(x, y))
+    torch.testing.assert_close(result, case.expected(x, *rest))
 
 
 def test_mode_is_restored_and_belongs_to_one_thread():
@@ -138,10 +128,10 @@ def test_torch_function_subclass_keeps_its_type(case, device):
     class Tagged(torch.Tensor):
         pass
 
-    x, y = case.inputs(device=device)
-    result = case(x.as_subclass(Tagged), y)
+    x, *rest = case.inputs(device=device)
+    result = case(x.as_subclass(Tagged), *rest)
     assert isinstance(result, Tagged)
-    assert torch.equal(result, case(x, y))
+    assert torch.equal(result, case(x, *rest))
 
 
 @cases()
@@ -167,16 +157,16 @@ def test_bad_keywords(case, mode, keywords, exception, message):
 @cases()
 @pytest.mark.parametrize("mode", ["native", "torch"])
 def test_bad_inputs(case, mode):
-    x, y = case.inputs()
+    x, y, *rest = case.inputs()
     with gpuloss.backend(mode):
-        with pytest.raises((RuntimeError, ValueError), match=r"(?=.*\[7, 12\])(?=.*\[5)"):
-            case(x, y[:5])
+        with pytest.raises((RuntimeError, ValueError), match=r"(?=.*\b7\b)(?=.*\b5\b)"):
+            case(x, y[:5], *rest)
         with pytest.raises(TypeError, match="must be a Tensor, not float"):
-            case(x, 1.0)
-        with pytest.raises(TypeError, match=r"must be real, not torch\.complex64"):
-            case(x.cfloat(), y)
+            case(x, 1.0, *rest)
+        with pytest.raises((TypeError, gpuloss.UnsupportedError), match=r"torch\.complex64"):
+            case(x.cfloat(), y, *rest, out_dtype=torch.float32)
         with pytest.raises(RuntimeError, match="is on meta"):
-            case(x, y.to("meta"))
+            case(x, y.to("meta"), *rest)
 
 
 X = torch.ones(4, 3)

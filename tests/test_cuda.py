@@ -1,5 +1,6 @@
 """Streams, graphs, threads, memory and 64-bit sizes."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,7 +27,7 @@ def keywords_for(case):
     return {"mask": mask, "divisor": torch.tensor(77, device="cuda")}
 
 
-@cases()
+@cases(only="sample")
 def test_runs_on_the_current_stream_without_waiting(case):
     inputs, keywords = case.inputs(SHAPE, device="cuda"), keywords_for(case)
     want = value_and_gradients(case, inputs, **keywords)
@@ -45,7 +46,7 @@ def test_runs_on_the_current_stream_without_waiting(case):
     assert_same_bits(got, want)
 
 
-@cases()
+@cases(only="sample")
 def test_graphs_captured_on_one_stream_replay_on_two(case):
     keywords, graphs = keywords_for(case), []
     for _ in range(2):
@@ -70,7 +71,7 @@ def test_graphs_captured_on_one_stream_replay_on_two(case):
             assert_same_bits(results, value_and_gradients(case, inputs, **keywords))
 
 
-@cases()
+@cases(only="sample")
 def test_threads_on_their_own_and_on_shared_streams(case):
     jobs = [case.inputs(SHAPE, device="cuda") for _ in range(8)]
     wants = [value_and_gradients(case, inputs) for inputs in jobs]
@@ -105,47 +106,79 @@ def test_more_streams_than_slots():
 
 @cases("pointwise", "rowwise")
 def test_a_step_allocates_little_but_its_gradient(case):
-    x, y = case.inputs((2048, 2048), torch.bfloat16, "cuda")
-    x.requires_grad_()
-    y = y.float()
+    """A half prediction with float32 for the rest, some of it broadcast, needs no copy."""
+    x, *rest = case.inputs((2048, 2048), device="cuda")
+    x = x.bfloat16().requires_grad_()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    case(x, y).backward()
+    case(x, *rest).backward()
     assert torch.cuda.max_memory_allocated() - before < 1.02 * x.nbytes
 
 
-@cases("pointwise")
+@cases(only="images")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_images_are_not_transposed(case, layout):
+    inputs, options = case.arguments(case.inputs((2, 128, 128, 40), device="cuda"))
+    x, y = (x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    case.function(x.requires_grad_(), y, **options).backward()
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * x.nbytes
+
+
+@cases("pointwise", only="broadcasts")
 @reductions
 def test_cpu_scalar_beside_a_gpu_tensor(case, reduction):
     x, y = case.inputs(device="cuda")
     y = y[0, 0].cpu()
-    *_, gradient = assert_accurate(
-        case, [x[0, 0] if case.name == "value" else x, y], reduction=reduction
-    )
+    *_, gradient = assert_accurate(case, [x, y], reduction=reduction)
     assert gradient.is_cpu
 
 
-@cases("pointwise")
+@cases("pointwise", only="broadcasts")
 def test_cpu_scalar_before_a_gpu_scalar(case):
     x, y = (tensor[0, 0] for tensor in case.inputs(device="cuda"))
     assert torch.equal(case(x.cpu(), y), case(x, y))
 
 
-@cases()
+@cases(only="sample")
 def test_tensors_on_different_devices(case):
-    x, y = case.inputs(device="cuda")
+    x, y, *rest = case.inputs(device="cuda")
     with pytest.raises(RuntimeError, match=r"same device, but \w+ is on cpu"):
-        case(x, y.cpu())
+        case(x, y.cpu(), *rest)
     with pytest.raises(RuntimeError, match="mask is on cpu"):
-        case(x, y, mask=torch.ones(case.term_shape()))
+        case(x, y, *rest, mask=torch.ones(case.term_shape()))
 
 
-@cases()
+@cases(only="sample")
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensor_on_another_gpu(case):
     with torch.cuda.device(0):
         assert_accurate(case, case.inputs((300, 100), device="cuda:1"), floor=1e-2)
         assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize(
+    "shape", [(2**16 + 8, 2**16), (2**16 + 9, 2**16 - 1), (9, 16, 2**25)], ids=str
+)
+def test_classes_past_two_to_the_32_elements(shape):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    classes, last = shape[1], (-1, slice(None), -1)[: len(shape)]
+    x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
+    target = torch.full(x[:, 0].shape, classes - 1, device="cuda")
+    x[last] = torch.randn(classes, device="cuda")
+    terms = G.cross_entropy(x.requires_grad_(), target, reduction="none", out_dtype=torch.float32)
+    terms.sum().backward()
+    row = x[last].detach().double().requires_grad_()
+    want = -row.log_softmax(0)[-1]
+    assert error(terms.flatten()[-1], want) < 1e-6
+    assert error(x.grad[last], torch.autograd.grad(want, row)[0]) < 2**-8
+    assert terms.flatten()[:-1].sub(math.log(classes)).abs().max() < 1e-5
+    del x, terms, target
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.xdist_group("large")

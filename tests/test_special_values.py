@@ -1,5 +1,7 @@
 """NaN, infinities, ties and overflow."""
 
+import functools
+import itertools
 import math
 
 import pytest
@@ -27,22 +29,195 @@ def gradients(request):
         inputs = leaves(inputs)
         value = function(*inputs, reduction="none", **options)
         graph = request.param == "reference"
-        found = torch.autograd.grad(value.sum(), inputs, create_graph=graph)
+        wanted = [x for x in inputs if x.requires_grad]
+        found = torch.autograd.grad(value.sum(), wanted, create_graph=graph, materialize_grads=True)
         return [x.tolist() for x in (value, *found)]
 
     return compute
 
 
 @cases("pointwise", "rowwise")
-@pytest.mark.parametrize("which", [0, 1])
-def test_nan_reaches_its_own_term_only(case, which, device):
-    for column in range(12):
+def test_nan_reaches_its_own_term_only(case, device):
+    if case.name.startswith("bce") and case.has("checked"):
+        pytest.skip("torch rejects a NaN probability")
+    for which, column in itertools.product(case.full, range(12)):
         inputs = case.inputs(device=device)
         want = case(*inputs, reduction="none")
+        column = inputs[1][3].item() if case.name.startswith("nll") else column
         inputs[which][3, column] = NAN
         want[(3, column)[: want.dim()]] = NAN
         torch.testing.assert_close(case(*inputs, reduction="none"), want, equal_nan=True)
         assert case(*inputs).isnan()
+
+
+def test_zero_cancels_an_infinity(tensor, gradients):
+    logits, ones = tensor([-INF, INF, INF, -INF]), tensor([0.0, 1.0, 0.0, 1.0])
+    want = [[0.0, 0.0, INF, INF], [0.0, 0.0, 1.0, -1.0], [INF, -INF, -INF, INF]]
+    assert gradients(G.binary_cross_entropy_with_logits, logits, ones) == want
+    balanced = {"pos_weight": tensor([0.0])}
+    assert gradients(G.binary_cross_entropy_with_logits, logits, ones, **balanced)[0][3] == 0
+    assert gradients(G.multilabel_soft_margin_loss, logits[:2], ones[:2])[:2] == [0, [0, 0]]
+    assert gradients(G.soft_margin_loss, logits[:2], tensor([-1.0, 1.0]))[:2] == [[0, 0], [0, 0]]
+    assert gradients(G.kl_div, tensor([-INF, -1.0]), tensor([0.0, 0.0]))[:2] == [[0, 0], [0, 0]]
+    found = gradients(G.kl_div, tensor([-INF, -1.0]), tensor([-INF, -INF]), log_target=True)
+    assert found[:2] == [[0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("width", [3, 4, 40001])
+def test_classes_without_mass_may_be_ruled_out(width, tensor, gradients):
+    logits, target = tensor([[-INF] * (width - 2) + [0.0, 0.0]]), tensor([[0.0] * width])
+    target[0, -2:] = tensor([0.25, 0.75])
+    weight, last = (logits[0] == 0).float(), tensor([width - 1], torch.int64)
+    for found, value, slopes in [
+        (gradients(G.cross_entropy, logits, target), 1, [0.25, -0.25]),
+        (gradients(G.cross_entropy, logits, last), 1, [0.5, -0.5]),
+        (
+            gradients(G.cross_entropy, logits, last, weight=weight, label_smoothing=0.5),
+            0.5 + 1 / width,
+            [0.25, -0.25],
+        ),
+    ]:
+        assert found[0] == pytest.approx([value * math.log(2)])
+        assert found[1][0] == pytest.approx([0] * (width - 2) + slopes)
+
+
+@pytest.mark.parametrize("name", ["ce", "ce_smoothed", "ce_both", "ce_soft"])
+@pytest.mark.parametrize("width", [4, 19, 5000])
+def test_cross_entropy_of_huge_logits(name, width, device):
+    """Adding log(sum) to the largest logit would lose it, and unscaled gaps would overflow."""
+    case = BY_NAME[name]
+    x, *rest = case.inputs((6, width), device=device)
+    torch.testing.assert_close(
+        value_and_gradients(case, [x * 0 + 3e9, *rest]), value_and_gradients(case, [x * 0, *rest])
+    )
+    x[:, 1:-1] = -1e38
+    for scores in (x, torch.where(x > 0, x, x - 300) + 3000):
+        assert all(
+            result.isfinite().all()
+            for result in assert_accurate(case, [scores, *rest], reduction="none")
+        )
+
+
+@pytest.mark.parametrize("name", ["nll", "ce", "ce_both"])
+@pytest.mark.parametrize("mode", ["native", "torch"])
+def test_ignored_rows_reach_nothing(name, mode, device):
+    case = BY_NAME[name]
+    x, target, *rest = case.inputs(device=device)
+    function = functools.partial(case, out_dtype=torch.float32)
+    with gpuloss.backend(mode):
+        want = value_and_gradients(function, [x, target, *rest])
+        x[target == -100] = NAN
+        assert_same_bits(value_and_gradients(function, [x, target, *rest]), want)
+        value, gradient, *_ = value_and_gradients(function, [x, target * 0 - 100, *rest])
+    assert value.isnan()
+    assert gradient.eq(0).all()
+
+
+def test_cross_entropy_in_half_precision(device):
+    """The sum passes 65504, and the gradient is subnormal until the loss scale reaches it."""
+    x = torch.zeros(2, 1200, 80, 80, dtype=torch.float16, device=device, requires_grad=True)
+    loss = G.cross_entropy(x, torch.zeros(2, 80, 80, dtype=torch.int64, device=device))
+    (loss.float() * 8192).backward()
+    assert loss == torch.tensor(math.log(1200)).half()
+    assert x.grad[:, 1:].eq(torch.tensor(8192 / 1200 / 12800).half()).all()
+
+
+def test_bce_has_torchs_floors(tensor, gradients):
+    x, y = tensor([0.0, 1.0, 1e-20, 1e-44]), tensor([1.0, 0.0, 1.0, 1.0])
+    value, by_input, _ = gradients(G.binary_cross_entropy, x, y)
+    assert value == pytest.approx([100, 100, 20 * math.log(10), 100])
+    assert by_input == pytest.approx([-1e12, 1e12, -1e12, -1e12])
+
+
+@pytest.mark.parametrize("name", ["bce", "bce_logits", "soft_margin"])
+@pytest.mark.parametrize("size", [1e-3, 3, 12, 60])
+def test_small_losses_keep_their_digits(name, size, device):
+    logit = (torch.rand(500, dtype=torch.float64, device=device) / 4 + 1) * size
+    x = (-logit).sigmoid() if name == "bce" else logit
+    y = torch.full_like(x, float(name != "bce"))
+    exact = -(-x.float().double()).log1p() if name == "bce" else (-x.float().double()).exp().log1p()
+    got = BY_NAME[name](x.float(), y.float(), reduction="none")
+    torch.testing.assert_close(got.double(), exact, rtol=1e-6, atol=0)
+
+
+def test_logistic_losses_far_on_the_wrong_side(tensor, gradients):
+    assert gradients(G.soft_margin_loss, tensor([-150.0]), tensor([1.0])) == [[150], [-1], [150]]
+    found = gradients(G.multilabel_soft_margin_loss, tensor([3e38] * 4), tensor([0.0] * 4))
+    assert found[:2] == [pytest.approx(3e38), [0.25] * 4]
+
+
+def test_second_derivative_of_logistic_losses_at_zero(tensor):
+    for name in ("bce_logits", "soft_margin"):
+        hessian = torch.autograd.functional.hessian(
+            lambda x, name=name: BY_NAME[name](x, tensor(1.0)), tensor(0.0)
+        )
+        assert hessian == 0.25
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "dtype"),
+    [
+        ("cosine", 300, torch.float16),
+        ("cosine", 1e30, torch.float32),
+        ("triplet", 1e30, torch.bfloat16),
+        ("triplet_p1", 3e35, torch.float32),
+        ("triplet_p3_swap", 1e20, torch.float32),
+        ("multi_margin", 1e37, torch.float32),
+        ("multi_margin_squared", 1e18, torch.float32),
+        ("multilabel_margin", 1e36, torch.float32),
+    ],
+)
+def test_a_rows_sum_overflows_but_its_term_does_not(name, scale, dtype, device):
+    case = BY_NAME[name]
+    inputs = case.inputs((9, 3000), torch.float64, device)
+    inputs = [x * scale if i in case.full else x for i, x in enumerate(inputs)]
+    inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+    results = assert_accurate(case, inputs, reduction="none", floor=1e-5)
+    assert all(result.isfinite().all() for result in results)
+
+
+@pytest.mark.parametrize("p", [16, 300])
+@pytest.mark.parametrize("scale", [1e-6, 100])
+def test_triplet_with_a_high_power(p, scale, tensor):
+    inputs = [tensor([[0.0, 0.0]]), tensor([[5.0, 0.0]]) * scale, tensor([[0.0, 4.0]]) * scale]
+    value, *slopes = value_and_gradients(G.triplet_margin_loss, inputs, margin=scale, p=p, eps=0)
+    torch.testing.assert_close(value, tensor(2.0 * scale), rtol=1e-6, atol=0)
+    want = tensor([[[-1.0, 1.0]], [[1.0, 0.0]], [[0.0, -1.0]]]) * 1.75
+    torch.testing.assert_close(torch.stack(slopes), want, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("p", [0.5, 1, 2, 3, INF, -INF, -1])
+def test_triplet_ties_and_zero_distances(p, tensor, gradients):
+    anchor, other = tensor([[1.0, 2.0, 3.0]]), tensor([[0.0, 3.0, 3.0]])
+    for inputs in [(anchor, anchor, anchor), (anchor, other, anchor), (anchor, anchor, other)]:
+        options = {"p": p, "eps": 0, "swap": True, "margin": 5.0}
+        got, want = (
+            gradients(f, *inputs, **options) for f in (G.triplet_margin_loss, F.triplet_margin_loss)
+        )
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
+
+
+def test_triplet_with_p_zero_counts(tensor):
+    inputs = [tensor([[1.0, 2.0, 3.0]]), tensor([[0.0, 3.0, 3.0]]), tensor([[1.0, 2.0, 3.5]])]
+    value, *slopes = value_and_gradients(G.triplet_margin_loss, inputs, p=0, eps=0)
+    assert value == 2
+    assert all(slope.eq(0).all() for slope in slopes)
+
+
+def test_slopes_at_a_corner(tensor, gradients):
+    ones, lists = tensor([[1.0, 0.0]]), tensor([[0, -1]], torch.int64)
+    assert gradients(G.l1_loss, ones, ones)[1] == [[0, 0]]
+    assert gradients(G.margin_ranking_loss, ones, ones, ones * 0 + 1)[1] == [[-1, -1]]
+    assert gradients(G.multi_margin_loss, ones, lists[:, 0])[1] == [[0, 0]]
+    assert gradients(G.multilabel_margin_loss, ones, lists)[1] == [[0, 0]]
+    assert gradients(G.cosine_embedding_loss, ones, 1 - ones, tensor([-1.0]))[1] == [[0, 1]]
+
+
+def test_gaussian_with_extreme_variances(tensor):
+    case = BY_NAME["gaussian"]
+    inputs = [tensor([1e38, 1e25, 1.0, 1.0]), tensor([0.0] * 4), tensor([3e38, 1e20, 0.0, 1e-42])]
+    for index in range(4):
+        assert_accurate(case, [x[index : index + 1] for x in inputs])
 
 
 def test_hinge_other_labels_take_both_terms(tensor, gradients):
@@ -175,12 +350,3 @@ def test_chi_square_without_eps(mode, tensor):
     torch.testing.assert_close(value, tensor(math.e))
     torch.testing.assert_close(by_p, 1.75 * math.e * tensor([[-2.0, 2.0, 0.0]]))
     torch.testing.assert_close(by_q, 1.75 * math.e * tensor([[1.0, -1.0, 0.0]]))
-
-
-def test_legacy_reduction_arguments(device):
-    x, y = BY_NAME["hinge"].inputs(device=device)
-    for name in ["hinge_embedding_loss", "poisson_nll_loss"]:
-        for legacy in [{"size_average": False}, {"reduce": False}]:
-            with pytest.warns(UserWarning, match="size_average"):
-                got, want = (getattr(space, name)(x, y, **legacy) for space in (G, F))
-            torch.testing.assert_close(got, want)

@@ -38,9 +38,25 @@ __attribute__((format(printf, 3, 4))) gpuloss_status gl_fail(gpuloss_report *rep
 /* Fails with GPULOSS_SHORT_BUFFER unless the context has this much workspace. */
 gpuloss_status gl_require_workspace(const gl_context *context, size_t bytes);
 
-/* Fill in plan->launch for a GPU with this many multiprocessors. */
-void gl_launch_by_chunk(gl_plan *plan, bool backward, int multiprocessors);
-void gl_launch_by_row(gl_plan *plan, int multiprocessors);
+/* What a kernel and a GPU can hold. */
+typedef struct gl_capacity {
+  int multiprocessors;
+  int plain_blocks, general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor */
+  int plain_tile;
+} gl_capacity;
+
+/* Each fills in plan->launch. Teams take chunks of rows, rows a chunk at a time, or rows at once.
+ */
+void gl_launch_by_chunk(gl_plan *plan, bool backward, gl_capacity capacity);
+void gl_launch_by_row(gl_plan *plan, gl_capacity capacity);
+void gl_launch_by_resident_row(gl_plan *plan, int multiprocessors);
+/* A thread or a warp per row. */
+void gl_launch_by_thread(gl_plan *plan, gl_capacity capacity);
+void gl_launch_by_warp(gl_plan *plan, bool backward, gl_capacity capacity);
+/* A thread per four adjacent rows. Returns false, and changes nothing, if the layout forbids it. */
+bool gl_launch_across_rows(gl_plan *plan, bool backward, gl_capacity capacity);
+/* Likewise, a warp per launch.chunks short rows for each of its lanes. */
+bool gl_launch_narrow_rows(gl_plan *plan, bool backward, gl_capacity capacity);
 
 #define GL_TRY(step)                           \
   do {                                         \

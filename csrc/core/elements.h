@@ -46,9 +46,12 @@ GL_INLINE int gl_dtype_bytes(int dtype) {
   }
 }
 
+/* An absent tensor reads as 1, which is what a mask or a weight then means. */
 GL_INLINE double gl_load(const void *data, int dtype, int64_t index) {
   if (dtype == GPULOSS_FLOAT32) return (double)((const float *)data)[index];
   switch (dtype) {
+    case GPULOSS_ABSENT:
+      return 1;
     case GPULOSS_FLOAT16:
       return GL_HALF_TO_DOUBLE(((const uint16_t *)data)[index]);
     case GPULOSS_BFLOAT16:
@@ -66,6 +69,10 @@ GL_INLINE double gl_load(const void *data, int dtype, int64_t index) {
     default:
       return (double)((const int64_t *)data)[index];
   }
+}
+
+GL_INLINE int64_t gl_load_class(const void *data, int dtype, int64_t index) {
+  return dtype == GPULOSS_INT64 ? ((const int64_t *)data)[index] : ((const uint8_t *)data)[index];
 }
 
 /* `dtype` is floating. */

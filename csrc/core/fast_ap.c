@@ -29,8 +29,6 @@ static gpuloss_status check(const gl_job *job) {
   if (binning != 0 && binning != 1)
     return gl_fail(job->report, invalid, "binning must be 0 or 1, not %g", binning);
   if (!call->multiply) return gl_fail(job->report, invalid, "fast_ap needs multiply");
-  if (job->backward && call->gradients[1].dtype != GPULOSS_ABSENT)
-    return gl_fail(job->report, invalid, "labels have no gradient");
   if (bins > GPULOSS_MAX_BINS)
     return gl_fail(job->report, GPULOSS_UNSUPPORTED, "num_bins is %g, past the limit of %d", bins,
                    GPULOSS_MAX_BINS);

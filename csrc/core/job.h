@@ -16,6 +16,8 @@ typedef struct gl_job gl_job;
 typedef struct gl_loss {
   gpuloss_loss_info info;
   int32_t formula;
+  gl_label_kind label;
+  gl_weight_kind weight;
   gpuloss_status (*run)(const gl_job *job);
 } gl_loss;
 
@@ -26,7 +28,7 @@ struct gl_job {
   /* The rest is derived by gl_validate. */
   const gl_loss *loss;
   const gl_backend *backend;
-  bool wide;
+  bool wide, weighted;
   int32_t class_axis; /* the axis of `shape` that the terms lack, or -1 */
   gl_shape shape;     /* of a gradient */
   int64_t term_count;

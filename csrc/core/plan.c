@@ -5,10 +5,13 @@
 
 enum { MAX_OPERANDS = 2 * GPULOSS_MAX_INPUTS + 2 };
 
+/* Which axes of the job an operand's own axes line up with. */
+typedef enum extent { ALL_AXES, TERM_AXES, CLASS_AXIS } extent;
+
 typedef struct operand_source {
   const gpuloss_tensor *tensor;
   gl_operand *operand;
-  bool per_term; /* lacks the class axis */
+  extent axes;
 } operand_source;
 
 typedef struct operand_list {
@@ -22,21 +25,22 @@ typedef struct axis {
 } axis;
 
 static void add_operand(operand_list *list, const gpuloss_tensor *tensor, gl_operand *operand,
-                        bool per_term) {
+                        extent axes) {
   if (tensor->dtype == GPULOSS_ABSENT) return;
   operand->data = tensor->data;
   operand->dtype = (int16_t)tensor->dtype;
   operand->bytes = (int16_t)gl_dtype_bytes(tensor->dtype);
-  list->items[list->count++] = (operand_source){tensor, operand, per_term};
+  list->items[list->count++] = (operand_source){tensor, operand, axes};
 }
 
 static axis read_axis(const gl_job *job, const operand_list *list, int index) {
   axis result = {.size = job->shape.sizes[index]};
   for (int i = 0; i < list->count; i++) {
     const operand_source *source = &list->items[i];
-    if (source->per_term && index == job->class_axis) continue;
-    const int after = job->shape.ndim - 1 - index - (source->per_term && index < job->class_axis);
-    const int own = source->tensor->ndim - 1 - after;
+    if (source->axes == (index == job->class_axis ? TERM_AXES : CLASS_AXIS)) continue;
+    const int after =
+        job->shape.ndim - 1 - index - (source->axes == TERM_AXES && index < job->class_axis);
+    const int own = source->axes == CLASS_AXIS ? 0 : source->tensor->ndim - 1 - after;
     if (own >= 0 && source->tensor->sizes[own] != 1)
       result.strides[i] = source->tensor->strides[own];
   }
@@ -107,6 +111,8 @@ static gpuloss_status lay_out(const gl_job *job, const operand_list *list, gl_pl
                    GPULOSS_MAX_DIMS);
 
   plan->width = columns.size;
+  plan->inverse_width = 1 / (double)plan->width;
+  plan->float_inverse_width = (float)plan->inverse_width;
   plan->rows = 1;
   plan->row_dims = count;
   for (int i = 0; i < list->count; i++) list->items[i].operand->column_stride = columns.strides[i];
@@ -119,13 +125,23 @@ static gpuloss_status lay_out(const gl_job *job, const operand_list *list, gl_pl
   return GPULOSS_OK;
 }
 
+static double broadcast_share(const gl_job *job, const gpuloss_tensor *weight) {
+  double count = 1;
+  for (int index = 0; index < weight->ndim; index++) count *= (double)weight->sizes[index];
+  return job->term_count > 0 ? count / (double)job->term_count : 1;
+}
+
 static void plan_reduction(const gl_job *job, gl_plan *plan) {
   const gpuloss_call *call = job->call;
   plan->reduction = call->reduction;
-  plan->denominator = 1;
+  plan->denominator = plan->count_scale = 1;
   if (call->reduction == GPULOSS_MEAN) {
     plan->counts_terms = call->mask.dtype != GPULOSS_ABSENT;
-    plan->divides_by_count = plan->counts_terms && !call->host_divisor;
+    const bool has_divisor = call->host_divisor || call->divisor.dtype != GPULOSS_ABSENT;
+    const bool weighs = job->weighted && job->loss->weight == GL_MEAN_WEIGHT;
+    plan->counts_weights = !has_divisor && (weighs || job->loss->label == GL_CLASS_OR_IGNORED);
+    plan->divides_by_count = !has_divisor && (plan->counts_terms || plan->counts_weights);
+    if (weighs) plan->count_scale = broadcast_share(job, &call->inputs[call->input_count - 1]);
     plan->denominator = call->host_divisor ? *call->host_divisor : (double)job->term_count;
     if (call->divisor.dtype != GPULOSS_ABSENT) plan->divisor = call->divisor.data;
     plan->divisor_dtype = call->divisor.dtype;
@@ -135,13 +151,45 @@ static void plan_reduction(const gl_job *job, gl_plan *plan) {
     plan->row_statistics = call->saved;
     if (call->reduction != GPULOSS_NONE)
       plan->kept_count = (char *)call->saved + job->saved_bytes - real_bytes;
+    if (job->loss->run == gl_run_pointwise) plan->mean_term = call->saved;
+  }
+}
+
+/* Some arguments have a formula of their own: the general one is slower, or reads too little. */
+static int32_t formula_for(const gl_job *job) {
+  const int32_t formula = job->loss->formula;
+  const double *parameters = job->call->parameters;
+  if (formula == GL_FORMULA_cross_entropy && job->weighted && parameters[1] != 0)
+    return GL_FORMULA_weighted_smoothing;
+  if (formula == GL_FORMULA_triplet_margin && parameters[1] == 2)
+    return GL_FORMULA_euclidean_triplet;
+  if (formula == GL_FORMULA_triplet_margin && parameters[1] == 1)
+    return GL_FORMULA_manhattan_triplet;
+  return formula;
+}
+
+static void add_inputs(const gl_job *job, operand_list *list, gl_plan *plan) {
+  const gpuloss_call *call = job->call;
+  const int label = job->loss->info.label_input;
+  plan->input_count = label ? label : call->input_count;
+  for (int i = 0; i < plan->input_count; i++)
+    add_operand(list, &call->inputs[i], &plan->inputs[i], ALL_AXES);
+  for (int i = 0; job->backward && i < plan->input_count; i++)
+    add_operand(list, &call->gradients[i], &plan->gradients[i], ALL_AXES);
+  if (!label) return;
+  add_operand(list, &call->inputs[label], &plan->label,
+              job->loss->label == GL_CLASS_LIST ? ALL_AXES : TERM_AXES);
+  if (job->weighted) add_operand(list, &call->inputs[label + 1], &plan->inputs[label], CLASS_AXIS);
+  plan->input_count += plan->formula == GL_FORMULA_weighted_smoothing;
+  if (job->loss->label == GL_CLASS_OR_IGNORED) {
+    const double index = call->parameters[0];
+    plan->ignore_index = index >= 0x1p63 ? INT64_MAX : index > -0x1p63 ? (int64_t)index : INT64_MIN;
   }
 }
 
 gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
   const gpuloss_call *call = job->call;
-  *plan =
-      (gl_plan){.formula = job->loss->formula, .input_count = call->input_count, .wide = job->wide};
+  *plan = (gl_plan){.formula = formula_for(job), .wide = job->wide};
   for (int i = 0; i < call->parameter_count; i++) {
     /* A float32 call that retries in float64 must take the same branches. */
     plan->float_parameters[i] = (float)call->parameters[i];
@@ -151,11 +199,8 @@ gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
 
   operand_list list;
   list.count = 0;
-  for (int i = 0; i < call->input_count; i++)
-    add_operand(&list, &call->inputs[i], &plan->inputs[i], false);
-  for (int i = 0; job->backward && i < call->input_count; i++)
-    add_operand(&list, &call->gradients[i], &plan->gradients[i], false);
-  add_operand(&list, &call->mask, &plan->mask, true);
-  add_operand(&list, &call->output, &plan->output, true);
+  add_inputs(job, &list, plan);
+  add_operand(&list, &call->mask, &plan->mask, TERM_AXES);
+  add_operand(&list, &call->output, &plan->output, TERM_AXES);
   return lay_out(job, &list, plan);
 }

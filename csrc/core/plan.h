@@ -3,11 +3,13 @@
 #define GL_CORE_PLAN_H
 
 #include "core/elements.h"
+#include "losses/table.h"
 
 enum {
   GL_ROW_DIMS = GPULOSS_MAX_DIMS - 1,
   GL_MAX_PARAMETERS = 8,
   GL_MAX_SUMS = 8,
+  GL_MAX_SAVED = 8,        /* per row, by a formula */
   GL_PACKET = 4,           /* elements in one vector load */
   GL_TILE = 4 * GL_PACKET, /* elements that a thread holds of each input; in float64, a packet */
   GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */
@@ -44,21 +46,27 @@ typedef struct gl_plan {
   int32_t row_dims;
   int32_t formula, input_count;
   int32_t reduction;
-  bool wide;         /* float64 arithmetic */
-  bool counts_terms; /* a mean divides by the kept terms, and is 0 without any */
+  bool wide;           /* float64 arithmetic */
+  bool counts_terms;   /* a mean is 0 if the count of kept terms is */
+  bool counts_weights; /* a term counts as its weight */
   gl_launch launch;
 
-  /* A rowwise plan's mask and output have one element per row. */
-  gl_operand inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS], mask, output;
+  /* A rowwise plan's mask and output have one element per row. `inputs` leaves out the label, and
+   * `input_count` also a weight that is read only at the label. */
+  gl_operand inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS], label, mask, output;
+  int64_t ignore_index;
   float float_parameters[GL_MAX_PARAMETERS];
-  double parameters[GL_MAX_PARAMETERS];
+  float float_inverse_width;
+  double parameters[GL_MAX_PARAMETERS], inverse_width;
 
   const void *divisor;
   int32_t divisor_dtype;
   bool divides_by_count;
   double denominator;   /* where neither the count nor `divisor` gives it */
-  void *row_statistics; /* per row: each softmax's maximum and 1 / sum, then the formula's sums */
+  double count_scale;   /* as in torch, a weight counts once, however often it is broadcast */
+  void *row_statistics; /* per row: each softmax's maximum and 1 / sum, then what the term saves */
   void *kept_count;
+  void *mean_term; /* a pointwise loss's sum over its count, which the weights' gradient needs */
 } gl_plan;
 
 /* A row's index, split once for all operands. */
@@ -92,7 +100,7 @@ GL_INLINE int64_t gl_row_offset(const gl_plan *plan, const gl_operand *operand, 
 
 GL_INLINE double gl_denominator(const gl_plan *plan, double kept) {
   if (plan->divisor) return gl_load(plan->divisor, plan->divisor_dtype, 0);
-  return plan->divides_by_count ? kept : plan->denominator;
+  return plan->divides_by_count ? kept * plan->count_scale : plan->denominator;
 }
 
 /* Ends a reduced forward pass, given the sum and the number of the kept terms. */
@@ -101,13 +109,19 @@ GL_INLINE void gl_write_total(const gl_plan *plan, double sum, double kept) {
   gl_store(plan->output.data, plan->output.dtype, 0,
            nothing ? 0 : sum / gl_denominator(plan, kept));
   if (plan->kept_count) gl_store(plan->kept_count, gl_real_dtype(plan->wide), 0, kept);
+  if (plan->mean_term)
+    gl_store(plan->mean_term, gl_real_dtype(plan->wide), 0, kept == 0 ? 0 : sum / kept);
+}
+
+GL_INLINE double gl_saved_mean_term(const gl_plan *plan) {
+  return plan->counts_weights ? gl_load(plan->mean_term, gl_real_dtype(plan->wide), 0) : 0;
 }
 
 /* The upstream gradient of each kept term of a reduced loss. */
 GL_INLINE double gl_reduced_upstream(const gl_plan *plan) {
-  const double kept =
-      plan->counts_terms ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) : 1;
-  if (kept == 0) return 0;
+  const bool counted = plan->counts_terms || plan->divides_by_count;
+  const double kept = counted ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) : 1;
+  if (plan->counts_terms && kept == 0) return 0;
   return gl_load(plan->output.data, plan->output.dtype, 0) / gl_denominator(plan, kept);
 }
 

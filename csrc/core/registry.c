@@ -1,22 +1,44 @@
 #include <string.h>
 
 #include "core/job.h"
-#include "losses/table.h"
 
-#define POINTWISE(name, inputs, parameters, switches) \
-  {{#name, GPULOSS_POINTWISE, inputs, parameters, 0}, GL_FORMULA_##name, gl_run_pointwise},
+#define LOSS(name, formula, engine, inputs, parameters, label, weight, saved, run) \
+  {{name, engine, (inputs) + ((label) != GL_NO_LABEL), parameters, saved,          \
+    (label) != GL_NO_LABEL ? (inputs) : 0, (weight) != GL_NO_WEIGHT},              \
+   formula,                                                                        \
+   label,                                                                          \
+   weight,                                                                         \
+   run},
 
-#define ROWWISE(name, inputs, parameters, softmaxes, sums, ...)            \
-  {{#name, GPULOSS_ROWWISE, inputs, parameters, 2 * (softmaxes) + (sums)}, \
-   GL_FORMULA_##name,                                                      \
-   gl_run_rowwise},
+#define POINTWISE(name, inputs, parameters, switches, weight, fault)                            \
+  LOSS(#name, GL_FORMULA_##name, GPULOSS_POINTWISE, inputs, parameters, GL_NO_LABEL, weight, 0, \
+       gl_run_pointwise)
 
-static const gl_loss losses[] = {{{"fast_ap", GPULOSS_STRIPS, 2, 2, 0}, 0, gl_run_fast_ap},
-                                 GL_POINTWISE_LOSSES(POINTWISE) GL_ROWWISE_LOSSES(ROWWISE)};
+#define SUMMED(name, inputs, parameters, label, weight, peaks, sums, saved, cancels)        \
+  LOSS(#name, GL_FORMULA_##name, GPULOSS_ROWWISE, inputs, parameters, label, weight, saved, \
+       gl_run_rowwise)
+
+#define SOFTMAX(name, inputs, parameters, softmaxes, sums, term_sums, saved) \
+  SUMMED(name, inputs, parameters, GL_NO_LABEL, GL_NO_WEIGHT, 0, sums, 2 * (softmaxes) + (saved), 0)
+
+#define LIST(name, inputs) SUMMED(name, inputs, 0, GL_CLASS_LIST, GL_NO_WEIGHT, 0, 0, 0, 0)
+
+/* clang-format off */
+static const gl_loss losses[] = {
+  LOSS("value", GL_FORMULA_mse, GPULOSS_POINTWISE, 2, 0, GL_NO_LABEL, GL_NO_WEIGHT, 0,
+       gl_run_pointwise)
+  LOSS("fast_ap", 0, GPULOSS_STRIPS, 1, 2, GL_NUMBER, GL_NO_WEIGHT, 0, gl_run_fast_ap)
+  GL_SUMMED_LOSSES(SUMMED)
+  GL_POINTWISE_LOSSES(POINTWISE)
+  GL_SOFTMAX_LOSSES(SOFTMAX)
+  GL_LIST_LOSSES(LIST)
+};
+/* clang-format on */
 
 const gl_loss *gl_find_loss(const char *name) {
   for (size_t i = 0; name && i < sizeof losses / sizeof *losses; i++) {
-    if (strcmp(losses[i].info.name, name) == 0) return &losses[i];
+    if (losses[i].info.name[0] == name[0] && strcmp(losses[i].info.name, name) == 0)
+      return &losses[i];
   }
   return NULL;
 }

@@ -72,8 +72,10 @@ static gpuloss_status check_options(gl_job *job) {
   job->loss = gl_find_loss(call->loss);
   if (!job->loss) return INVALID("unknown loss \"%s\"", call->loss ? call->loss : "");
   const gpuloss_loss_info *info = &job->loss->info;
-  if (!call->inputs || call->input_count != info->input_count)
-    return INVALID("%s takes %d inputs", info->name, info->input_count);
+  job->weighted = info->takes_weight && call->input_count == info->input_count + 1;
+  if (!call->inputs || call->input_count != info->input_count + job->weighted)
+    return INVALID("%s takes %d inputs%s", info->name, info->input_count,
+                   info->takes_weight ? " and an optional weight" : "");
   if (call->parameter_count != info->parameter_count ||
       (info->parameter_count > 0 && !call->parameters))
     return INVALID("%s takes %d parameters", info->name, info->parameter_count);
@@ -100,14 +102,20 @@ static gpuloss_status choose_backend(gl_job *job) {
 #endif
 }
 
+/* The inputs that broadcast together and may have gradients come first. */
+static int leading_inputs(const gl_job *job) {
+  const int label = job->loss->info.label_input;
+  return label ? label : job->call->input_count;
+}
+
 static gpuloss_status broadcast_inputs(gl_job *job) {
   const gpuloss_call *call = job->call;
   gl_shape *shape = &job->shape;
-  for (int i = 0; i < call->input_count; i++) {
+  for (int i = 0; i < leading_inputs(job); i++) {
     if (call->inputs[i].ndim > shape->ndim) shape->ndim = call->inputs[i].ndim;
   }
   for (int axis = 0; axis < shape->ndim; axis++) shape->sizes[axis] = 1;
-  for (int i = 0; i < call->input_count; i++) {
+  for (int i = 0; i < leading_inputs(job); i++) {
     const gpuloss_tensor *input = &call->inputs[i];
     int64_t *sizes = shape->sizes + (shape->ndim - input->ndim);
     for (int axis = 0; axis < input->ndim; axis++) {
@@ -124,7 +132,8 @@ static gpuloss_status derive_shape(gl_job *job) {
   const gpuloss_call *call = job->call;
   for (int i = 0; i < call->input_count; i++) {
     GL_TRY(check_tensor(job, &call->inputs[i], "an input", false));
-    job->wide |= call->inputs[i].dtype == GPULOSS_FLOAT64;
+    const bool is_label = job->loss->info.engine == GPULOSS_ROWWISE && i == leading_inputs(job);
+    job->wide |= !is_label && call->inputs[i].dtype == GPULOSS_FLOAT64;
   }
   job->wide |= call->output.dtype == GPULOSS_FLOAT64;
   if (job->loss->info.engine == GPULOSS_STRIPS) {
@@ -145,6 +154,19 @@ static gpuloss_status derive_shape(gl_job *job) {
   return GPULOSS_OK;
 }
 
+static gpuloss_status check_labels(const gl_job *job, const gl_shape *terms) {
+  const gl_label_kind kind = job->loss->label;
+  if (kind == GL_NO_LABEL || job->loss->info.engine != GPULOSS_ROWWISE) return GPULOSS_OK;
+  const gpuloss_tensor *label = &job->call->inputs[job->loss->info.label_input];
+  if (kind != GL_NUMBER && label->dtype != GPULOSS_INT64 && label->dtype != GPULOSS_UINT8)
+    return INVALID("classes must be int64 or uint8, but have dtype %d", label->dtype);
+  if (kind == GL_CLASS_LIST) return check_shape(job, label, "the list", &job->shape, false);
+  GL_TRY(check_shape(job, label, "the label", terms, true));
+  if (!job->weighted) return GPULOSS_OK;
+  const gl_shape classes = {1, {job->shape.sizes[job->class_axis]}};
+  return check_shape(job, label + 1, "the class weight", &classes, false);
+}
+
 static gpuloss_status check_reduction(gl_job *job) {
   const gpuloss_call *call = job->call;
   static const gl_shape scalar = {0};
@@ -153,6 +175,7 @@ static gpuloss_status check_reduction(gl_job *job) {
     if (axis != job->class_axis) terms.sizes[terms.ndim++] = job->shape.sizes[axis];
   }
   job->term_count = element_count(terms.sizes, terms.ndim);
+  GL_TRY(check_labels(job, &terms));
 
   const gl_shape *output_shape = call->reduction == GPULOSS_NONE ? &terms : &scalar;
   GL_TRY(check_tensor(job, &call->output, "output", true));
@@ -179,6 +202,7 @@ static gpuloss_status check_gradients(const gl_job *job) {
   for (int i = 0; i < call->input_count; i++) {
     const gpuloss_tensor *gradient = &call->gradients[i];
     if (gradient->dtype == GPULOSS_ABSENT) continue;
+    if (i >= leading_inputs(job)) return INVALID("labels and class weights have no gradient");
     GL_TRY(check_tensor(job, gradient, "a gradient", true));
     GL_TRY(check_shape(job, gradient, "a gradient", &job->shape, false));
     GL_TRY(check_writable(job, gradient, "a gradient"));
@@ -193,7 +217,8 @@ static int64_t saved_numbers(const gl_job *job) {
   const bool reduced = call->reduction != GPULOSS_NONE;
   switch (job->loss->info.engine) {
     case GPULOSS_POINTWISE:
-      return call->reduction == GPULOSS_MEAN && call->mask.dtype != GPULOSS_ABSENT;
+      if (call->reduction != GPULOSS_MEAN) return 0;
+      return job->weighted || call->mask.dtype != GPULOSS_ABSENT ? 2 : 0;
     case GPULOSS_ROWWISE:
       return job->term_count * job->loss->info.saved_per_row + reduced;
     default:

@@ -4,50 +4,89 @@
 
 #include "core/plan.h"
 #include "losses/prelude.h"
-#include "losses/table.h"
 
 template <class real>
 struct Formulas {
 #include "losses/formulas.h"
 };
 
-#define FORWARD_TO(name, step)                          \
-  template <class real, class... Arguments>             \
-  GL_INLINE auto step(Arguments... arguments) {         \
-    return Formulas<real>::name##_##step(arguments...); \
-  }
+template <class real>
+using RowState = typename Formulas<real>::row_state;
 
-#define POINTWISE_TYPE(name, inputs, parameters, switches)     \
-  struct name##_formula {                                      \
-    static constexpr int INPUTS = inputs, SWITCHES = switches; \
-    FORWARD_TO(name, term)                                     \
-    FORWARD_TO(name, derivative)                               \
+#define FORWARD_AS(step, function)                 \
+  template <class real, class... Arguments>        \
+  GL_INLINE auto step(Arguments... arguments) {    \
+    return Formulas<real>::function(arguments...); \
+  }
+#define FORWARD_TO(name, step) FORWARD_AS(step, name##_##step)
+
+/* The bases choose a formula's kernels. */
+struct Pointwise {};
+struct Summed {
+  static constexpr int SOFTMAXES = 0;
+};
+struct OfSoftmaxes {
+  static constexpr gl_label_kind LABEL = GL_NO_LABEL;
+};
+struct OverList {};
+
+#define POINTWISE_TYPE(name, inputs, parameters, switches, weight, fault_function)            \
+  struct name##_formula : Pointwise {                                                         \
+    static constexpr int INPUTS = inputs, SWITCHES = switches;                                \
+    static constexpr bool WEIGHTED = weight != GL_NO_WEIGHT,                                  \
+                          CHECKED =                                                           \
+                              &Formulas<float>::fault_function != &Formulas<float>::no_fault; \
+    FORWARD_AS(fault, fault_function)                                                         \
+    FORWARD_TO(name, term)                                                                    \
+    FORWARD_TO(name, derivative)                                                              \
   };
 
-#define ROWWISE_TYPE(name, inputs, parameters, softmaxes, sums, term_sums)    \
-  struct name##_formula {                                                     \
-    static constexpr int INPUTS = inputs, SOFTMAXES = softmaxes, SUMS = sums, \
-                         TERM_SUMS = term_sums;                               \
-    FORWARD_TO(name, accumulate)                                              \
-    FORWARD_TO(name, term)                                                    \
-    FORWARD_TO(name, derivative)                                              \
+#define SUMMED_TYPE(name, inputs, parameters, label, weight, peak_count, sums, saved, cancels) \
+  struct name##_formula : Summed {                                                             \
+    static constexpr int INPUTS = GL_ELEMENT_SIZE(inputs, weight), PEAKS = peak_count,         \
+                         SUMS = sums, SAVED = saved,                                           \
+                         GRADIENTS = label == GL_NO_LABEL ? INPUTS : inputs;                   \
+    static constexpr gl_label_kind LABEL = label;                                              \
+    static constexpr bool CANCELS = cancels;                                                   \
+    FORWARD_TO(name, peaks)                                                                    \
+    FORWARD_TO(name, rebase)                                                                   \
+    FORWARD_TO(name, accumulate)                                                               \
+    FORWARD_TO(name, term)                                                                     \
+    FORWARD_TO(name, derivative)                                                               \
+  };
+
+#define SOFTMAX_TYPE(name, inputs, parameters, softmaxes, sums, term_sums, saved)                 \
+  struct name##_formula : OfSoftmaxes {                                                           \
+    static constexpr int INPUTS = inputs, GRADIENTS = inputs, SOFTMAXES = softmaxes, SUMS = sums, \
+                         TERM_SUMS = term_sums, SAVED = saved;                                    \
+    FORWARD_TO(name, accumulate)                                                                  \
+    FORWARD_TO(name, term)                                                                        \
+    FORWARD_TO(name, derivative)                                                                  \
+  };
+
+#define LIST_TYPE(name, inputs)      \
+  struct name##_formula : OverList { \
+    FORWARD_TO(name, term)           \
+    FORWARD_TO(name, derivative)     \
   };
 
 GL_POINTWISE_FORMULAS(POINTWISE_TYPE)
-GL_ROWWISE_LOSSES(ROWWISE_TYPE)
+GL_SUMMED_FORMULAS(SUMMED_TYPE)
+GL_SOFTMAX_LOSSES(SOFTMAX_TYPE)
+GL_LIST_LOSSES(LIST_TYPE)
 
 /* The plan's parameters in registers. The first SWITCHES are the bits of `switches`. */
-template <class real, int SWITCHES = 0>
-struct Parameters {
-  real at[GL_MAX_PARAMETERS];
-
-  __device__ __forceinline__ explicit Parameters(const gl_plan &plan, int switches = 0) {
+template <int SWITCHES = 0, class real>
+GL_INLINE void read_parameters(const gl_plan &plan, real *parameters, int switches = 0) {
 #pragma unroll
-    for (int i = 0; i < GL_MAX_PARAMETERS; i++) {
-      at[i] = sizeof(real) == sizeof(float) ? plan.float_parameters[i] : (real)plan.parameters[i];
-      if (i < SWITCHES) at[i] = (real)(switches >> i & 1);
-    }
+  for (int i = 0; i < GL_MAX_PARAMETERS; i++) {
+    parameters[i] = REAL_IS_FLOAT ? plan.float_parameters[i] : (real)plan.parameters[i];
+    if (i < SWITCHES) parameters[i] = (real)(switches >> i & 1);
   }
-};
+}
+
+/* Fails a device-side assertion, as torch does for bad data. NDEBUG does not remove it. */
+extern "C" __device__ void __assertfail(const char *, const char *, unsigned, const char *, size_t);
+GL_INLINE void reject(const char *cause) { __assertfail(cause, "gpuloss", 0, "a loss", 1); }
 
 #endif

@@ -2,23 +2,19 @@
 #ifndef GL_CUDA_ROW_STATISTICS_CUH
 #define GL_CUDA_ROW_STATISTICS_CUH
 
-#include "cuda/formulas.cuh"
-#include "cuda/sums.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/rows.cuh"
 
 template <class real>
 constexpr int ROW_TILE = TILE<real, GL_ROW_TILE>;
 
+template <class real>
+struct Softmax {
+  real largest, inverse;
+};
+
 template <class Formula, class real>
 struct Statistics {
-  static constexpr int COUNT = 2 * Formula::SOFTMAXES + Formula::SUMS;
   real largest[Formula::INPUTS], inverse[Formula::INPUTS], sums[Formula::SUMS];
-
-  /* In the order of gl_plan.row_statistics. */
-  __device__ __forceinline__ real &at(int index) {
-    if (index >= 2 * Formula::SOFTMAXES) return sums[index - 2 * Formula::SOFTMAXES];
-    return index % 2 ? inverse[index / 2] : largest[index / 2];
-  }
 };
 
 /* One buffer per team-wide step: each step's barrier then frees the previous step's buffer. */
@@ -65,13 +61,12 @@ GL_INLINE void scale_tile(real (&tile)[COUNT], real factor) {
 
 template <class Formula, class real, int COUNT, bool PLAIN>
 GL_INLINE void load_probabilities(const gl_plan &plan, Span<COUNT, PLAIN> span,
-                                  const Statistics<Formula, real> &statistics,
-                                  real (*tiles)[COUNT]) {
+                                  const Softmax<real> *softmaxes, real (*tiles)[COUNT]) {
   load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
 #pragma unroll
   for (int i = 0; i < Formula::SOFTMAXES; i++) {
-    exponentiate(tiles[i], statistics.largest[i]);
-    scale_tile(tiles[i], statistics.inverse[i]);
+    exponentiate(tiles[i], softmaxes[i].largest);
+    scale_tile(tiles[i], softmaxes[i].inverse);
   }
 }
 
@@ -79,12 +74,12 @@ GL_INLINE void load_probabilities(const gl_plan &plan, Span<COUNT, PLAIN> span,
 template <class Formula, int NEEDED, class real, int COUNT>
 GL_INLINE void accumulate_first(const gl_plan &plan, const real (*tiles)[COUNT], unsigned inside,
                                 real *sums) {
-  const Parameters<real> parameters(plan);
+  const RowState<real> state = blank_state<real>(plan);
   real x[Formula::INPUTS], all[Formula::SUMS] = {};
 #pragma unroll
   for (int e = 0; e < COUNT; e++) {
     element_of<Formula::INPUTS>(tiles, e, x);
-    if (has_bit(inside, e)) Formula::template accumulate<real>(x, parameters.at, all);
+    if (has_bit(inside, e)) Formula::template accumulate<real>(x, false, &state, all);
   }
 #pragma unroll
   for (int i = 0; i < Formula::SUMS; i++) sums[i] = i < NEEDED ? all[i] : 0;
@@ -100,14 +95,6 @@ GL_INLINE void accumulate(const gl_plan &plan, const real (*tiles)[COUNT], unsig
   } else {
     accumulate_first<Formula, Formula::TERM_SUMS>(plan, tiles, WHOLE<COUNT>, sums);
   }
-}
-
-/* A dropped row is an empty span: it is not read, but its threads still meet the barriers. */
-template <int COUNT, bool PLAIN>
-GL_INLINE Span<COUNT, PLAIN> span_if(bool kept, const gl_plan &plan, gl_row row, int64_t chunk) {
-  auto span = span_of<COUNT, PLAIN>(plan, row, chunk);
-  if (!kept) span.inside = 0;
-  return span;
 }
 
 /* Takes the team's largest logits, and leaves the sums on offer. */
@@ -174,12 +161,16 @@ GL_INLINE void measure_streamed_row(const gl_plan &plan, gl_row row, bool kept,
                                     Statistics<Formula, real> &statistics,
                                     Exchange<Formula, real> &exchange) {
   measure_streamed_softmaxes<PLAIN>(plan, row, kept, statistics, exchange);
+  Softmax<real> softmaxes[Formula::INPUTS];
+#pragma unroll
+  for (int i = 0; i < Formula::SOFTMAXES; i++)
+    softmaxes[i] = {statistics.largest[i], statistics.inverse[i]};
   double running[Formula::SUMS] = {};
   /* Backwards, because the row's end is the part most likely to be in the cache still. */
   for (int64_t chunk = plan.launch.chunks - 1; chunk >= 0; chunk--) {
     const auto span = span_if<ROW_TILE<real>, PLAIN>(kept, plan, row, chunk);
     real tiles[Formula::INPUTS][ROW_TILE<real>], sums[Formula::SUMS];
-    load_probabilities(plan, span, statistics, tiles);
+    load_probabilities<Formula>(plan, span, softmaxes, tiles);
     accumulate<Formula>(plan, tiles, span.inside, sums);
 #pragma unroll
     for (int i = 0; i < Formula::SUMS; i++) running[i] += (double)sums[i];

@@ -8,7 +8,7 @@ enum { MAX_GPUS = 64, STREAM_SLOTS = 64 };
 static __device__ gl_sum_slot stream_slots[STREAM_SLOTS];
 
 struct gpu_record {
-  std::atomic<int> multiprocessors, shared_bytes;
+  std::atomic<int> multiprocessors, major_version, shared_bytes;
   std::atomic<gl_sum_slot *> slots;
   std::atomic<unsigned long long> owners[STREAM_SLOTS]; /* stream id + 1, or 0 while free */
 };
@@ -40,6 +40,8 @@ gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu) {
   gpu_record *record = &gpus[gpu->index];
   GL_TRY(read_attribute(cudaDevAttrMultiProcessorCount, gpu->index, &record->multiprocessors,
                         &gpu->multiprocessors, context));
+  GL_TRY(read_attribute(cudaDevAttrComputeCapabilityMajor, gpu->index, &record->major_version,
+                        &gpu->major_version, context));
   return read_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu->index, &record->shared_bytes,
                         &gpu->shared_bytes, context);
 }
@@ -83,12 +85,21 @@ gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_contex
 #ifndef __CUDA_ARCH__
 /* Tensor cores take bfloat16 from Ampere on. An error here shows again at the first launch. */
 static bool multiplies_halves() {
-  int gpu, major;
-  return cudaGetDevice(&gpu) == cudaSuccess &&
-         cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu) == cudaSuccess &&
-         major >= 8;
+  gpuloss_report unread;
+  const gl_context context = {nullptr, nullptr, 0, &unread};
+  gl_gpu gpu;
+  return gl_current_gpu(&context, &gpu) == GPULOSS_OK && gpu.major_version >= 8;
 }
 
-const gl_backend gl_cuda_backend = {gl_cuda_pointwise, gl_cuda_rowwise, gl_cuda_normalize,
-                                    gl_cuda_rank, multiplies_halves};
+#define DECLARE_LAUNCHER(name, ...) GL_LAUNCHER(name);
+GL_FORMULAS(DECLARE_LAUNCHER)
+
+static gpuloss_status launch_formula(gl_plan *plan, bool backward, const gl_context *context) {
+#define NAME_LAUNCHER(name, ...) gl_cuda_##name,
+  static constexpr decltype(&launch_formula) launchers[] = {GL_FORMULAS(NAME_LAUNCHER)};
+  return launchers[plan->formula](plan, backward, context);
+}
+
+const gl_backend gl_cuda_backend = {launch_formula, launch_formula, gl_cuda_normalize, gl_cuda_rank,
+                                    multiplies_halves};
 #endif

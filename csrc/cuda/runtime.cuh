@@ -7,7 +7,7 @@
 #include "core/backend.h"
 
 struct gl_gpu {
-  int index, multiprocessors;
+  int index, multiprocessors, major_version;
   int shared_bytes; /* the most that a block can ask for */
 };
 
@@ -52,8 +52,18 @@ static inline gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan
                           plan->launch.threads, arguments, shared_bytes, context);
 }
 
-gpuloss_status gl_cuda_pointwise(gl_plan *plan, bool backward, const gl_context *context);
-gpuloss_status gl_cuda_rowwise(gl_plan *plan, bool backward, const gl_context *context);
+static inline gpuloss_status gl_launch_forward(const gl_variants *variants, gl_plan *plan,
+                                               gl_gpu gpu, size_t shared_bytes,
+                                               const gl_context *context) {
+  gl_sum_slot *slot;
+  GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));
+  return gl_launch_plan(variants, plan, slot, shared_bytes, context);
+}
+
+/* Plans and launches one formula's kernel. instance.cu defines it. */
+#define GL_LAUNCHER(name) \
+  gpuloss_status gl_cuda_##name(gl_plan *plan, bool backward, const gl_context *context)
+
 gpuloss_status gl_cuda_normalize(const gl_fast_ap *loss, bool backward, const gl_context *context);
 gpuloss_status gl_cuda_rank(const gl_fast_ap *loss, const gl_strip *strip,
                             const gl_context *context);

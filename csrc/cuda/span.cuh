@@ -67,6 +67,22 @@ GL_INLINE Span<COUNT, PLAIN> span_of(const gl_plan &plan, gl_row row, Index<PLAI
   return span;
 }
 
+/* Who holds a column: a lane of the team, and a bit of its tile, or 0 outside this chunk. */
+struct Seat {
+  int lane;
+  unsigned bit;
+};
+
+template <int COUNT, bool PLAIN>
+GL_INLINE Seat seat_of(const gl_plan &plan, Index<PLAIN> column, Index<PLAIN> chunk) {
+  const int team_log2 = plan.launch.team_log2, lanes = (1 << team_log2) - 1;
+  const std::make_unsigned_t<Index<PLAIN>> distance = column - chunk * (COUNT << team_log2);
+  if (distance >= (unsigned)(COUNT << team_log2)) return {0, 0};
+  const unsigned offset = (unsigned)distance, packet = offset / GL_PACKET;
+  if (!PLAIN && !plan.launch.packets) return {(int)offset & lanes, 1u << (offset >> team_log2)};
+  return {(int)packet & lanes, 1u << ((packet >> team_log2) * GL_PACKET + offset % GL_PACKET)};
+}
+
 /* Where rows need not be whole, every chunk of every row is a unit of work. */
 template <bool PLAIN>
 struct Unit {

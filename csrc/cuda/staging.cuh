@@ -54,30 +54,25 @@ GL_INLINE void stage_tiles(const gl_plan &plan, Span<GL_ROW_TILE, true> span) {
   __pipeline_commit();
 }
 
+/* Not a generic lambda, on which nvcc 13.0 aborts here. */
+template <int INPUTS>
+struct StagedReader {
+  int input;
+
+  template <class Packet>
+  __device__ __forceinline__ void operator()(Packet &packet, int e) const {
+    packet = *staged_packet<INPUTS, Packet>(input, e);
+  }
+};
+
 /* Elements that were not staged hold anything. */
 template <int INPUTS>
 GL_INLINE void load_staged_tiles(const gl_plan &plan, float (*tiles)[GL_ROW_TILE]) {
   __pipeline_wait_prior(0);
 #pragma unroll
   for (int i = 0; i < INPUTS; i++) {
-    float *tile = tiles[i];
-    if (plan.inputs[i].bytes == 4) {
-#pragma unroll
-      for (int e = 0; e < GL_ROW_TILE; e += GL_PACKET) {
-        const float4 packet = *staged_packet<INPUTS, float4>(i, e);
-        tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
-      }
-      continue;
-    }
-#pragma unroll
-    for (int e = 0; e < GL_ROW_TILE; e += GL_PACKET) {
-      const float2 packet = *staged_packet<INPUTS, float2>(i, e);
-      tile[e] = packet.x, tile[e + 1] = packet.y;
-    }
-    decode<GL_ROW_TILE, true>(
-        (plan.inputs[i].dtype == GPULOSS_BFLOAT16 ? GPULOSS_BFLOAT16 : GPULOSS_FLOAT16) +
-            TWO_PER_WORD,
-        tile);
+    const int encoding = unpack<GL_ROW_TILE>(plan.inputs[i], tiles[i], StagedReader<INPUTS>{i});
+    decode<GL_ROW_TILE, true>(encoding, tiles[i]);
   }
 }
 

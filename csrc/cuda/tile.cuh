@@ -95,29 +95,42 @@ GL_INLINE int gather(char *start, const gl_operand &operand, Span<COUNT, false> 
   return GPULOSS_FLOAT32;
 }
 
+/* `read(packet, e)` fills a float4 or a float2 with the packet that starts at element e. */
+template <int COUNT, class Read>
+GL_INLINE int unpack(const gl_operand &operand, float *tile, Read read) {
+  if (operand.bytes == 4) {
+#pragma unroll
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
+      float4 packet;
+      read(packet, e);
+      tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
+    }
+    return GPULOSS_FLOAT32;
+  }
+#pragma unroll
+  for (int e = 0; e < COUNT; e += GL_PACKET) {
+    float2 packet;
+    read(packet, e);
+    tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = tile[e + 3] = 0;
+  }
+  return operand.dtype + TWO_PER_WORD;
+}
+
+template <int COUNT, bool PLAIN>
+GL_INLINE int fetch_packets(char *start, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                            float *tile) {
+  return unpack<COUNT>(operand, tile, [&](auto &packet, int e) {
+    packet = load_packet<std::decay_t<decltype(packet)>>(start, span, e);
+  });
+}
+
 /* Elements outside the row hold anything. */
 template <int COUNT, bool PLAIN>
 GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
                     float *tile) {
   char *start = start_of(plan, operand, span);
-  const bool packets =
-      span.inside && moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype));
-  if (packets && operand.bytes == 4) {
-#pragma unroll
-    for (int e = 0; e < COUNT; e += GL_PACKET) {
-      const float4 packet = load_packet<float4>(start, span, e);
-      tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
-    }
-    return GPULOSS_FLOAT32;
-  }
-  if (packets) {
-#pragma unroll
-    for (int e = 0; e < COUNT; e += GL_PACKET) {
-      const float2 packet = load_packet<float2>(start, span, e);
-      tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = tile[e + 3] = 0;
-    }
-    return operand.dtype + TWO_PER_WORD;
-  }
+  if (span.inside && moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype)))
+    return fetch_packets(start, operand, span, tile);
   if constexpr (!PLAIN) {
     if (operand.column_stride != 0) return gather(start, operand, span, tile);
   }
@@ -250,9 +263,8 @@ GL_INLINE void pack_halves(int dtype, const float *tile, uint32_t *words) {
 }
 
 template <int COUNT, bool PLAIN>
-GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
-                          const float *tile) {
-  char *start = start_of(plan, operand, span);
+GL_INLINE void store_tile_at(char *start, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                             const float *tile) {
   const bool packets = PLAIN || moves_in_packets(operand, span);
   if (operand.dtype == GPULOSS_FLOAT32) {
     if (packets) {
@@ -287,14 +299,19 @@ GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<C
   }
 }
 
-GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand,
-                          Span<GL_PACKET, false> span, const double *tile) {
-  char *start = start_of(plan, operand, span);
+GL_INLINE void store_tile_at(char *start, const gl_operand &operand, Span<GL_PACKET, false> span,
+                             const double *tile) {
   const int64_t step = opaque(span.element_step) * operand.column_stride;
 #pragma unroll
   for (int e = 0; e < GL_PACKET; e++) {
     if (has_bit(span.inside, e)) gl_store(start, operand.dtype, e * step, tile[e]);
   }
+}
+
+template <int COUNT, bool PLAIN, class real>
+GL_INLINE void store_tile(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                          const real *tile) {
+  store_tile_at(start_of(plan, operand, span), operand, span, tile);
 }
 
 #endif

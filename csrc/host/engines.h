@@ -1,24 +1,28 @@
-/* The host engines, and the formulas as they call them: in either precision, through doubles. */
+/* The host engines, and the formulas as they call them. */
 #ifndef GL_HOST_ENGINES_H
 #define GL_HOST_ENGINES_H
 
 #include "core/backend.h"
 
+/* In either precision, through doubles. */
 typedef struct gl_pointwise_formula {
+  int inputs;
+  const char *(*fault)(const double *x);
   double (*term)(const gl_plan *plan, const double *x);
   double (*derivative)(const gl_plan *plan, int input, const double *x);
 } gl_pointwise_formula;
 
-typedef struct gl_rowwise_formula {
-  int softmaxes, sums;
-  void (*accumulate)(const gl_plan *plan, const double *x, double *sum);
-  double (*term)(const gl_plan *plan, const double *sum);
-  double (*derivative)(const gl_plan *plan, int input, const double *x, const double *sum);
-} gl_rowwise_formula;
+/* What a rowwise loss found for one row. */
+typedef struct gl_row_result {
+  double term, count;
+} gl_row_result;
 
+/* Both tables are indexed by formula. A row function writes the gradients if `backward`. */
+typedef gpuloss_status (*gl_row_function)(const gl_plan *plan, int64_t index, bool backward,
+                                          gl_row_result *result, gpuloss_report *report);
 typedef struct gl_formulas {
   const gl_pointwise_formula *pointwise;
-  const gl_rowwise_formula *rowwise;
+  const gl_row_function *rows;
 } gl_formulas;
 
 extern const gl_formulas gl_float32_formulas, gl_float64_formulas;
@@ -43,6 +47,28 @@ static inline double gl_read(gl_line line, int64_t column) {
 static inline void gl_write(gl_line line, int64_t column, double value) {
   const gl_operand *operand = line.operand;
   gl_store(operand->data, operand->dtype, line.offset + column * operand->column_stride, value);
+}
+
+/* Of a rowwise plan. */
+static inline bool gl_row_is_kept(const gl_plan *plan, gl_row row) {
+  return gl_read(gl_line_of(plan, &plan->mask, row), 0) != 0;
+}
+
+static inline double gl_row_upstream(const gl_plan *plan, gl_row row) {
+  return plan->reduction == GPULOSS_NONE ? gl_read(gl_line_of(plan, &plan->output, row), 0)
+                                         : gl_reduced_upstream(plan);
+}
+
+static inline int64_t gl_read_class(const gl_plan *plan, gl_row row, int64_t column) {
+  const gl_operand *label = &plan->label;
+  return gl_load_class(label->data, label->dtype,
+                       gl_row_offset(plan, label, row) + column * label->column_stride);
+}
+
+static inline gpuloss_status gl_reject_class(const gl_plan *plan, int64_t label,
+                                             gpuloss_report *report) {
+  return gl_fail(report, GPULOSS_BAD_DATA, "Target %lld is out of bounds for %lld classes.",
+                 (long long)label, (long long)plan->width);
 }
 
 /* A compensated sum: a serial one would lose digits that torch's float64 keeps. */

@@ -33,28 +33,40 @@ static lines lines_of(const gl_plan *plan, int64_t index) {
   return result;
 }
 
-/* Returns false for a masked element. */
-static bool read_element(const gl_plan *plan, const lines *row, int64_t column, double *x) {
-  if (gl_line_exists(row->mask) && gl_read(row->mask, column) == 0) return false;
-  for (int i = 0; i < plan->input_count; i++) x[i] = gl_read(row->inputs[i], column);
-  return true;
+static const gl_pointwise_formula *formula_of(const gl_plan *plan) {
+  return &gl_float64_formulas.pointwise[plan->formula];
 }
 
-static void forward(const gl_plan *plan) {
-  gl_sum sum = {0, 0};
-  int64_t kept_count = 0;
+/* Returns false for a masked element. The weight follows the formula's inputs. */
+static bool read_element(const gl_plan *plan, const lines *row, int64_t column, double *x) {
+  for (int i = 0; i <= formula_of(plan)->inputs; i++) x[i] = gl_read(row->inputs[i], column);
+  return gl_read(row->mask, column) != 0;
+}
+
+static gpuloss_status forward(const gl_plan *plan, gpuloss_report *report) {
+  gl_sum sum = {0, 0}, count = {0, 0};
   for (int64_t index = 0; index < plan->rows; index++) {
     const lines row = lines_of(plan, index);
     for (int64_t column = 0; column < plan->width; column++) {
-      double x[GPULOSS_MAX_INPUTS];
+      double x[GPULOSS_MAX_INPUTS] = {0};
       const bool kept = read_element(plan, &row, column, x);
-      const double term = kept ? term_of(plan, x) : 0;
+      const char *fault = kept ? formula_of(plan)->fault(x) : NULL;
+      if (fault) return gl_fail(report, GPULOSS_BAD_DATA, "%s", fault);
+      const double weight = x[formula_of(plan)->inputs];
+      const double term = kept ? weight * term_of(plan, x) : 0;
       if (plan->reduction == GPULOSS_NONE) gl_write(row.output, column, term);
       gl_add(&sum, term);
-      kept_count += kept;
+      if (kept) gl_add(&count, plan->counts_weights ? weight : 1);
     }
   }
-  if (plan->reduction != GPULOSS_NONE) gl_write_total(plan, gl_total(sum), (double)kept_count);
+  if (plan->reduction != GPULOSS_NONE) gl_write_total(plan, gl_total(sum), gl_total(count));
+  return GPULOSS_OK;
+}
+
+static double weighted_derivative(const gl_plan *plan, int input, const double *x) {
+  const int weight = formula_of(plan)->inputs;
+  if (input == weight) return term_of(plan, x) - gl_saved_mean_term(plan);
+  return x[weight] * derivative_of(plan, input, x);
 }
 
 static void differentiate(const gl_plan *plan) {
@@ -63,23 +75,19 @@ static void differentiate(const gl_plan *plan) {
   for (int64_t index = 0; index < plan->rows; index++) {
     const lines row = lines_of(plan, index);
     for (int64_t column = 0; column < plan->width; column++) {
-      double x[GPULOSS_MAX_INPUTS];
+      double x[GPULOSS_MAX_INPUTS] = {0};
       const bool kept = read_element(plan, &row, column, x);
       const double upstream = reduced ? shared_upstream : gl_read(row.output, column);
       for (int i = 0; i < plan->input_count; i++) {
         if (gl_line_exists(row.gradients[i]))
-          gl_write(row.gradients[i], column, kept ? upstream * derivative_of(plan, i, x) : 0);
+          gl_write(row.gradients[i], column, kept ? upstream * weighted_derivative(plan, i, x) : 0);
       }
     }
   }
 }
 
 gpuloss_status gl_host_pointwise(gl_plan *plan, bool backward, const gl_context *context) {
-  (void)context;
-  if (backward) {
-    differentiate(plan);
-  } else {
-    forward(plan);
-  }
+  if (!backward) return forward(plan, context->report);
+  differentiate(plan);
   return GPULOSS_OK;
 }

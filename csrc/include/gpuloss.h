@@ -3,13 +3,40 @@
  * Fill in a zeroed gpuloss_call and pass it to gpuloss_forward, then to gpuloss_backward. The
  * library allocates nothing, never waits for the device, and may be called from any thread.
  *
- *   loss               inputs                 parameters
- *   "value"            values, returns        none
- *   "hinge_embedding"  input, target          margin
- *   "poisson_nll"      input, target          log_input (0 or 1), full (0 or 1), eps
- *   "chi_square"       p logits, q logits     eps; below 1e-15 it needs a float64 output
- *   "fast_ap"          embeddings [N, D],     num_bins, binning (0 edges, 1 centers)
- *                      labels [N]
+ *   pointwise                   inputs                                parameters
+ *   "l1", "mse"                 input, target, weight?
+ *   "value"                     values, returns
+ *   "smooth_l1"                 input, target                         beta
+ *   "huber"                     input, target, weight?                delta
+ *   "gaussian_nll"              input, target, var                    full*, eps
+ *   "poisson_nll"               input, target                         log_input*, full*, eps
+ *   "bce", "bce_with_logits"    input, target, weight?
+ *   "balanced_bce_with_logits"  input, target, pos_weight, weight?
+ *   "soft_margin"               input, target
+ *   "kl_div"                    input, target                         log_target*
+ *   "hinge_embedding"           input, target                         margin
+ *   "margin_ranking"            input1, input2, target                margin
+ *
+ *   rowwise
+ *   "nll"                       input, class, class weight?           ignore_index
+ *   "cross_entropy"             logits, class, class weight?          ignore_index, smoothing
+ *   "soft_cross_entropy"        logits, probabilities, weight?        smoothing
+ *   "multilabel_soft_margin"    input, target, weight?                a factor, usually 1
+ *   "multi_margin"              input, class, class weight?           p (1 or 2), margin
+ *   "multilabel_margin"         input, list of classes
+ *   "cosine_embedding"          input1, input2, label                 margin
+ *   "triplet_margin"            anchor, positive, negative            margin, p, eps, swap*
+ *   "chi_square"                p logits, q logits                    eps
+ *
+ *   strips
+ *   "fast_ap"                   embeddings [N, D], labels [N]         num_bins, centers*
+ *
+ * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. Chi-square needs a
+ * float64 output if eps is below 1e-15.
+ *
+ * Inputs broadcast together, with these exceptions, none of which has a gradient. A class or label
+ * broadcasts to the terms, a list of classes has the input's shape, and a class weight is a vector
+ * with one entry per class. Classes are int64 or uint8.
  *
  * The unreduced losses are the "terms". A pointwise loss has one per element of its broadcast
  * inputs, a rowwise loss one per row along `dim`, and a strips loss one per row of its first
@@ -39,7 +66,10 @@ typedef enum gpuloss_status {
   GPULOSS_SHORT_BUFFER = 3,    /* nothing ran; the report says what `saved` and `workspace` need */
   GPULOSS_NO_KERNEL_IMAGE = 4, /* this build has no code that the GPU and its driver can run */
   GPULOSS_CUDA_ERROR = 5,
-  GPULOSS_MULTIPLY_FAILED = 6
+  GPULOSS_MULTIPLY_FAILED = 6,
+  /* Such as a class out of range; the outputs are then undefined. On CUDA the call returns
+   * GPULOSS_OK, and the kernel fails a device-side assertion. */
+  GPULOSS_BAD_DATA = 7
 } gpuloss_status;
 
 typedef enum gpuloss_dtype {
@@ -91,8 +121,8 @@ typedef struct gpuloss_tensor {
 typedef int (*gpuloss_multiply)(void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
                                 const gpuloss_tensor *out, int accumulate);
 
-/* Arithmetic is float64 if an input or `output` is float64, and float32 otherwise. Later releases
- * only append fields, for which zero means today's behaviour. */
+/* Arithmetic is float64 if `output` or an input other than a rowwise loss's label is float64, and
+ * float32 otherwise. Later releases only append fields, for which zero means today's behaviour. */
 typedef struct gpuloss_call {
   size_t struct_size; /* sizeof(gpuloss_call) */
   const char *loss;
@@ -139,15 +169,17 @@ typedef struct gpuloss_report {
 } gpuloss_report;
 
 /* `saved` holds this many numbers of the arithmetic's type:
- *   pointwise: one for a masked mean;
+ *   pointwise: two for a mean with a mask or a weight;
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
  *   strips:    if reduced, one for each element of the first input, and one more. */
 typedef struct gpuloss_loss_info {
   const char *name;
-  int32_t engine; /* a gpuloss_engine */
-  int32_t input_count;
+  int32_t engine;      /* a gpuloss_engine */
+  int32_t input_count; /* without a weight */
   int32_t parameter_count;
   int32_t saved_per_row;
+  int32_t label_input;  /* the index of the classes or labels, or 0 if there are none */
+  int32_t takes_weight; /* 1 if a weight may follow the other inputs */
 } gpuloss_loss_info;
 
 /* Returns NULL for an unknown name. */

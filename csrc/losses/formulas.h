@@ -1,16 +1,42 @@
-/* Every pointwise and rowwise formula. Include prelude.h and define `real` first.
+/* Every pointwise and rowwise formula. Include core/plan.h and prelude.h, and define `real`, first.
  *
  * A pointwise loss defines, for one element `x` of its inputs:
  *   name_term(x, parameter)               the loss
  *   name_derivative(input, x, parameter)  its derivative by x[input]
+ * So does a loss over a list of classes, with x[0] an unlisted class and x[1] a listed one. Its
+ * parameter is 1 / width, its derivatives are opposite, and they are 0 where x[0] is -inf.
  *
- * A rowwise loss sees probabilities in place of the inputs that are logits, and defines:
- *   name_accumulate(x, parameter, sum)         adds one element to the row's sums
- *   name_term(sum, parameter)                  the row's loss
- *   name_derivative(input, x, parameter, sum)  its derivative by that element of the input
+ * Other rowwise losses define the following. `at_label` is true for the element of the row's class,
+ * and a loss of softmaxes sees probabilities in place of logits.
+ *   name_accumulate(x, at_label, row, sum)    adds one element to the sums
+ *   name_term(row, saved)                     the row's loss; writes what the derivative needs
+ *   name_derivative(input, x, at_label, row)  its derivative by that element of x[input]
+ *
+ * Sums that could overflow are taken relative to peaks, which grow as the row is read:
+ *   name_peaks(x, row, peak)     what this element would raise each peak to
+ *   name_rebase(row, peak, sum)  makes sums relative to `peak` instead of row->peak, linearly
  */
+typedef struct row_state {
+  real parameter[GL_MAX_PARAMETERS];
+  real inverse_width;
+  real label;                               /* GL_NUMBER */
+  real picked, weight;                      /* the first input and the weight at the row's class */
+  real peak[GL_MAX_SUMS], sum[GL_MAX_SUMS]; /* in forward; a peak is at least -REAL_MAX */
+  double wide_sum[GL_MAX_SUMS];             /* for a term that cancels */
+  real saved[GL_MAX_SAVED];                 /* in backward */
+} row_state;
+
+#define WITHOUT_PEAKS(name)                                                     \
+  FORMULA void name##_peaks(const real *x, const row_state *row, real *peak) {} \
+  FORMULA void name##_rebase(const row_state *row, const real *peak, real *sum) {}
+
+#include "losses/common.h"
+
+#include "losses/binary.h"
+#include "losses/classes.h"
 #include "losses/counts.h"
 #include "losses/divergences.h"
+#include "losses/embeddings.h"
 #include "losses/margins.h"
 #include "losses/precomputed.h"
 #include "losses/regression.h"

@@ -2,13 +2,8 @@
  * reduce the former and scale the latter, so masks, divisors and dtypes are handled in one place.
  */
 
-FORMULA real precomputed_term(const real *x, const real *parameter) {
-  (void)parameter;
-  return x[0];
-}
+FORMULA real precomputed_term(const real *x, const real *parameter) { return x[0]; }
 
 FORMULA real precomputed_derivative(int input, const real *x, const real *parameter) {
-  (void)input;
-  (void)parameter;
   return x[0];
 }

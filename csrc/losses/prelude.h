@@ -3,6 +3,12 @@
 #ifndef GL_LOSSES_PRELUDE_H
 #define GL_LOSSES_PRELUDE_H
 
+#include <float.h>
+
+#define REAL_IS_FLOAT (sizeof(real) == sizeof(float))
+#define REAL_MAX ((real)(REAL_IS_FLOAT ? (double)FLT_MAX : DBL_MAX))
+#define REAL_MIN ((real)(REAL_IS_FLOAT ? (double)FLT_MIN : DBL_MIN))
+
 #ifdef __CUDACC__
 
 #define FORMULA static __device__ __forceinline__
@@ -23,12 +29,54 @@ FORMULA float reciprocal(float x) {
 }
 FORMULA double reciprocal(double x) { return 1 / x; }
 
+/* log(1 + x) for x in [0, 1], by a minimax polynomial with a relative error of 1.4e-7. */
+FORMULA float unit_log1p(float x) {
+  constexpr float coefficients[] = {0.00536481058f, -0.0300657395f, 0.079204455f,
+                                    -0.137537956f,  0.191536516f,   -0.248571634f,
+                                    0.33321324f,    -0.499996483f,  1.0f};
+  float sum = coefficients[0];
+#pragma unroll
+  for (int i = 1; i < 9; i++) sum = fmaf(sum, x, coefficients[i]);
+  return sum * x;
+}
+FORMULA double unit_log1p(double x) { return log1p(x); }
+
+/* Within a few units in the last place for x up to 1/2, but not near 1. */
+FORMULA float small_log(float x) { return __logf(x); }
+FORMULA double small_log(double x) { return log(x); }
+
+/* For x >= 0. The error grows with the result's logarithm, so it suits results near 1. */
+FORMULA float rough_pow(float x, float exponent) {
+  float logarithm, result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(x));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(logarithm * exponent));
+  return result;
+}
+inline __device__ __noinline__ double rough_pow(double x, double exponent) {
+  return pow(x, exponent);
+}
+
+/* The power of two that takes x into [1, 2), as far as it and its inverse are normal numbers. */
+FORMULA float binary_scale(float x) {
+  const int exponent = __float_as_int(fminf(fmaxf(x, FLT_MIN), 1 / FLT_MIN)) & 0x7f800000;
+  return __int_as_float(0x7f000000 - exponent);
+}
+FORMULA double binary_scale(double x) {
+  const int exponent = __double2hiint(fmin(fmax(x, DBL_MIN), 1 / DBL_MIN)) & 0x7ff00000;
+  return __hiloint2double(0x7fe00000 - exponent, 0);
+}
+
 #else
 
 #include <tgmath.h>
 
 #define FORMULA static inline
+#define softmax_exp(x) exp(x)
 #define reciprocal(x) (1 / (x))
+#define unit_log1p(x) log1p(x)
+#define small_log(x) log(x)
+#define rough_pow(x, exponent) pow(x, exponent)
+#define binary_scale(x) ldexp((real)1, -ilogb(fmin(fmax(x, REAL_MIN), 1 / REAL_MIN)))
 
 #endif
 #endif

@@ -1,22 +1,83 @@
-/* The losses that the engines are instantiated for. */
+/* The formulas that the engines are instantiated for. The build compiles the kernels of each line
+ * on their own. A call's inputs are `inputs` that broadcast, then any label, then any weight. */
 #ifndef GL_LOSSES_TABLE_H
 #define GL_LOSSES_TABLE_H
 
-/* X(name, inputs, parameters, switches): the first `switches` parameters are 0 or 1. The kernels
- * hold a copy of the formula for each combination, so that no element pays for a branch. */
-#define GL_POINTWISE_LOSSES(X) \
-  X(value, 2, 0, 0)            \
-  X(hinge_embedding, 2, 1, 0)  \
-  X(poisson_nll, 2, 3, 2)
+typedef enum gl_label_kind {
+  GL_NO_LABEL,
+  GL_NUMBER, /* a number per row */
+  GL_CLASS,  /* an index per row, whose element the formula sees from the start */
+  /* The same, but seen only by the term. The first parameter is an index that drops its row, and a
+   * mean divides by the weights of the other rows' classes. */
+  GL_CLASS_OR_IGNORED,
+  GL_CLASS_LIST /* indices along the row, up to the first negative one */
+} gl_label_kind;
 
-/* X(name, inputs, parameters, softmaxes, sums, term_sums): the first `softmaxes` inputs are
- * logits. The term reads the first `term_sums` sums; the others serve only the derivative. */
-#define GL_ROWWISE_LOSSES(X) X(chi_square, 2, 1, 2, 3, 1)
+/* A weight is optional, and 1 where it is absent. */
+typedef enum gl_weight_kind {
+  GL_NO_WEIGHT,
+  GL_TERM_WEIGHT,    /* pointwise: multiplies the term */
+  GL_MEAN_WEIGHT,    /* the same, and a mean divides by the weights' sum */
+  GL_ELEMENT_WEIGHT, /* rowwise: broadcasts, and follows the inputs in `x` */
+  GL_LABEL_WEIGHT,   /* one per class, of which the formula sees the label's */
+  GL_CLASS_WEIGHT    /* the same, and each class's follows the inputs in `x` */
+} gl_weight_kind;
 
-#define GL_POINTWISE_FORMULAS(X) GL_POINTWISE_LOSSES(X) X(precomputed, 1, 0, 0)
+/* X(name, inputs, parameters, switches, weight, fault): the first `switches` parameters are 0 or 1.
+ * The kernels hold a copy of the formula for each combination, so that no element pays for a
+ * branch. `fault` names the function that rejects bad data. */
+#define GL_POINTWISE_LOSSES(X)                                   \
+  X(l1, 2, 0, 0, GL_MEAN_WEIGHT, no_fault)                       \
+  X(mse, 2, 0, 0, GL_MEAN_WEIGHT, no_fault)                      \
+  X(smooth_l1, 2, 1, 0, GL_NO_WEIGHT, no_fault)                  \
+  X(huber, 2, 1, 0, GL_TERM_WEIGHT, no_fault)                    \
+  X(gaussian_nll, 3, 2, 0, GL_NO_WEIGHT, negative_variance)      \
+  X(poisson_nll, 2, 3, 2, GL_NO_WEIGHT, no_fault)                \
+  X(bce, 2, 0, 0, GL_TERM_WEIGHT, not_a_probability)             \
+  X(bce_with_logits, 2, 0, 0, GL_TERM_WEIGHT, no_fault)          \
+  X(balanced_bce_with_logits, 3, 0, 0, GL_TERM_WEIGHT, no_fault) \
+  X(soft_margin, 2, 0, 0, GL_NO_WEIGHT, no_fault)                \
+  X(kl_div, 2, 1, 1, GL_NO_WEIGHT, no_fault)                     \
+  X(hinge_embedding, 2, 1, 0, GL_NO_WEIGHT, no_fault)            \
+  X(margin_ranking, 3, 1, 0, GL_NO_WEIGHT, no_fault)
+
+/* Rowwise, in one pass. X(name, inputs, parameters, label, weight, peaks, sums, saved, cancels):
+ * a term that `cancels` is a small difference of sums, which it therefore gets in float64. */
+#define GL_SUMMED_LOSSES(X)                                                   \
+  X(nll, 1, 1, GL_CLASS_OR_IGNORED, GL_LABEL_WEIGHT, 0, 0, 0, 0)              \
+  X(cross_entropy, 1, 2, GL_CLASS_OR_IGNORED, GL_LABEL_WEIGHT, 1, 3, 2, 0)    \
+  X(soft_cross_entropy, 2, 1, GL_NO_LABEL, GL_ELEMENT_WEIGHT, 1, 3, 3, 0)     \
+  X(multilabel_soft_margin, 2, 1, GL_NO_LABEL, GL_ELEMENT_WEIGHT, 0, 1, 0, 0) \
+  X(multi_margin, 1, 2, GL_CLASS, GL_LABEL_WEIGHT, 0, 2, 2, 0)                \
+  X(cosine_embedding, 2, 1, GL_NUMBER, GL_NO_WEIGHT, 2, 3, 4, 0)              \
+  X(triplet_margin, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)
+
+/* Rowwise, of probabilities. X(name, inputs, parameters, softmaxes, sums, term_sums, saved): the
+ * first `softmaxes` inputs are logits. The term's value needs only the first `term_sums` sums. */
+#define GL_SOFTMAX_LOSSES(X) X(chi_square, 2, 1, 2, 3, 1, 2)
+
+/* Rowwise, of each listed class against each other class. X(name, inputs) */
+#define GL_LIST_LOSSES(X) X(multilabel_margin, 1)
+
+/* These add formulas that no caller names. The core chooses one in place of a loss that saves as
+ * many numbers. */
+#define GL_POINTWISE_FORMULAS(X) \
+  GL_POINTWISE_LOSSES(X)         \
+  X(precomputed, 1, 0, 0, GL_NO_WEIGHT, no_fault)
+#define GL_SUMMED_FORMULAS(X)                                                   \
+  GL_SUMMED_LOSSES(X)                                                           \
+  X(weighted_smoothing, 1, 2, GL_CLASS_OR_IGNORED, GL_CLASS_WEIGHT, 1, 3, 2, 0) \
+  X(euclidean_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)             \
+  X(manhattan_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 0, 3, 6, 1)
+
+#define GL_FORMULAS(X) \
+  GL_POINTWISE_FORMULAS(X) GL_SUMMED_FORMULAS(X) GL_SOFTMAX_LOSSES(X) GL_LIST_LOSSES(X)
 
 #define GL_FORMULA_INDEX(name, ...) GL_FORMULA_##name,
-enum { GL_POINTWISE_FORMULAS(GL_FORMULA_INDEX) };
-enum { GL_ROWWISE_LOSSES(GL_FORMULA_INDEX) };
+enum { GL_FORMULAS(GL_FORMULA_INDEX) };
+
+/* How many numbers a rowwise formula's `x` holds. */
+#define GL_ELEMENT_SIZE(inputs, weight) \
+  ((inputs) + ((weight) == GL_ELEMENT_WEIGHT || (weight) == GL_CLASS_WEIGHT))
 
 #endif

@@ -11,7 +11,6 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
 
-#include "gpuloss.h"
 #include "ops.h"
 
 namespace gpuloss {
@@ -41,20 +40,32 @@ gpuloss_tensor written(const at::Tensor &tensor) {
   return describe(tensor, tensor.mutable_data_ptr());
 }
 
+const gpuloss_loss_info &loss_info(std::string_view name) {
+  char terminated[64] = {};
+  name.copy(terminated, sizeof terminated - 1);
+  const gpuloss_loss_info *info = gpuloss_find_loss(terminated);
+  TORCH_CHECK_VALUE(info, "gpuloss has no loss named ", name);
+  return *info;
+}
+
 // The shapes of one call. Sizes are symbolic, so the Meta kernels share this with the real ones.
 class Shapes {
  public:
   Shapes(std::string_view name, at::TensorList inputs, int64_t dim, at::ScalarType dtype)
-      : info(gpuloss_find_loss(std::string(name).c_str())) {
-    TORCH_CHECK_VALUE(info, "gpuloss has no loss named ", name);
-    TORCH_CHECK_VALUE(inputs.size() == static_cast<size_t>(info->input_count), name, " takes ",
-                      info->input_count, " inputs, not ", inputs.size());
+      : info(&loss_info(name)) {
+    const auto required = static_cast<size_t>(info->input_count);
+    weighted = info->takes_weight && inputs.size() == required + 1;
+    TORCH_CHECK_VALUE(inputs.size() == required + weighted, name, " takes ", required,
+                      " inputs, not ", inputs.size());
+    leading = info->label_input ? inputs.slice(0, info->label_input) : inputs;
     full.assign(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end());
     real = dtype == at::kDouble ? at::kDouble : at::kFloat;
-    for (const at::Tensor &input : inputs) {
+    for (size_t i = 0; i < inputs.size(); i++) {
+      const at::Tensor &input = inputs[i];
+      const bool is_label = info->engine == GPULOSS_ROWWISE && i == leading.size();
       if (!input.is_cpu() && device.is_cpu()) device = input.device();
-      if (input.scalar_type() == at::kDouble) real = at::kDouble;
-      if (info->engine != GPULOSS_STRIPS && !is_full(input))
+      if (input.scalar_type() == at::kDouble && !is_label) real = at::kDouble;
+      if (i > 0 && i < leading.size() && !is_full(input))
         full = at::infer_size_symdimvector(full, input.sym_sizes());
     }
     terms = full;
@@ -72,8 +83,8 @@ class Shapes {
   }
 
   // Follows the inputs' memory order, so that writes are as contiguous as reads.
-  at::Tensor empty_full(at::TensorList inputs, at::ScalarType dtype) const {
-    for (const at::Tensor &input : inputs) {
+  at::Tensor empty_full(at::ScalarType dtype) const {
+    for (const at::Tensor &input : leading) {
       if (!has_too_many_axes() && is_full(input) && input.is_non_overlapping_and_dense())
         return at::empty_strided_symint(full, input.sym_strides(), at::device(device).dtype(dtype));
     }
@@ -86,11 +97,22 @@ class Shapes {
     if (info->engine == GPULOSS_ROWWISE)
       return c10::multiply_integers(terms) * static_cast<int64_t>(info->saved_per_row) + reduced;
     if (info->engine == GPULOSS_STRIPS && reduced) return c10::multiply_integers(full) + 1;
-    if (masked && reduction == GPULOSS_MEAN) return c10::SymInt(1);
+    if (info->engine == GPULOSS_POINTWISE && (masked || weighted) && reduction == GPULOSS_MEAN)
+      return c10::SymInt(2);
     return std::nullopt;
   }
 
+  // What input `index` broadcasts to. A class weight and a list of classes do not broadcast.
+  c10::SymIntArrayRef extent_of(const at::Tensor &input, size_t index) const {
+    if (index < leading.size()) return full;
+    const bool per_term =
+        index == leading.size() && input.dim() <= static_cast<int64_t>(terms.size());
+    return per_term ? c10::SymIntArrayRef(terms) : input.sym_sizes();
+  }
+
   const gpuloss_loss_info *info;
+  at::TensorList leading;  // the inputs before any label
+  bool weighted;
   at::Device device = at::kCPU;
   at::ScalarType real;
   at::SymDimVector full, terms;
@@ -103,11 +125,12 @@ class CoreCall {
            int64_t dim, int64_t reduction, const OptionalTensor &mask,
            const OptionalTensor &divisor, const std::optional<double> &host_divisor)
       : shapes_(shapes), guard_(shapes.device) {
-    for (size_t i = 0; i < inputs.size(); i++) inputs_[i] = read(inputs[i], shapes.full);
+    for (size_t i = 0; i < inputs.size(); i++)
+      inputs_[i] = read(inputs[i], shapes.extent_of(inputs[i], i));
     call.struct_size = sizeof call;
     call.loss = shapes.info->name;
     call.inputs = inputs_;
-    call.input_count = shapes.info->input_count;
+    call.input_count = static_cast<int32_t>(inputs.size());
     call.parameters = parameters.data();
     call.parameter_count = static_cast<int32_t>(parameters.size());
     call.dim = static_cast<int32_t>(dim);
@@ -153,6 +176,7 @@ class CoreCall {
       status = entry(&call, &report);
     }
     if (multiply_error_) std::rethrow_exception(multiply_error_);
+    if (status == GPULOSS_BAD_DATA) python_hooks().reject_data(call.loss, report.message);
     TORCH_CHECK(status != GPULOSS_NO_KERNEL_IMAGE,
                 python_hooks().explain_wrong_build(report.message));
     TORCH_CHECK(status == GPULOSS_OK, "gpuloss ", call.loss, ": ", report.message);
@@ -213,7 +237,7 @@ std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, bool save) {
   if (reduction != GPULOSS_NONE) {
     output = shapes.empty({}, dtype);
   } else if (shapes.info->engine == GPULOSS_POINTWISE) {
-    output = shapes.empty_full(inputs, dtype);
+    output = shapes.empty_full(dtype);
   } else {
     output = shapes.empty(shapes.terms, dtype);
   }
@@ -236,8 +260,8 @@ std::vector<at::Tensor> backward(GPULOSS_PARAMETERS, const at::Tensor &upstream,
   for (size_t i = 0; i < inputs.size(); i++) {
     // A broadcast input's gradient is summed afterwards, so it must not be rounded yet.
     if (wanted >> i & 1)
-      gradients[i] = shapes.empty_full(
-          inputs, shapes.is_full(inputs[i]) ? inputs[i].scalar_type() : shapes.real);
+      gradients[i] =
+          shapes.empty_full(shapes.is_full(inputs[i]) ? inputs[i].scalar_type() : shapes.real);
   }
   if constexpr (kRun) {
     CoreCall core(shapes, inputs, parameters, dim, reduction, mask, divisor, host_divisor);

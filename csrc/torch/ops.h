@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "gpuloss.h"
+
 namespace gpuloss {
 
 using OptionalTensor = std::optional<at::Tensor>;
@@ -40,6 +42,7 @@ struct PythonHooks {
   std::function<Loss> reference;
   std::function<Backward> reference_backward;
   std::function<std::string(const char *cause)> explain_wrong_build;
+  std::function<void(const char *loss, const char *cause)> reject_data;  // throws
 };
 PythonHooks &python_hooks();
 

@@ -1,6 +1,6 @@
 """A function per loss, named as in torch.nn.functional.
 
-Each also takes three keywords:
+Each fused one also takes three keywords:
 
 - mask: bool or 0/1, broadcastable to the unreduced loss. Dropped terms are 0, even where NaN.
   "mean" divides by the kept terms, and is 0 if there are none.
@@ -8,14 +8,61 @@ Each also takes three keywords:
 - out_dtype: the result's dtype.
 """
 
-from gpuloss.functional._pointwise import hinge_embedding_loss, poisson_nll_loss, value_loss
-from gpuloss.functional._rowwise import chi_square_divergence
+from gpuloss.functional._binary import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    multilabel_soft_margin_loss,
+    soft_margin_loss,
+)
+from gpuloss.functional._classes import (
+    cross_entropy,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    nll_loss,
+)
+from gpuloss.functional._divergences import chi_square_divergence, kl_div
+from gpuloss.functional._embeddings import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    triplet_margin_loss,
+    triplet_margin_with_distance_loss,
+)
+from gpuloss.functional._regression import (
+    gaussian_nll_loss,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    poisson_nll_loss,
+    smooth_l1_loss,
+    value_loss,
+)
+from gpuloss.functional._sequences import ctc_loss
 from gpuloss.functional._strips import fast_ap_loss
 
 __all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "chi_square_divergence",
+    "cosine_embedding_loss",
+    "cross_entropy",
+    "ctc_loss",
     "fast_ap_loss",
+    "gaussian_nll_loss",
     "hinge_embedding_loss",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "margin_ranking_loss",
+    "mse_loss",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
+    "nll_loss",
     "poisson_nll_loss",
+    "smooth_l1_loss",
+    "soft_margin_loss",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
     "value_loss",
 ]

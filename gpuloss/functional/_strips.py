@@ -4,6 +4,7 @@ from torch import Tensor
 from gpuloss import _checks
 from gpuloss._dispatch import run
 from gpuloss._extension import core
+from gpuloss._public import public
 from gpuloss._table import FAST_AP
 
 _MAX_BINS = core.MAX_BINS
@@ -17,6 +18,7 @@ def _parameters(num_bins: int, binning: str) -> tuple[float, float]:
     return float(num_bins), 1.0 if binning == "centers" else 0.0
 
 
+@public
 def fast_ap_loss(
     embeddings: Tensor,
     labels: Tensor,
@@ -37,6 +39,7 @@ def fast_ap_loss(
     to "centers", which can push a close positive pair apart. `mask` drops a row as an anchor; it
     is still ranked by the others.
     """
+    code = _checks.reduction(reduction)
     _checks.tensors(FAST_AP, embeddings, labels)
     parameters = _parameters(num_bins, binning)
     if embeddings.dim() != 2:
@@ -52,4 +55,4 @@ def fast_ap_loss(
         labels = labels.detach()
     gap = f"num_bins is past the limit of {_MAX_BINS}" if num_bins > _MAX_BINS else None
     inputs = (embeddings, labels)
-    return run(FAST_AP, inputs, parameters, reduction, mask, divisor, out_dtype, gap=gap)
+    return run(FAST_AP, inputs, parameters, code, mask, divisor, out_dtype, gap=gap)

@@ -3,39 +3,94 @@ import math
 import torch
 from torch import Tensor
 
+from gpuloss import _torch_ops
+from gpuloss.reference.common import hinge, product, reject
 
-def value(values: Tensor, returns: Tensor) -> Tensor:
-    return (values - returns).square()
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-def hinge_embedding(distance: Tensor, label: Tensor, margin: float) -> Tensor:
-    shortfall = margin - distance
-    push = torch.where((label == 1) | (shortfall < 0), 0.0, shortfall)
-    pull = torch.where(label == -1, 0.0, distance)
-    return torch.where(label.isnan(), label, push + pull)
+def l1(input: Tensor, target: Tensor) -> Tensor:
+    return (input - target).abs()
+
+
+def mse(input: Tensor, target: Tensor) -> Tensor:
+    return (input - target).square()
+
+
+def huber(input: Tensor, target: Tensor, delta: float) -> Tensor:
+    error = input - target
+    linear = error.abs() > delta
+    quadratic = 0.5 * torch.where(linear, 0.0, error).square()
+    return torch.where(
+        linear, delta * (torch.where(linear, error, 0.0).abs() - delta / 2), quadratic
+    )
+
+
+def smooth_l1(input: Tensor, target: Tensor, beta: float) -> Tensor:
+    return huber(input, target, beta) / beta
+
+
+def gaussian_nll(mean: Tensor, target: Tensor, var: Tensor, full: float, eps: float) -> Tensor:
+    reject(var < 0, ValueError, "var has negative entry/entries")
+    # A variance that is raised to eps still gets the gradient at eps.
+    var = torch.where(var < eps, var - var.detach() + eps, var)
+    return 0.5 * (var.log() + (mean - target).square() / var) + full * _HALF_LOG_TWO_PI
 
 
 def poisson_nll(input: Tensor, count: Tensor, log_input: float, full: float, eps: float) -> Tensor:
-    def log_rate_of(x: Tensor) -> Tensor:
-        return x if log_input else (x + eps).log()
-
-    # A zero count cancels an infinite log rate. Its own derivative stays infinite: the second
-    # product below is 0, but overflows on the way back.
-    unbounded = log_rate_of(input.detach())
-    cancelled = (count == 0) & ~unbounded.isfinite() & ~input.isnan()
-    product = count * log_rate_of(torch.where(cancelled, 1.0, input))
-    largest = torch.where(cancelled, unbounded.nan_to_num(), 0.0)
-    product = product + torch.where(cancelled, count, 0.0) * largest * 2
-
-    terms = (input.exp() if log_input else input) - product
+    if log_input:
+        terms = input.exp() - product(count, input)
+    else:
+        # The logarithm's infinite slope at 0 must not meet the zero that cancels it.
+        cancelled = (count == 0) & (input + eps <= 0)
+        log_rate = (torch.where(cancelled, 1.0, input) + eps).log()
+        terms = input - product(count, torch.where(cancelled, -math.inf, log_rate))
     if not full:
         return terms
     large = torch.where(count > 1, count, 1.0)
-    stirling = (large + 0.5) * large.log() - large + 0.5 * math.log(2 * math.pi)
+    stirling = (large + 0.5) * large.log() - large + _HALF_LOG_TWO_PI
     return terms + torch.where(count > 1, stirling, 0.0)
 
 
-def torch_poisson_nll(
-    input: Tensor, target: Tensor, log_input: float, full: float, eps: float, reduction: int
-) -> Tensor:
-    return torch.poisson_nll_loss(input, target, bool(log_input), bool(full), eps, reduction)
+def bce(probability: Tensor, target: Tensor) -> Tensor:
+    """torch's op, whose derivatives have floors of their own."""
+    terms: Tensor = _torch_ops.bce(0, (), *torch.broadcast_tensors(probability, target))
+    return terms
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """Past this threshold it is x even in float64, and exp(x) is still far from overflow."""
+    return torch.nn.functional.softplus(x, threshold=40)
+
+
+def _logistic(logit: Tensor, no: Tensor, yes: Tensor) -> Tensor:
+    return product(no, _softplus(logit)) + product(yes, _softplus(-logit))
+
+
+def bce_with_logits(logit: Tensor, target: Tensor) -> Tensor:
+    return _logistic(logit, 1 - target, target)
+
+
+def balanced_bce_with_logits(logit: Tensor, target: Tensor, pos_weight: Tensor) -> Tensor:
+    return _logistic(logit, 1 - target, target * pos_weight)
+
+
+def soft_margin(logit: Tensor, sign: Tensor) -> Tensor:
+    return _softplus(-logit * sign)
+
+
+def kl_div(log_q: Tensor, target: Tensor, log_target: float) -> Tensor:
+    if not log_target:
+        return torch.xlogy(target, target) - product(target, log_q)
+    ruled_out = (target == -math.inf) & log_q.isinf()
+    return product(target.exp(), target - torch.where(ruled_out, 0.0, log_q))
+
+
+def hinge_embedding(distance: Tensor, label: Tensor, margin: float) -> Tensor:
+    push = torch.where(label == 1, 0.0, hinge(margin - distance))
+    pull = torch.where(label == -1, 0.0, distance)
+    return push + pull + torch.where(label.isnan(), label.detach(), 0.0)
+
+
+def margin_ranking(first: Tensor, second: Tensor, sign: Tensor, margin: float) -> Tensor:
+    return hinge(margin - sign * (first - second))

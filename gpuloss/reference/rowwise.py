@@ -1,5 +1,11 @@
+import math
+
 import torch
 from torch import Tensor
+
+from gpuloss._torch_ops import as_index
+from gpuloss.reference.common import hinge, product, reject
+from gpuloss.reference.pointwise import bce_with_logits
 
 
 def chi_square(p_logits: Tensor, q_logits: Tensor, eps: float) -> Tensor:
@@ -7,3 +13,115 @@ def chi_square(p_logits: Tensor, q_logits: Tensor, eps: float) -> Tensor:
     # Without eps, a class that both sides rule out would be 0 / 0.
     denominator = q + eps if eps > 0 else torch.where((p == 0) & (q == 0), 1.0, q)
     return ((p - q).square() / denominator).sum(-1)
+
+
+def _check_classes(classes: Tensor, width: int, error: type[Exception]) -> None:
+    reject((classes < 0) | (classes >= width), error, "A class index in target is out of bounds")
+
+
+def _at(values: Tensor, classes: Tensor) -> Tensor:
+    return values.gather(-1, classes.unsqueeze(-1)).squeeze(-1)
+
+
+def _weights_at(weight: Tensor, classes: Tensor) -> Tensor:
+    return _at(weight.expand(*classes.shape, -1), classes)
+
+
+def nll(
+    log_p: Tensor, classes: Tensor, weight: Tensor | None, ignore_index: float
+) -> tuple[Tensor, Tensor]:
+    kept = classes.long() != as_index(ignore_index)
+    classes = torch.where(kept, classes.long(), 0)
+    _check_classes(classes, log_p.shape[-1], IndexError)
+    terms = -_at(log_p, classes)
+    if weight is None:
+        return torch.where(kept, terms, 0.0), kept
+    weights = torch.where(kept, _weights_at(weight, classes), 0.0)
+    return torch.where(kept, product(weights, terms), 0.0), weights
+
+
+def cross_entropy(
+    logits: Tensor, classes: Tensor, weight: Tensor | None, ignore_index: float, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    kept = classes.long() != as_index(ignore_index)
+    log_p = torch.where(kept.unsqueeze(-1), logits, 0.0).log_softmax(-1)
+    terms, counts = nll(log_p, classes, weight, ignore_index)
+    if smoothing == 0:
+        return terms, counts
+    shares = -log_p if weight is None else product(weight, -log_p)
+    spread = torch.where(kept, (shares * (smoothing / logits.shape[-1])).sum(-1), 0.0)
+    return spread + (1 - smoothing) * terms if smoothing < 1 else spread, counts
+
+
+def soft_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float
+) -> Tensor:
+    if smoothing != 0:
+        target = target * (1 - smoothing) + smoothing / max(logits.shape[-1], 1)
+    return product(target if weight is None else target * weight, -logits.log_softmax(-1)).sum(-1)
+
+
+def multilabel_soft_margin(
+    logits: Tensor, target: Tensor, weight: Tensor | None, factor: float
+) -> Tensor:
+    terms = bce_with_logits(logits, target)
+    return factor * (terms if weight is None else terms * weight).mean(-1)
+
+
+def multi_margin(
+    scores: Tensor, classes: Tensor, weight: Tensor | None, p: float, margin: float
+) -> Tensor:
+    _check_classes(classes, scores.shape[-1], RuntimeError)
+    own = torch.arange(scores.shape[-1], device=scores.device) == classes.unsqueeze(-1)
+    shortfall = margin - _at(scores, classes).unsqueeze(-1) + scores
+    hinges = torch.where(own, 0.0, shortfall).relu()
+    terms = (hinges.square() if p == 2 else hinges).mean(-1)
+    return terms if weight is None else terms * _weights_at(weight, classes)
+
+
+def multilabel_margin(scores: Tensor, lists: Tensor) -> Tensor:
+    """Counts each score's active pairs by sorting, since all pairs would take C^2 numbers a row."""
+    width = scores.shape[-1]
+    in_list = (lists < 0).cumsum(-1) == 0
+    classes = torch.where(in_list, lists, 0)
+    _check_classes(classes, width, RuntimeError)
+    listed = torch.zeros_like(classes).scatter_add(-1, classes, in_list.long()) > 0
+    others = torch.where(listed, -math.inf, scores).contiguous()
+    floors = torch.where(in_list, scores.gather(-1, classes) - 1, math.inf).contiguous()
+    below = torch.searchsorted(floors.detach().sort().values, others.detach())
+    above = width - torch.searchsorted(others.detach().sort().values, floors.detach(), right=True)
+
+    center = scores.detach().nan_to_num(0, 0, 0).mean(-1, keepdim=True)  # limits cancellation
+    gained = product(below.to(scores.dtype) / width, others - center)
+    lost = product(above.to(scores.dtype) / width, floors - center)
+    return torch.where(in_list[..., 0], (gained - lost).sum(-1), 0.0)
+
+
+def cosine_embedding(first: Tensor, second: Tensor, label: Tensor, margin: float) -> Tensor:
+    eps = 9.999999960041972e-13  # torch's, a float32
+    squares = (first.square().sum(-1) + eps) * (second.square().sum(-1) + eps)
+    cosine = (first * second).sum(-1) / squares.sqrt()
+    push = torch.where((label == -1) & (cosine >= margin), cosine - margin, 0.0)
+    terms = torch.where(label == 1, 1 - cosine, push)
+    return torch.where(cosine.isnan() | label.isnan(), math.nan, terms)
+
+
+def triplet_hinge(near: Tensor, far: Tensor, swapped: Tensor | None, margin: float) -> Tensor:
+    return hinge(margin + (near - (far if swapped is None else torch.minimum(far, swapped))))
+
+
+def triplet_margin(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float,
+    p: float,
+    eps: float,
+    swap: float,
+) -> Tensor:
+    def distance(first: Tensor, second: Tensor) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(first - second + eps, p, -1)
+        return norm
+
+    swapped = distance(positive, negative) if swap else None
+    return triplet_hinge(distance(anchor, positive), distance(anchor, negative), swapped, margin)

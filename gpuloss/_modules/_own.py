@@ -1,4 +1,4 @@
-"""A class per loss. Settings go to the constructor, tensors and per-step values to forward."""
+"""The losses that torch lacks."""
 
 import torch
 from torch import Tensor, nn
@@ -7,84 +7,10 @@ from gpuloss import functional
 
 
 class _Loss(nn.Module):
-    """The base of the losses that torch lacks."""
-
     def __init__(self, reduction: str, out_dtype: torch.dtype | None) -> None:
         super().__init__()
         self.reduction = reduction
         self.out_dtype = out_dtype
-
-
-class HingeEmbeddingLoss(nn.HingeEmbeddingLoss):
-    """torch's class, fused. See `gpuloss.functional.hinge_embedding_loss`."""
-
-    def __init__(
-        self,
-        margin: float = 1.0,
-        size_average: bool | None = None,
-        reduce: bool | None = None,
-        reduction: str = "mean",
-        *,
-        out_dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(margin, size_average, reduce, reduction)
-        self.out_dtype = out_dtype
-
-    def forward(
-        self,
-        input: Tensor,
-        target: Tensor,
-        *,
-        mask: Tensor | None = None,
-        divisor: Tensor | float | None = None,
-    ) -> Tensor:
-        return functional.hinge_embedding_loss(
-            input,
-            target,
-            self.margin,
-            reduction=self.reduction,
-            mask=mask,
-            divisor=divisor,
-            out_dtype=self.out_dtype,
-        )
-
-
-class PoissonNLLLoss(nn.PoissonNLLLoss):
-    """torch's class, fused. See `gpuloss.functional.poisson_nll_loss`."""
-
-    def __init__(
-        self,
-        log_input: bool = True,
-        full: bool = False,
-        size_average: bool | None = None,
-        eps: float = 1e-8,
-        reduce: bool | None = None,
-        reduction: str = "mean",
-        *,
-        out_dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(log_input, full, size_average, eps, reduce, reduction)
-        self.out_dtype = out_dtype
-
-    def forward(
-        self,
-        log_input: Tensor,
-        target: Tensor,
-        *,
-        mask: Tensor | None = None,
-        divisor: Tensor | float | None = None,
-    ) -> Tensor:
-        return functional.poisson_nll_loss(
-            log_input,
-            target,
-            self.log_input,
-            self.full,
-            eps=self.eps,
-            reduction=self.reduction,
-            mask=mask,
-            divisor=divisor,
-            out_dtype=self.out_dtype,
-        )
 
 
 class ValueLoss(_Loss):

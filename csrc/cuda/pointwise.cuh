@@ -1,0 +1,216 @@
+/* The pointwise engine. A float32 tile whose result is not finite is computed again in float64, so
+ * no formula has to guard against intermediates that overflow. Bad data takes the same way
+ * out of the main loop, as NaN. */
+#ifndef GL_CUDA_POINTWISE_CUH
+#define GL_CUDA_POINTWISE_CUH
+
+#include "cuda/formulas.cuh"
+#include "cuda/sums.cuh"
+#include "cuda/tile.cuh"
+
+template <class real, bool PLAIN>
+GL_INLINE Span<TILE<real>, PLAIN> span_of_unit(const gl_plan &plan, Index<PLAIN> index) {
+  const auto unit = unit_at<PLAIN>(plan, index);
+  return span_of<TILE<real>, PLAIN>(plan, row_at<PLAIN>(plan, unit.row), unit.chunk);
+}
+
+enum { TERM = -1 };
+
+/* Fills `results` with the tile's terms, or with their derivatives by one input. Each switch leads
+ * to two copies of the formula. Only in PLAIN kernels, since copies take time to compile. */
+template <class Formula, bool PLAIN, int KNOWN = 0, int SWITCHES = 0, class real>
+GL_INLINE void apply_formula(const gl_plan &plan, int input, const real (*tiles)[TILE<real>],
+                             real *results) {
+  if constexpr (PLAIN && KNOWN < Formula::SWITCHES) {
+    if (plan.float_parameters[KNOWN] != 0) {
+      apply_formula<Formula, PLAIN, KNOWN + 1, SWITCHES | 1 << KNOWN>(plan, input, tiles, results);
+    } else {
+      apply_formula<Formula, PLAIN, KNOWN + 1, SWITCHES>(plan, input, tiles, results);
+    }
+  } else {
+    real parameters[GL_MAX_PARAMETERS];
+    read_parameters<KNOWN>(plan, parameters, SWITCHES);
+#pragma unroll
+    for (int e = 0; e < TILE<real>; e++) {
+      real x[Formula::INPUTS];
+      element_of<Formula::INPUTS>(tiles, e, x);
+      results[e] = input == TERM ? Formula::template term<real>(x, parameters)
+                                 : Formula::template derivative<real>(input, x, parameters);
+      if (input == TERM && Formula::template fault<real>(x) != nullptr) results[e] = NAN;
+    }
+  }
+}
+
+/* The weight follows the inputs. */
+template <class Formula, int COUNT, bool PLAIN>
+GL_INLINE void load_element(const gl_plan &plan, Span<COUNT, PLAIN> span, int e, double *x) {
+  x[Formula::INPUTS] = 1;
+#pragma unroll
+  for (int i = 0; i < Formula::INPUTS + Formula::WEIGHTED; i++)
+    x[i] =
+        gl_load(plan.inputs[i].data, plan.inputs[i].dtype, index_of(plan, plan.inputs[i], span, e));
+}
+
+template <class Formula, class real, bool PLAIN>
+GL_INLINE double retry_terms(const gl_plan &plan, Index<PLAIN> unit, unsigned kept) {
+  const auto span = span_of_unit<real, PLAIN>(plan, unit);
+  double sum = 0, x[Formula::INPUTS + 1];
+  for (; kept; kept &= kept - 1) {
+    const int e = __ffs(kept) - 1;
+    load_element<Formula>(plan, span, e, x);
+    if (const char *fault = Formula::template fault<double>(x)) reject(fault);
+    const double term = Formula::template term<double>(x, plan.parameters) * x[Formula::INPUTS];
+    sum += term;
+    if (plan.reduction == GPULOSS_NONE)
+      gl_store(plan.output.data, plan.output.dtype, index_of(plan, plan.output, span, e), term);
+  }
+  return sum;
+}
+
+template <class real, int COUNT>
+GL_INLINE real sum_of(const real (&tile)[COUNT]) {
+  real sum = 0;
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) sum += tile[e];
+  return sum;
+}
+
+/* Multiplies the tile by an operand, and returns the sum of the operand's `kept` elements. */
+template <class real, int COUNT, bool PLAIN>
+GL_INLINE real scale_by(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                        real *tile, unsigned kept = 0) {
+  real factors[COUNT];
+  load_tiles<1>(plan, &operand, span, &factors);
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) tile[e] *= factors[e];
+  fill_except(factors, kept, (real)0);
+  return sum_of(factors);
+}
+
+template <class Formula>
+GL_INLINE bool has_weight(const gl_plan &plan) {
+  return Formula::WEIGHTED && plan.inputs[Formula::INPUTS].dtype != GPULOSS_ABSENT;
+}
+
+/* Blocks that are resident on a multiprocessor. Each input's tile takes 16 registers. */
+template <class Formula, bool PLAIN>
+constexpr int TERM_BLOCKS = PLAIN ? (Formula::INPUTS < 3 ? 4 : 3) : (Formula::INPUTS < 3 ? 3 : 2);
+template <class Formula, bool PLAIN>
+constexpr int SLOPE_BLOCKS = PLAIN ? (Formula::INPUTS < 3 ? 3 : 2) : 2;
+
+template <class Formula, class real, bool PLAIN>
+static __global__ __launch_bounds__(GL_BLOCK, (TERM_BLOCKS<Formula, PLAIN>)) void pointwise_forward(
+    const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
+  double sum = 0;
+  std::conditional_t<Formula::WEIGHTED, double, int64_t> count = 0;
+  FOR_EACH_UNIT(PLAIN, plan, unit) {
+    const auto span = span_of_unit<real, PLAIN>(plan, unit);
+    const unsigned kept = kept_bits<real>(plan, span);
+    real tiles[Formula::INPUTS][TILE<real>], terms[TILE<real>];
+    load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
+    apply_formula<Formula, PLAIN>(plan, TERM, tiles, terms);
+    if (has_weight<Formula>(plan)) {
+      const real weight = scale_by(plan, plan.inputs[Formula::INPUTS], span, terms, kept);
+      count += plan.counts_weights ? weight : (real)__popc(kept);
+    } else {
+      count += __popc(kept);
+    }
+    fill_except(terms, kept, (real)0);
+    if (plan.reduction == GPULOSS_NONE) store_tile(plan, plan.output, span, terms);
+    const real tile_sum = sum_of(terms);
+    const bool retry = (REAL_IS_FLOAT || Formula::CHECKED) && !isfinite(tile_sum);
+    sum += retry ? retry_terms<Formula, real, PLAIN>(plan, opaque(unit), kept) : (double)tile_sum;
+  }
+  if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, sum, (double)count);
+}
+
+template <class Formula, bool PLAIN>
+GL_INLINE void retry_gradients(const gl_plan &plan, Index<PLAIN> unit, unsigned kept) {
+  const auto span = span_of_unit<float, PLAIN>(plan, unit);
+  double x[Formula::INPUTS + 1];
+  for (; kept; kept &= kept - 1) {
+    const int e = __ffs(kept) - 1;
+    load_element<Formula>(plan, span, e, x);
+    const double upstream =
+        plan.reduction == GPULOSS_NONE
+            ? gl_load(plan.output.data, plan.output.dtype, index_of(plan, plan.output, span, e))
+            : gl_reduced_upstream(&plan);
+#pragma unroll 1
+    for (int input = 0; input < Formula::INPUTS + Formula::WEIGHTED; input++) {
+      const gl_operand &gradient = plan.gradients[input];
+      if (gradient.dtype == GPULOSS_ABSENT) continue;
+      const double slope =
+          Formula::WEIGHTED && input == Formula::INPUTS
+              ? Formula::template term<double>(x, plan.parameters) - gl_saved_mean_term(&plan)
+              : Formula::template derivative<double>(input, x, plan.parameters) *
+                    x[Formula::INPUTS];
+      gl_store(gradient.data, gradient.dtype, index_of(plan, gradient, span, e), upstream * slope);
+    }
+  }
+}
+
+template <class Formula, class real, bool PLAIN>
+static __global__ __launch_bounds__(
+    GL_BLOCK,
+    (SLOPE_BLOCKS<Formula, PLAIN>)) void pointwise_backward(const __grid_constant__ gl_plan plan) {
+  const bool reduced = plan.reduction != GPULOSS_NONE;
+  const real reduced_upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
+  FOR_EACH_UNIT(PLAIN, plan, unit) {
+    const auto span = span_of_unit<real, PLAIN>(plan, unit);
+    const unsigned kept = kept_bits<real>(plan, span);
+    real tiles[Formula::INPUTS][TILE<real>], zero_if_finite = 0;
+    load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
+#pragma unroll
+    for (int input = 0; input < Formula::INPUTS + Formula::WEIGHTED; input++) {
+      if (plan.gradients[input].dtype == GPULOSS_ABSENT) continue;
+      real gradient[TILE<real>];
+      if (input == Formula::INPUTS) {
+        const real mean = (real)gl_saved_mean_term(&plan);
+        apply_formula<Formula, PLAIN>(plan, TERM, tiles, gradient);
+#pragma unroll
+        for (int e = 0; e < TILE<real>; e++) gradient[e] -= mean;
+      } else {
+        apply_formula<Formula, PLAIN>(plan, input, tiles, gradient);
+        if (has_weight<Formula>(plan)) scale_by(plan, plan.inputs[Formula::INPUTS], span, gradient);
+      }
+      if (reduced) {
+#pragma unroll
+        for (int e = 0; e < TILE<real>; e++) gradient[e] *= reduced_upstream;
+      } else {
+        scale_by(plan, plan.output, span, gradient);
+      }
+      fill_except(gradient, kept, (real)0);
+      store_tile(plan, plan.gradients[input], span, gradient);
+#pragma unroll
+      for (int e = 0; e < TILE<real>; e++) zero_if_finite += gradient[e] * 0;
+    }
+    if (REAL_IS_FLOAT && zero_if_finite != 0)
+      retry_gradients<Formula, PLAIN>(plan, opaque(unit), kept);
+  }
+}
+
+/* Without code for a weight, the plain kernels keep their tiles in registers. */
+template <class Formula>
+struct Unweighted : Formula {
+  static constexpr bool WEIGHTED = false;
+};
+
+template <class Formula>
+static gpuloss_status launch(Pointwise, gl_plan *plan, bool backward, gl_gpu gpu,
+                             const gl_context *context) {
+  gl_variants forward = GL_VARIANTS(pointwise_forward, Formula),
+              gradients = GL_VARIANTS(pointwise_backward, Formula);
+  if constexpr (Formula::WEIGHTED) {
+    if (plan->input_count == Formula::INPUTS) {
+      forward.plain = (const void *)pointwise_forward<Unweighted<Formula>, float, true>;
+      gradients.plain = (const void *)pointwise_backward<Unweighted<Formula>, float, true>;
+    }
+  }
+  gl_launch_by_chunk(
+      plan, backward,
+      {gpu.multiprocessors, TERM_BLOCKS<Formula, true>, TERM_BLOCKS<Formula, false>, GL_TILE});
+  return backward ? gl_launch_plan(&gradients, plan, nullptr, 0, context)
+                  : gl_launch_forward(&forward, plan, gpu, 0, context);
+}
+
+#endif

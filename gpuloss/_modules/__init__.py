@@ -1,0 +1,1 @@
+"""A class per loss. Settings go to the constructor, tensors and per-step values to forward."""

@@ -1,0 +1,67 @@
+"""The entry to every public function: shortcuts, overrides, torch.fx and TorchScript."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+
+from gpuloss._backend import state
+from gpuloss._extension import core
+from gpuloss._shortcuts import call_and_remember
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OWN_KEYWORDS = ("mask", "divisor", "out_dtype")
+_INHERITED = (
+    None,
+    cast(Any, torch.Tensor.__torch_function__).__func__,
+    torch._C._disabled_torch_function_impl,
+)
+
+
+def _overrides(value: Any) -> bool:
+    handler = getattr(type(value), "__torch_function__", None)
+    return getattr(handler, "__func__", handler) not in _INHERITED and has_torch_function((value,))
+
+
+def public(function: _Function) -> _Function:
+    theirs = getattr(torch.nn.functional, function.__name__, None)
+    shortcuts: dict[bytes, object] = {}
+    try_shortcut = core.try_shortcut
+
+    def redirect(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        others = [value for value in (*arguments, *keywords.values()) if _overrides(value)]
+        if any(isinstance(value, torch.fx.Proxy) for value in others):
+            return handle_torch_function(wrapper, others, *arguments, **keywords)
+        plain = all(keywords.get(name) is None for name in _OWN_KEYWORDS)
+        if function.__name__ == "l1_loss":  # torch's drops the weight on its way to an override
+            plain &= len(arguments) < 6 and keywords.get("weight") is None
+        if others and theirs and plain and state.mode != "native":
+            # A type with its own __torch_function__ knows torch's functions, and not these.
+            return theirs(
+                *arguments, **{k: v for k, v in keywords.items() if k not in _OWN_KEYWORDS}
+            )
+        return function(*arguments, **keywords)
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*arguments, **keywords)
+        found = try_shortcut(shortcuts, arguments, keywords, state.mode)
+        if found is None:
+            return redirect(arguments, keywords)
+        if isinstance(found, bytes):
+            return call_and_remember(shortcuts, found, function, arguments, keywords)
+        return found
+
+    # torch.compile limits recompilations per code object, which all wrappers would share.
+    entry: Any = wrapper
+    entry.__code__ = entry.__code__.replace(co_name=function.__name__)
+    # Pickles name a function by its public path.
+    entry.__module__ = "gpuloss.functional"
+    if theirs:
+        entry.__prepare_scriptable__ = lambda: theirs
+    return cast(_Function, wrapper)

@@ -1,0 +1,62 @@
+"""Remembers which call of the core a function's arguments led to. See csrc/torch/shortcuts.cpp."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gpuloss._extension import core
+
+_MOST_PER_FUNCTION = 512
+
+
+class _Witness(threading.local):
+    def __init__(self) -> None:
+        self.events: list[Any] | None = None
+
+
+_witness = _Witness()
+
+
+def note(event: tuple[Tensor, tuple[Any, ...]] | None) -> None:
+    """Reports a result of the core with its call, or None for an effect not to be skipped."""
+    if _witness.events is not None:
+        _witness.events.append(event)
+
+
+def _shortcut(call: tuple[Any, ...], arguments: tuple[Any, ...]) -> object | None:
+    """None unless the core got each tensor argument as it was, and no other: a view would have to
+    be made again, and a tensor that served as a number may hold another one next time."""
+    name, inputs, parameters, dim, code, mask, divisor, host_divisor, dtype = call
+    given = [id(value) for value in arguments if isinstance(value, Tensor)]
+    used = [id(tensor) for tensor in (*inputs, mask, divisor) if tensor is not None]
+    if len(set(given)) != len(given) or sorted(given) != sorted(used):
+        return None
+    places = [given.index(id(tensor)) for tensor in inputs]
+    mask, divisor = (None if x is None else given.index(id(x)) for x in (mask, divisor))
+    return core.make_shortcut(
+        name, places, parameters, dim, code, mask, divisor, host_divisor, dtype
+    )
+
+
+def call_and_remember(
+    shortcuts: dict[bytes, object],
+    key: bytes,
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+) -> Any:
+    outer, events = _witness.events, list[Any]()
+    _witness.events = events
+    try:
+        result = function(*arguments, **keywords)
+    finally:
+        _witness.events = outer
+    if len(events) == 1 and events[0] is not None and events[0][0] is result:
+        shortcut = _shortcut(events[0][1], (*arguments, *keywords.values()))
+        if shortcut is not None:
+            if len(shortcuts) >= _MOST_PER_FUNCTION:
+                shortcuts.clear()
+            shortcuts[key] = shortcut
+    return result

@@ -1,0 +1,32 @@
+"""Steps that several references share."""
+
+import torch
+from torch import Tensor
+
+
+def product(factor: Tensor, value: Tensor) -> Tensor:
+    """A zero factor cancels an infinite value, and its own derivative stays infinite."""
+    cancelled = (factor == 0) & value.isinf()
+    # The second product is 0, but overflows on the way back.
+    largest = torch.where(cancelled, value.detach().nan_to_num(), 0.0)
+    unbounded = torch.where(cancelled, factor, 0.0) * largest * 2
+    return factor * torch.where(cancelled, 0.0, value) + unbounded
+
+
+def hinge(shortfall: Tensor) -> Tensor:
+    """max(0, shortfall), with a slope of 1 at 0 and of 0 at NaN."""
+    return torch.where(shortfall >= 0, shortfall, shortfall.detach().clamp_min(0))
+
+
+def reject(bad: Tensor, error: type[Exception], message: str) -> None:
+    """Raises on the CPU. Elsewhere, and in compiled code, it asserts without waiting."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(~bad.any(), message)
+        return
+    bad = torch.func.debug_unwrap(bad)  # vmap has no rule for either way of asking
+    if type(bad) is not Tensor:
+        bad = bad.to_local() if hasattr(bad, "to_local") else bad  # a DTensor's shard
+    if not bad.is_cpu or type(bad) is not Tensor:
+        torch._assert_async(~bad.any(), message)
+    elif bad.any():
+        raise error(message)

@@ -1,0 +1,127 @@
+"""PyTorch's own samples and error inputs for every loss, through the C core."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compare import FLOOR, value_and_gradients
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+import gpuloss
+from gpuloss import functional as G
+
+NAMES = [name for name in G.__all__ if hasattr(F, name)]
+names = pytest.mark.parametrize("name", NAMES)
+
+
+def left_to_torch(name, sample):
+    """Why the core does not take a sample. Those must raise in native mode, and run in auto."""
+    if name == "ctc_loss":
+        return "it has no kernel"
+    distance = sample.kwargs.get("distance_function")
+    if distance is not None and not isinstance(distance, torch.nn.PairwiseDistance):
+        return "it has its own distance_function"
+    return (
+        "has dtype torch.complex"
+        if any(torch.is_tensor(x) and x.is_complex() for x in (sample.input, *sample.args))
+        else None
+    )
+
+
+def leaks_nan(name, sample):
+    """torch multiplies an inactive hinge's 0 by an infinite score, for the target's gradient."""
+    return name == "margin_ranking_loss" and (sample.input - sample.args[0]).isinf().any()
+
+
+def other_wording(name, error):
+    """Errors of torch's type whose text differs, with the reason."""
+    if name == "poisson_nll_loss" and "tensor a" in error.error_regex:
+        return "torch gives the target's size before the input's"
+    return None
+
+
+@functools.cache
+def op_info(name):
+    # The import takes seconds, and otherwise forbids setting torch.backends flags.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(op for op in op_db if op.name == f"nn.functional.{name}")
+
+
+def call(function, sample):
+    return function(sample.input, *sample.args, **sample.kwargs)
+
+
+def results(function, sample, convert=lambda x: x):
+    """The value, and the gradient for each tensor that the sample asks for."""
+    flat, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    wanted = [i for i, x in enumerate(flat) if torch.is_tensor(x) and x.requires_grad]
+    flat = tree_map_only(torch.Tensor, lambda x: convert(x.detach()), flat)
+
+    def loss(*variables):
+        replaced = dict(zip(wanted, variables, strict=True))
+        args, kwargs = tree_unflatten([replaced.get(i, x) for i, x in enumerate(flat)], tree)
+        return function(*args, **kwargs)
+
+    return value_and_gradients(loss, [flat[i] for i in wanted]) if wanted else [loss()]
+
+
+def widened(x):
+    return x.double() if x.is_floating_point() else x
+
+
+@names
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+def test_samples(name, device):
+    op, ours, theirs = op_info(name), getattr(G, name), getattr(F, name)
+    fused = 0
+    for dtype in sorted(op.supported_dtypes(device.type), key=str):
+        differentiable = dtype.is_floating_point and name != "ctc_loss"
+        for sample in op.reference_inputs(device, dtype, requires_grad=differentiable):
+            if reason := left_to_torch(name, sample):
+                with pytest.raises(gpuloss.UnsupportedError, match=reason):
+                    call(ours, sample)
+                with gpuloss.backend("auto"):
+                    got = call(ours, sample)
+                torch.testing.assert_close(got, call(theirs, sample), equal_nan=True)
+                continue
+            fused += 1
+            gots, same_dtype = results(ours, sample), call(theirs, sample)
+            assert (gots[0].shape, gots[0].dtype) == (same_dtype.shape, same_dtype.dtype)
+            # torch's integer arithmetic wraps around, so the truth is float64 there too.
+            exact = widened if dtype.is_floating_point else torch.Tensor.double
+            wants = results(theirs, sample, exact)
+            if differentiable and leaks_nan(name, sample):
+                wants[-1] = wants[-1].nan_to_num(0, torch.inf, -torch.inf)
+            for got, want in zip(gots, wants, strict=True):
+                # Every dtype's arithmetic is rounded once. Some terms are differences of larger
+                # numbers, so errors are measured against the largest result.
+                scale = max(
+                    x.nan_to_num(0, 0, 0).abs().max().item()
+                    for x in (want, torch.ones(1))
+                    if x.numel()
+                )
+                atol = 20 * scale * FLOOR[torch.promote_types(got.dtype, torch.float32)]
+                torch.testing.assert_close(
+                    got.double(),
+                    want.to(got.dtype).double(),
+                    rtol=2 * FLOOR[got.dtype],
+                    atol=atol,
+                    equal_nan=True,
+                    msg=lambda text, sample=sample: f"{text}\n{sample}",
+                )
+    assert fused > 0 or name == "ctc_loss"
+
+
+@names
+def test_error_inputs(name, device):
+    op = op_info(name)
+    if op.error_inputs_func is None:
+        pytest.skip("torch lists none")
+    for error in op.error_inputs(device):
+        pattern = None if other_wording(name, error) else error.error_regex
+        with pytest.raises(error.error_type, match=pattern) as caught:
+            call(getattr(G, name), error.sample_input)
+        assert not isinstance(caught.value, gpuloss.UnsupportedError)

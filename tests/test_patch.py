@@ -1,0 +1,126 @@
+"""gpuloss.patch."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compare import leaves
+from table import CASES
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+
+import gpuloss
+
+ORIGINALS = dict(vars(F))
+in_torch = pytest.mark.parametrize("case", [c for c in CASES if c.in_torch], ids=lambda c: c.name)
+
+
+def changed():
+    return {name for name, original in ORIGINALS.items() if getattr(F, name) is not original}
+
+
+@pytest.fixture(autouse=True)
+def _leaves_torch_as_it_was():
+    yield
+    left = changed()
+    gpuloss.unpatch()
+    assert not left
+
+
+def is_fused(result):
+    return "FusedLoss" in result.grad_fn.name()
+
+
+@in_torch
+def test_torchs_functions_and_existing_modules_use_the_core(case, device):
+    inputs, options = case.arguments(leaves(case.inputs(device=device)))
+    name = case.function.__name__
+    module = None if case.named else getattr(nn, case.module.__name__)(**options)
+    want = case.function(*inputs, **options)
+    with gpuloss.patch():
+        results = [getattr(F, name)(*inputs, **options), *([module(*inputs)] if module else [])]
+    assert all(is_fused(got) and torch.equal(got, want) for got in results)
+
+
+@in_torch
+@pytest.mark.parametrize("way", ["torch", "subclass", "override", "mode"])
+def test_falling_back_does_not_recurse(case, way, device):
+    class Overriding(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x, *rest = case.inputs(device=device)
+    want = case.expected(x, *rest)
+    x = {"subclass": TwoTensor(x, x.clone()), "override": x.as_subclass(Overriding)}.get(way, x)
+    with gpuloss.patch(), gpuloss.backend("torch" if way in ("torch", "mode") else "auto"):
+        function = getattr(F, case.function.__name__)
+        if way == "mode":
+            with device:
+                got = case.call(function, [x, *rest])
+        else:
+            got = case.call(function, [x, *rest])
+    assert abs((got.a if way == "subclass" else got) - want) < 1e-5
+
+
+def test_patches_nest_and_end_in_any_order():
+    fused = {case.function.__name__ for case in CASES if case.in_torch}
+    first, second = gpuloss.patch(), gpuloss.patch()
+    with pytest.raises(KeyError), gpuloss.patch():
+        raise KeyError
+    first.undo()
+    first.undo()
+    assert changed() == fused
+    second.undo()
+    assert not changed()
+
+    gpuloss.patch()
+    with gpuloss.patch():
+        gpuloss.unpatch()
+        assert not changed()
+
+
+def test_another_librarys_replacement_survives(monkeypatch):
+    before, during = object(), object()
+    with monkeypatch.context() as other:
+        other.setattr(F, "l1_loss", before)
+        other.setattr(F, "mse_loss", F.mse_loss)
+        with gpuloss.patch():
+            F.mse_loss = during
+        assert (F.l1_loss, F.mse_loss) == (before, during)
+
+
+PROGRAM = """
+import torch, gpuloss
+from torch import nn
+import torch.nn.functional as F
+
+def loss(x, y):
+    return nn.functional.cross_entropy(x, y, label_smoothing=0.1) + F.mse_loss(x, x * 2)
+
+x, y = torch.randn(5, 4, requires_grad=True), torch.randint(4, (5,))
+want = loss(x, y)
+with gpuloss.patch():
+    with torch.profiler.profile() as profile:
+        got = torch.compile(loss, fullgraph=True, backend="aot_eager")(x, y)
+        got.backward()
+    assert any(event.name == "gpuloss::loss_backward" for event in profile.events())
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(torch.jit.script(nn.NLLLoss())(x, y), F.nll_loss(x, y))
+    torch.testing.assert_close(torch.fx.symbolic_trace(loss)(x, y), want)
+torch.compiler.reset()
+for function in (loss, gpuloss.functional.cross_entropy):
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, y), function(x, y))
+"""
+
+
+def test_compilers_that_start_under_a_patch(monkeypatch):
+    """They index torch's functions once, on first use, so this needs a fresh process."""
+    monkeypatch.setenv("GPULOSS_BACKEND", "native")
+    result = subprocess.run(
+        [sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
