@@ -8,17 +8,27 @@ import torch
 from torch import Tensor
 
 from benchmarks import timing
-from benchmarks.workloads import LOSSES, Function, Workload
+from benchmarks.losses import LOSSES, Function
+from benchmarks.workloads import Workload
 
 
-def _step(function: Function, leaf: Tensor, *rest: Tensor) -> None:
-    function(leaf, *rest).backward()
-    leaf.grad = None
+def _step(function: Function, inputs: list[Tensor], leaves: list[Tensor]) -> None:
+    function(*inputs).backward()
+    for leaf in leaves:
+        leaf.grad = None
 
 
-def _value_and_gradient(function: Function, leaf: Tensor, *rest: Tensor) -> list[Tensor]:
-    value = function(leaf, *rest)
-    return [value.detach(), *torch.autograd.grad(value, leaf)]
+def _value_and_gradients(
+    function: Function, inputs: list[Tensor], leaves: list[Tensor]
+) -> list[Tensor]:
+    value = function(*inputs)
+    return [value.detach(), *torch.autograd.grad(value, leaves)]
+
+
+def _fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
+    loss = LOSSES[workload.loss]
+    read = sum(x.nbytes for index, x in enumerate(inputs) if index not in loss.unread)
+    return {"forward": read, "step": 2 * read + sum(inputs[i].nbytes for i in loss.trained)}
 
 
 def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[Tensor]) -> float:
@@ -42,14 +52,15 @@ def _contenders(workload: Workload, skipped: Collection[str]) -> dict[str, Funct
 
 
 def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> dict[str, Any]:
-    first, *rest = workload.inputs()
-    leaf = first.detach().requires_grad_()
+    inputs, trained = workload.inputs(), LOSSES[workload.loss].trained
+    tracked = [x.detach().requires_grad_(index in trained) for index, x in enumerate(inputs)]
+    leaves = [tracked[index] for index in trained]
     contenders = _contenders(workload, skipped)
-    want = _value_and_gradient(contenders["gpuloss"], leaf, *rest)
+    want = _value_and_gradients(contenders["gpuloss"], tracked, leaves)
     errors = {}
     for name, function in list(contenders.items())[1:]:
         try:
-            got = _value_and_gradient(function, leaf, *rest)
+            got = _value_and_gradients(function, tracked, leaves)
         except torch.OutOfMemoryError:
             print(f"  {name} ran out of memory", flush=True)
             del contenders[name]
@@ -57,12 +68,14 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
         errors[name] = _disagreement(workload, name, got, want)
 
     forwards: dict[str, Callable[[], object]] = {
-        name: partial(function, first, *rest) for name, function in contenders.items()
+        name: partial(function, *inputs) for name, function in contenders.items()
     }
-    steps = {name: partial(_step, function, leaf, *rest) for name, function in contenders.items()}
+    steps = {
+        name: partial(_step, function, tracked, leaves) for name, function in contenders.items()
+    }
     peaks = {name: timing.peak_mebibytes(step) for name, step in steps.items()}
     if workload.group == "small":
-        steps["sum"] = partial(_step, torch.sum, leaf)
+        steps["sum"] = partial(_step, torch.sum, leaves[:1], leaves[:1])
     loops = 15 if workload.group == "small" else 5
     result = {
         "name": workload.name,
@@ -73,9 +86,6 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
         "disagreement": errors,
     }
     if workload.group == "large":
-        read = sum(tensor.nbytes for tensor in (first, *rest))
-        result["limit_us"] = {
-            "forward": 1e6 * read / bandwidth,
-            "step": 1e6 * (2 * read + first.nbytes) / bandwidth,
-        }
+        sizes = _fewest_bytes(workload, inputs)
+        result["limit_us"] = {name: 1e6 * size / bandwidth for name, size in sizes.items()}
     return result
