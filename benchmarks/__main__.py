@@ -39,14 +39,7 @@ def main() -> None:
 
     gpu, bandwidth = torch.cuda.get_device_name(), timing.copy_bandwidth()
     print(f"{gpu}, copy at {bandwidth / 1e12:.2f} TB/s. Microseconds, forward / step.", flush=True)
-    results = []
-    with gpuloss.backend("native"):
-        for number, workload in enumerate(chosen, 1):
-            print(f"[{number}/{len(chosen)}] {workload.name}: ", end="", flush=True)
-            results.append(measure(workload, bandwidth, options.skip))
-            print(_summary(results[-1]), flush=True)
-            torch.cuda.empty_cache()
-
+    results: list[dict[str, Any]] = []
     # A partial run must not replace the figures that the docs are made from.
     stem = re.sub(r"\W+", "-", gpu.lower()) + ("-partial" if options.only or options.skip else "")
     output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
@@ -59,7 +52,13 @@ def main() -> None:
         "results": results,
     }
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(json.dumps(run, indent=1) + "\n")
+    with gpuloss.backend("native"):
+        for number, workload in enumerate(chosen, 1):
+            print(f"[{number}/{len(chosen)}] {workload.name}: ", end="", flush=True)
+            results.append(measure(workload, bandwidth, options.skip))
+            print(_summary(results[-1]), flush=True)
+            torch.cuda.empty_cache()
+            output.write_text(json.dumps(run, indent=1) + "\n")
     print(f"Wrote {output}")
 
 

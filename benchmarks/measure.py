@@ -31,15 +31,21 @@ def _fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
     return {"forward": read, "step": 2 * read + sum(inputs[i].nbytes for i in loss.trained)}
 
 
+def _in_float32(workload: Workload, tracked: list[Tensor]) -> list[Tensor]:
+    """The plain formula's value and gradients. In bfloat16 it rounds too much to judge by."""
+    wide = [x.detach().float() if x.is_floating_point() else x for x in tracked]
+    leaves = [wide[index].requires_grad_() for index in LOSSES[workload.loss].trained]
+    return _value_and_gradients(workload.functions()[1], wide, leaves)
+
+
 def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[Tensor]) -> float:
-    """The larger relative error, of the value and of the gradient."""
+    """The largest relative error, of the value and of the gradients."""
     pairs = ((a.float(), b.float()) for a, b in zip(got, want, strict=True))
     error: float = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
-    # This guards against timing different things; the tests hold the real bounds. Torch ops round
-    # every step in bfloat16, and FastAP's gradient jumps at each bin.
-    coarse = workload.dtype != torch.float32 or workload.group == "products"
-    if not error < (3e-2 if coarse else 1e-4):
-        raise SystemExit(f"{workload.name}: {name} differs from gpuloss by {error:.1e}")
+    # This guards against timing different things; the tests hold the real bounds. Gradients jump at
+    # margins and bins, and eager and compile are the plain formula itself.
+    if name not in ("eager", "compile") and not error < 2e-2:
+        raise SystemExit(f"{workload.name}: {name} differs from the plain formula by {error:.1e}")
     return error
 
 
@@ -48,6 +54,8 @@ def _contenders(workload: Workload, skipped: Collection[str]) -> dict[str, Funct
     torch.compiler.reset()
     compiled = torch.compile(plain, dynamic=False)
     others = {"eager": plain, "compile": compiled, **LOSSES[workload.loss].peers}
+    if not workload.compiled:
+        del others["compile"]
     return {"gpuloss": fused, **{name: f for name, f in others.items() if name not in skipped}}
 
 
@@ -56,9 +64,9 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     tracked = [x.detach().requires_grad_(index in trained) for index, x in enumerate(inputs)]
     leaves = [tracked[index] for index in trained]
     contenders = _contenders(workload, skipped)
-    want = _value_and_gradients(contenders["gpuloss"], tracked, leaves)
+    want = _in_float32(workload, tracked)
     errors = {}
-    for name, function in list(contenders.items())[1:]:
+    for name, function in list(contenders.items()):
         try:
             got = _value_and_gradients(function, tracked, leaves)
         except torch.OutOfMemoryError:
@@ -76,7 +84,7 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     peaks = {name: timing.peak_mebibytes(step) for name, step in steps.items()}
     if workload.group == "small":
         steps["sum"] = partial(_step, torch.sum, leaves[:1], leaves[:1])
-    loops = 15 if workload.group == "small" else 5
+    loops = 11 if workload.group == "small" else 5
     result = {
         "name": workload.name,
         "group": workload.group,

@@ -31,8 +31,11 @@ def _speed_up(result: Result, key: str, contender: str) -> float:
 
 def share_of_limit(result: Result, decimals: int = 0) -> str:
     limits = result["limit_us"]
-    shares = (limits[name] / result[f"{name}_us"]["gpuloss"] for name in ("forward", "step"))
-    return " / ".join(f"{share:.{decimals}%}" for share in shares)
+    shares = {name: limit / result[f"{name}_us"]["gpuloss"] for name, limit in limits.items()}
+    # Reading only the labels takes less than a launch.
+    return " / ".join(
+        f"{shares[name]:.{decimals}%}" if limits[name] > 1 else "-" for name in limits
+    )
 
 
 def _peaks(result: Result) -> str:
@@ -87,8 +90,8 @@ def with_results(page: str, run: dict[str, Any]) -> str:
 def draw_chart(run: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = run["results"]
-    figure = Figure(figsize=(8, 1 + 0.36 * len(results)), layout="constrained")
+    results = [r for r in run["results"] if r["group"] != "small" and r["name"].endswith("float32")]
+    figure = Figure(figsize=(8, 1 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
     for contender, offset in (("eager", -0.2), ("compile", 0.2)):
         ratios = [_speed_up(result, "step_us", contender) for result in results]
@@ -99,9 +102,13 @@ def draw_chart(run: dict[str, Any], path: Path) -> None:
     axes.set_xscale("log")
     axes.margins(x=0.08)
     axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
-    axes.set_yticks(range(len(results)), [result["name"] for result in results], fontsize=8)
+    axes.set_yticks(
+        range(len(results)),
+        [result["name"].removesuffix(" float32") for result in results],
+        fontsize=8,
+    )
     axes.set_ylim(len(results) - 0.4, -0.6)
-    axes.set_title(f"Speed-up of forward and backward, {run['gpu']}", fontsize=10)
+    axes.set_title(f"Speed-up of a float32 step, {run['gpu']}", fontsize=10)
     axes.legend()
     figure.savefig(path, dpi=110)
 

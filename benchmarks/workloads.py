@@ -17,6 +17,9 @@ class Workload:
     # "mask", "channels-last", "broadcast" for a second input of one row, or "mixed" for float32
     # in all inputs but the first
     variant: str = ""
+    # On small inputs compile's time is its own overhead, whatever the loss. For the multilabel
+    # margin it asks for terabytes.
+    compiled: bool = True
 
     @property
     def name(self) -> str:
@@ -59,14 +62,15 @@ _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-e
 _DTYPES = (torch.float32, torch.bfloat16)
 
 WORKLOADS = [
-    *(
-        Workload("small", loss, shape)
-        for shape in ((64, 64), (4096, 512))
-        for loss in _MEMORY_BOUND
-    ),
+    *(Workload("small", loss, (64, 64), compiled=False) for loss in _MEMORY_BOUND),
+    *(Workload("small", loss, (4096, 512), compiled=loss in _ON_SQUARES) for loss in _MEMORY_BOUND),
     Workload("small", "smoothed cross-entropy", (256, 1000)),
     *(Workload("large", loss, _SQUARE, dtype) for dtype in _DTYPES for loss in _ON_SQUARES),
-    *(Workload("large", loss, _LARGE, dtype) for dtype in _DTYPES for loss in _OTHERS),
+    *(
+        Workload("large", loss, _LARGE, dtype, compiled=loss != "multilabel margin")
+        for dtype in _DTYPES
+        for loss in _OTHERS
+    ),
     *(Workload("large", "cross-entropy", (32768, 4096), dtype) for dtype in _DTYPES),
     *(
         Workload("large", "cross-entropy", _IMAGES, dtype, variant)

@@ -2,9 +2,10 @@
 
 import inspect
 import numbers
+import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -76,19 +77,23 @@ def number(name: str, value: Any) -> float:
         return value
     if type(value) is int:
         return float(value)
-    constant_tensor = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad
-    if not (constant_tensor or isinstance(value, numbers.Real)):
+    if isinstance(value, Tensor):
+        scalar = value.numel() == 1 and not value.requires_grad
+    else:  # torch.compile shows a NumPy number as a 0-d array
+        scalar = (
+            isinstance(value, numbers.Real | torch.SymFloat) or getattr(value, "ndim", None) == 0
+        )
+    if not scalar:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
 
 
 def integer(name: str, value: Any) -> int:
-    if type(value) is int:
-        return value
-    scalar = isinstance(value, Tensor) and value.dim() == 0 and not value.is_floating_point()
-    if isinstance(value, bool) or not (scalar or isinstance(value, numbers.Integral)):
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return cast(int, value)
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    return int(value)
+    return int(value) if torch.compiler.is_compiling() else operator.index(value)
 
 
 def same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
@@ -98,6 +103,11 @@ def same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> No
             f"Expected all tensors to be on the same device, but {name} is on {tensor.device} "
             f"and {other_name} is on {other.device}"
         )
+
+
+def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Tuples compare their items before their lengths, which would tie unrelated symbolic sizes."""
+    return len(first) == len(second) and first == second
 
 
 def _fits(sizes: Sequence[int], shape: Sequence[int]) -> bool:
@@ -123,7 +133,7 @@ def broadcast_shape(names: Sequence[str], inputs: Sequence[Tensor]) -> list[int]
 
 
 def broadcasts_to_input(name: str, tensor: Tensor, input: Tensor) -> None:
-    if tensor.shape != input.shape and not _fits(tensor.shape, input.shape):
+    if not same_shape(tensor.shape, input.shape) and not _fits(tensor.shape, input.shape):
         shape = broadcast_shape(("input", name), (input, tensor))
         raise RuntimeError(
             f"output with shape {list(input.shape)} doesn't match the broadcast shape {shape}: "

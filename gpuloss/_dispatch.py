@@ -128,6 +128,12 @@ def _require_real(names: Sequence[str], tensors: Sequence[Tensor | None]) -> Non
             raise TypeError(f"{name} must be real, not {tensor.dtype}")
 
 
+def as_tensor(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if is_compiling():  # as a factor it can change from step to step without compiling again
+        return torch.ones((), dtype=dtype, device=device) * number
+    return torch.full((), number, dtype=dtype, device=device)
+
+
 def run(
     loss: Loss,
     inputs: tuple[Tensor, ...],
@@ -142,7 +148,7 @@ def run(
     """`dim` is negative. `gap` is a reason, known to the caller, why the core cannot do this."""
     lead = inputs[0]
     for other in loss.leading(inputs)[1:]:
-        if other.shape != lead.shape:
+        if not _checks.same_shape(other.shape, lead.shape):
             _checks.broadcast_shape(loss.input_names, loss.leading(inputs))
         if loss.engine == POINTWISE and lead.is_cpu and lead.dim() == 0:
             lead = other
@@ -160,8 +166,7 @@ def run(
             device_divisor = divisor
             gap = _screen(("divisor",), (divisor,), lead) or gap
         elif is_compiling() or isinstance(divisor, torch.SymInt):
-            # As a tensor it can change from step to step without compiling again.
-            device_divisor = torch.full((), divisor, dtype=torch.float64, device=lead.device)
+            device_divisor = as_tensor(divisor, torch.float64, lead.device)
         else:
             host_divisor = float(divisor)
     if gap:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuloss import _dtypes
+from gpuloss import _checks, _dtypes
 from gpuloss._table import BY_NAME, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
 
 # The terms, and what each counts in a mean if that is not 1.
@@ -28,7 +28,7 @@ def _pointwise_terms(
     terms = loss.reference(*data, *parameters) * weight
     if not loss.mean_by_weights:
         return terms, None
-    if inputs[-1].shape == terms.shape or terms.numel() == 0:
+    if _checks.same_shape(inputs[-1].shape, terms.shape) or terms.numel() == 0:
         return terms, weight
     # As in torch, a weight counts once, however often it is broadcast.
     return terms, weight * (inputs[-1].numel() / terms.numel())
@@ -76,7 +76,9 @@ def reduce(
     assert counts is not None
     count = counts.expand(terms.shape).sum().to(terms.dtype)
     denominator = count if divisor is None else divisor + total.new_zeros(())
-    return total / (denominator if kept is None else torch.where(count != 0, denominator, 1.0))
+    if kept is None:
+        return total / denominator
+    return torch.where(count != 0, total / torch.where(count != 0, denominator, 1.0), 0.0)
 
 
 def evaluate(
@@ -122,4 +124,10 @@ def differentiate(
     gradients = torch.autograd.grad(
         value, targets, upstream, create_graph=create_graph, materialize_grads=True
     )
-    return list(gradients)
+    # A linear loss's gradient is constant, but a penalty on it must still reach the graph.
+    return [
+        torch.where(torch.zeros_like(x, dtype=torch.bool), x, g)
+        if create_graph and not g.requires_grad
+        else g
+        for x, g in zip(targets, gradients, strict=True)
+    ]

@@ -34,16 +34,15 @@ def public(function: _Function) -> _Function:
 
     def redirect(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         others = [value for value in (*arguments, *keywords.values()) if _overrides(value)]
+        given = {k: v for k, v in keywords.items() if v is not None or k not in _OWN_KEYWORDS}
         if any(isinstance(value, torch.fx.Proxy) for value in others):
-            return handle_torch_function(wrapper, others, *arguments, **keywords)
-        plain = all(keywords.get(name) is None for name in _OWN_KEYWORDS)
+            return handle_torch_function(wrapper, others, *arguments, **given)
+        plain = not any(name in given for name in _OWN_KEYWORDS)
         if function.__name__ == "l1_loss":  # torch's drops the weight on its way to an override
             plain &= len(arguments) < 6 and keywords.get("weight") is None
         if others and theirs and plain and state.mode != "native":
             # A type with its own __torch_function__ knows torch's functions, and not these.
-            return theirs(
-                *arguments, **{k: v for k, v in keywords.items() if k not in _OWN_KEYWORDS}
-            )
+            return theirs(*arguments, **given)
         return function(*arguments, **keywords)
 
     @functools.wraps(function)

@@ -79,24 +79,17 @@ def margin_ranking(
     return torch.margin_ranking_loss(first, second, target, numbers[0], reduction)
 
 
-def as_index(number: float) -> int:
-    """The largest int64 rounds up on its way to a float."""
-    return min(int(number), 2**63 - 1)
-
-
 def nll(
     reduction: int, numbers: _Numbers, input: Tensor, target: Tensor, weight: Tensor | None = None
 ) -> Any:
-    return _nn.nll_loss_nd(input, target, weight, reduction, as_index(numbers[0]))
+    return _nn.nll_loss_nd(input, target, weight, reduction, int(numbers[0]))
 
 
 def cross_entropy(
     reduction: int, numbers: _Numbers, input: Tensor, target: Tensor, weight: Tensor | None = None
 ) -> Any:
     ignore_index, smoothing = numbers
-    return _nn.cross_entropy_loss(
-        input, target, weight, reduction, as_index(ignore_index), smoothing
-    )
+    return _nn.cross_entropy_loss(input, target, weight, reduction, int(ignore_index), smoothing)
 
 
 def soft_cross_entropy(

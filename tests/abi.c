@@ -70,6 +70,29 @@ static void test_backward_asks_for_saved(void) {
   CHECK(report.saved_bytes == (4 * per_row + 1) * sizeof(double));
 }
 
+static void test_classes(void) {
+  double logits[8] = {0}, weight[2] = {1, 3}, gradient[8], parameters[] = {-100, 0}, output = 0;
+  _Alignas(16) double saved[4 * 2 + 1];
+  int64_t classes[] = {0, -100, 1, 1};
+  const gpuloss_tensor inputs[] = {matrix(logits),
+                                   {classes, sizes, strides + 1, 1, GPULOSS_INT64},
+                                   {weight, sizes + 1, strides + 1, 1, GPULOSS_FLOAT64}};
+  gpuloss_tensor gradients[3] = {matrix(gradient)};
+  gpuloss_call call = call_of("cross_entropy", inputs, parameters, &output);
+  call.input_count = 3;
+  call.saved = saved;
+  call.saved_bytes = sizeof saved;
+  call.gradients = gradients;
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && fabs(output - log(2)) < 1e-15);
+  output = 7;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[2] == 0 && gradient[4] == 1.5);
+  gradients[2] = inputs[2];
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_INVALID_ARGUMENT);
+  classes[0] = 2;
+  gpuloss_report report;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_BAD_DATA && strstr(report.message, "Target 2"));
+}
+
 static void test_strips_ask_for_workspace(void) {
   double embeddings[8] = {1, 0, 1, 0, 0, 1, -1, 0}, parameters[] = {10, 1}, output = 0;
   int64_t labels[] = {0, 0, 1, 2};
@@ -121,6 +144,7 @@ static void test_bad_calls(void) {
 int main(void) {
   test_value_and_gradient();
   test_backward_asks_for_saved();
+  test_classes();
   test_strips_ask_for_workspace();
   test_bad_calls();
   return failures != 0;

@@ -24,3 +24,6 @@ def _native_and_seeded():
     torch.set_num_threads(1)
     with gpuloss.backend("native"):
         yield
+    # Parallel workers share one GPU.
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()

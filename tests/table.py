@@ -319,6 +319,7 @@ CASES = [
     triplet("triplet", traits="sample"),
     triplet("triplet_p1", {"p": 1, "margin": 9.0}),
     triplet("triplet_p3_swap", {"p": 3, "swap": True}),
+    triplet("triplet_p2.5", {"p": 2.5}),
     distance("triplet_distance_swap", {"swap": True}),
     chi("chi_square", traits="sample broadcasts integers"),
     ap("fast_ap", counted=has_positive, traits="sample"),

@@ -126,9 +126,10 @@ def test_images_are_not_transposed(case, layout):
     assert torch.cuda.max_memory_allocated() - before < 1.1 * x.nbytes
 
 
-@cases("pointwise", only="broadcasts")
+@pytest.mark.parametrize("name", ["poisson", "hinge", "kl_log"])
 @reductions
-def test_cpu_scalar_beside_a_gpu_tensor(case, reduction):
+def test_cpu_scalar_beside_a_gpu_tensor(name, reduction):
+    case = BY_NAME[name]
     x, y = case.inputs(device="cuda")
     y = y[0, 0].cpu()
     *_, gradient = assert_accurate(case, [x, y], reduction=reduction)

@@ -142,6 +142,7 @@ ODD_CALLS = {
     "gaussian_nll_loss": [
         (x(3, 4), x(4), x(3)), (x(3, 4), x(3, 4), 0.3), (x(3, 4), x(3, 4), -0.3),
         (x(3, 4), x(3, 4), x(1, 4)), (x(3, 4), x(3, 4), x(1, 1)), (x(3, 4), x(3, 4), x(4)),
+        (x(3), 0.0, x(3)), (x(3), x(3), x(3), {"eps": x(1)}), (x().float(), x().float(), 0.5),
         (x(3), x(3), x()), (x(3), x(3), x(3) * 0), (x(3), x(3), y(3) + 1), (x(3), x(2, 3), x(3)),
     ],
     "binary_cross_entropy binary_cross_entropy_with_logits": [
@@ -161,7 +162,7 @@ ODD_CALLS = {
     "margin_ranking_loss": [(x(3, 1), x(1, 4), y(3, 4) - 1), (x(3), x(3), y()), (y(3), y(3), y(3))],
     "multilabel_soft_margin_loss": [
         (x(), x()), (x(3, 4), y(3, 4)), (x(3, 0), x(3, 0), NONE), (x(2, 3, 4), x(2, 3, 4), x(3, 1)),
-        (x(4), x(4), x(3, 4), NONE),
+        (x(4), x(4), x(3, 4), NONE), (x(3, 4), x(3, 4), 2.0),
     ],
     "nll_loss cross_entropy": [
         (x(4), y(), NONE), (x(4), y(1), NONE), (x(4), y(2)), (x(3, 4), y(2)), (x(1, 4), y()),
@@ -170,7 +171,7 @@ ODD_CALLS = {
         (x(3, 4), y(3), x(5)), (x(3, 4), y(3), x(1, 4)), (x(3, 4), y(3), {"weight": trained(4)}),
         (x(3, 4), y(3), {"ignore_index": 0}), (x(3, 4), y(3), {"ignore_index": 2**63 - 1}),
         (x(3, 4), y(3) + 255, {"ignore_index": 255, **NONE}), (x(3, 4, 0), y(3, 0)),
-        (x(3, 1), y(3)),
+        (x(3, 1), y(3)), (x(3, 4), y(3) + 2**53 + 1, {"ignore_index": 2**53 + 1, **NONE}),
         (x(3, 4), y(3), {"ignore_index": torch.tensor(1)}), (x(3, 4), y(3), {"weight": x(4) * 0}),
     ],
     "nll_loss": [(x(), y()), (x(4), y(4))],
@@ -286,6 +287,18 @@ def test_own_distance_goes_to_torch_and_takes_the_keywords(device):
     torch.testing.assert_close(got, want)
 
 
+def test_a_learned_margin_goes_to_torch(device):
+    inputs, margin = (
+        torch.randn(3, 6, 4, device=device),
+        nn.Parameter(torch.ones((), device=device)),
+    )
+    with gpuloss.backend("auto"):
+        losses = [
+            space.TripletMarginWithDistanceLoss(margin=margin)(*inputs) for space in (gpuloss, nn)
+        ]
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, margin)) for loss in losses))
+
+
 def test_unfused_classes(device):
     features, classes = torch.randn(6, 8, device=device), torch.arange(6, device=device)
     ours = gpuloss.AdaptiveLogSoftmaxWithLoss(8, 10, [2, 5], 2.0, device=device)
@@ -335,7 +348,12 @@ def test_script_trace_and_fx():
     want = model(*others)
     graph = torch.fx.symbolic_trace(model)
     assert {G.cross_entropy, G.l1_loss} <= {node.target for node in graph.graph.nodes}
-    for converted in [graph, torch.jit.trace(model, inputs), torch.jit.script(model)]:
+    for converted in [
+        graph,
+        torch.jit.script(graph),
+        torch.jit.trace(model, inputs),
+        torch.jit.script(model),
+    ]:
         torch.testing.assert_close(converted(*others), want)
     with pytest.raises(RuntimeError, match="out_dtype"):
         torch.jit.script(gpuloss.MSELoss(out_dtype=torch.float32))

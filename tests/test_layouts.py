@@ -144,6 +144,7 @@ def test_images(case, dtype, channels_last, device):
             (3, 301, 511, 5),
             (4, 53, 51, 31),
             (2, 90, 91, 2),
+            (2, 8, 600),
         ]
     for shape in shapes:
         inputs = case.inputs(shape, dtype, device)

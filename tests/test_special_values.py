@@ -220,6 +220,42 @@ def test_gaussian_with_extreme_variances(tensor):
         assert_accurate(case, [x[index : index + 1] for x in inputs])
 
 
+def test_infinite_weight_of_an_absent_class(tensor, gradients):
+    x, weight, want = tensor([0.0, 0.0]), tensor([1.0, INF]), pytest.approx([math.log(2)] * 2)
+    found = gradients(G.binary_cross_entropy_with_logits, x, tensor([1.0, 0.0]), pos_weight=weight)
+    assert found[:2] == [want, [-0.5, 0.5]]
+    found = gradients(G.cross_entropy, x, tensor([1.0, 0.0]), weight=weight)
+    assert found[:2] == [pytest.approx(math.log(2)), [-0.5, 0.5]]
+
+
+def test_an_inactive_infinite_ranking_has_no_gradient(tensor, gradients):
+    assert (
+        gradients(G.margin_ranking_loss, tensor([INF]), tensor([0.0]), tensor([1.0])) == [[0]] * 4
+    )
+
+
+@pytest.mark.parametrize("name", ["nll_weighted", "ce_weighted"])
+def test_a_weighted_term_overflows_but_the_mean_does_not(name, tensor):
+    x = tensor([[0.0, 0.0]] * 100)
+    x[0, 1] = torch.finfo(torch.float32).min
+    inputs = [x, tensor([1] * 100, torch.int64), tensor([1.0, 2.0])]
+    assert assert_accurate(BY_NAME[name], inputs)[0].isfinite()
+
+
+@pytest.mark.parametrize("name", ["triplet", "triplet_p2.5"])
+def test_distances_overflow_but_their_difference_does_not(name, tensor):
+    inputs = [tensor([[value] * 64]) for value in (0.0, 1e38, -0.9e38)]
+    assert_accurate(BY_NAME[name], inputs, floor=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["native", "torch"])
+def test_masked_mean_over_zero_weights_is_zero(mode, tensor):
+    inputs = [tensor([[1.0, 2.0, 3.0]]), tensor([1], torch.int64), tensor([2.0, 0.0, 2.0])]
+    with gpuloss.backend(mode):
+        results = value_and_gradients(BY_NAME["ce_both"], inputs, mask=tensor([1.0]))
+    assert all(result.eq(0).all() for result in results)
+
+
 def test_hinge_other_labels_take_both_terms(tensor, gradients):
     found = gradients(G.hinge_embedding_loss, tensor([0.25, 0.25, 3.0]), tensor([0.0, -2.0, 0.5]))
     assert found == [[1.0, 1.0, 3.0], [0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]

@@ -1,11 +1,13 @@
 """Higher derivatives, torch.func, torch.compile and the dispatcher's own checks."""
 
+import numpy as np
 import pytest
 import torch
 from compare import assert_accurate, assert_same_bits, leaves, reductions, value_and_gradients
 from table import BY_NAME, cases
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -185,7 +187,7 @@ def test_export(case, strict):
     shapes = [{0: torch.export.Dim.DYNAMIC} if len(x) == 7 else None for x in inputs]
     program = torch.export.export(Model(), (inputs,), dynamic_shapes=(shapes,), strict=strict)
     assert "gpuloss.loss" in program.graph_module.code
-    longer = case.inputs((10, 12))
+    longer = case.inputs((12, 12))
     assert_same_bits([program.module()(longer)], [case(*longer)])
 
 
@@ -264,3 +266,54 @@ def test_result_may_be_changed_in_place(case, device):
     inputs = case.inputs(device=device)
     got = value_and_gradients(lambda *x: case(*x).mul_(2), inputs)
     torch.testing.assert_close(got, [2 * x for x in value_and_gradients(case, inputs)])
+
+
+@cases("pointwise", "rowwise")
+def test_target_from_inference_mode(case, device):
+    x, *rest = case.inputs(device=device)
+    with torch.inference_mode():
+        frozen = [tensor.clone() for tensor in rest]
+    x.requires_grad_()
+    assert_same_bits(*(torch.autograd.grad(case(x, *others), x) for others in (frozen, rest)))
+
+
+@cases()
+def test_gradient_penalty(case, device):
+    """Even a linear loss's gradient is part of the graph."""
+    x, *rest = case.inputs(dtype=torch.float64, device=device)
+    (want,) = torch.autograd.grad(case(x.requires_grad_(), *rest), x)
+    (got,) = torch.autograd.grad(case(x, *rest), x, create_graph=True)
+    torch.testing.assert_close(got, want)
+    assert torch.autograd.grad(got.square().sum(), x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["ce", "gaussian"])
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+def test_data_checks_can_be_traced(name):
+    x, *rest = BY_NAME[name].inputs()
+    gradient = torch.func.grad(lambda x: BY_NAME[name](x, *rest))
+    torch.testing.assert_close(make_fx(gradient)(x)(x * 2), gradient(x * 2))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y, step: G.cross_entropy(x, y, ignore_index=step),
+        lambda x, y, step: G.mse_loss(x, x * 2, divisor=step + 0.5),
+        lambda x, y, step: G.gaussian_nll_loss(x, x * 2, step + 0.5),
+    ],
+)
+def test_numbers_that_change_each_step_compile_once(loss, device):
+    compiled = torch.compile(
+        loss, fullgraph=True, backend="aot_eager"
+    )  # raises after 8 compilations
+    x, y = torch.randn(30, 20, device=device), torch.arange(30, device=device) % 20
+    for step in range(2, 14):
+        torch.testing.assert_close(compiled(x, y, step), loss(x, y, step))
+
+
+def test_numpy_options_compile(device):
+    x, y = BY_NAME["ce"].inputs(device=device)
+    module = gpuloss.CrossEntropyLoss(ignore_index=np.int64(-100), label_smoothing=np.float64(0.1))
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_same_bits([compiled(x, y)], [module(x, y)])

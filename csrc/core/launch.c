@@ -9,10 +9,12 @@ enum {
   MANY_ROWS = 8192,
   UNITS_PER_TEAM = 2,
   WARP_LOG2 = 5,
-  ROWS_PER_TEAM = 7, /* so that an uneven last round costs little */
+  BYTES_PER_MERGE = 512,
+  ROWS_PER_TEAM = 3, /* so that an uneven last round costs little */
   FEW_CLASSES = 64,
-  NARROW_WAVES = 8, /* of blocks, between the cost of setting up and writes out of order */
-  ROW_THREADS = 512 /* resident on a multiprocessor, at 128 registers each */
+  MOST_CLASSES_ACROSS = 512, /* those kernels do not compensate their sums */
+  NARROW_WAVES = 8,          /* of blocks, between the cost of setting up and writes out of order */
+  ROW_THREADS = 512          /* resident on a multiprocessor, at 128 registers each */
 };
 _Static_assert(1 << BLOCK_LOG2 == GL_BLOCK, "stale logarithm");
 
@@ -127,10 +129,16 @@ static void set_teams_of_rows(gl_plan *plan, int tile, int team_log2, gl_capacit
 void gl_launch_by_row(gl_plan *plan, gl_capacity capacity) {
   const int tile = choose_tile(plan, false, capacity);
   const int64_t threads = resident_blocks(plan, capacity) * GL_BLOCK;
-  /* Smaller teams wait less for each other, as long as there are rows enough for all. */
-  const int rows_per_team = ROWS_PER_TEAM * GL_TILE / tile;
+  int64_t row_bytes = 0;
+  for (int i = 0; i < plan->input_count; i++) {
+    const gl_operand *input = &plan->inputs[i];
+    if (i == 0 || input->row_strides[0] != 0) row_bytes += plan->width * input->bytes;
+  }
+  const int64_t enough_bytes = plan->inputs[0].bytes == 2 ? 2 * BYTES_PER_MERGE : BYTES_PER_MERGE;
+  /* Smaller teams, until a thread reads enough to pay for merging, while there are rows for all. */
   int team_log2 = covering_team_log2(plan, tile, BLOCK_LOG2);
-  while (team_log2 > WARP_LOG2 && plan->rows >= rows_per_team * (threads >> (team_log2 - 1)))
+  while (team_log2 > WARP_LOG2 && row_bytes >> team_log2 < enough_bytes &&
+         plan->rows >= ROWS_PER_TEAM * (threads >> (team_log2 - 1)))
     team_log2--;
   set_teams_of_rows(plan, tile, team_log2, capacity);
 }
@@ -153,7 +161,7 @@ static bool is_packable_across(const gl_plan *plan, const gl_operand *operand) {
 }
 
 bool gl_launch_across_rows(gl_plan *plan, bool backward, gl_capacity capacity) {
-  if (plan->wide || plan->row_sizes[0] % GL_PACKET != 0 ||
+  if (plan->wide || plan->width > MOST_CLASSES_ACROSS || plan->row_sizes[0] % GL_PACKET != 0 ||
       !is_packable_across(plan, &plan->inputs[0]))
     return false;
   /* A thread takes its rows' classes in turn, so many classes need many rows to fill the GPU. */

@@ -161,11 +161,10 @@ static int32_t formula_for(const gl_job *job) {
   const double *parameters = job->call->parameters;
   if (formula == GL_FORMULA_cross_entropy && job->weighted && parameters[1] != 0)
     return GL_FORMULA_weighted_smoothing;
-  if (formula == GL_FORMULA_triplet_margin && parameters[1] == 2)
-    return GL_FORMULA_euclidean_triplet;
-  if (formula == GL_FORMULA_triplet_margin && parameters[1] == 1)
-    return GL_FORMULA_manhattan_triplet;
-  return formula;
+  if (formula != GL_FORMULA_triplet_margin) return formula;
+  const double p = parameters[1];
+  if (p == 1 || p == 2) return p == 1 ? GL_FORMULA_manhattan_triplet : GL_FORMULA_euclidean_triplet;
+  return p > 1.001 && p <= 64 && parameters[3] == 0 ? GL_FORMULA_power_triplet : formula;
 }
 
 static void add_inputs(const gl_job *job, operand_list *list, gl_plan *plan) {

@@ -9,7 +9,7 @@
 /* The losses whose classes torch puts on axis 1. None reads the row's class before its term. */
 template <class Formula>
 constexpr bool TAKES_IMAGES =
-    Formula::LABEL == GL_CLASS_OR_IGNORED || std::is_same_v<Formula, soft_cross_entropy_formula>;
+    Formula::LABEL == GL_CLASS_OR_IGNORED || std::is_base_of_v<soft_cross_entropy_formula, Formula>;
 
 enum { ACROSS_BLOCKS = 2 };
 
@@ -112,7 +112,7 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
     for (int i = 0; i < Formula::INPUTS; i++)
       offsets[i] = gl_row_offset(&plan, &plan.inputs[i], first);
     OpenRow<float> rows[GL_PACKET];
-    RunningSums<Formula, float> sums[GL_PACKET];
+    RunningSums<Formula, float, false> sums[GL_PACKET];
     const bool any = open_rows<Formula>(plan, first, rows);
 #pragma unroll
     for (int r = 0; r < GL_PACKET; r++) sums[r].start(rows[r]);
@@ -126,7 +126,8 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
       });
 #pragma unroll
     for (int r = 0; r < GL_PACKET; r++) pick<Formula>(plan, offsets[0] + r, sums[r].row);
-    float saved[GL_PACKET * SAVED] = {}, terms[GL_PACKET];
+    float saved[GL_PACKET * SAVED] = {};
+    double terms[GL_PACKET];
 #pragma unroll
     for (int r = 0; r < GL_PACKET; r++) {
       total.sum += terms[r] = sums[r].finish(saved + r * SAVED);

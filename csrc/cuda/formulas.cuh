@@ -47,7 +47,7 @@ struct OverList {};
                          SUMS = sums, SAVED = saved,                                           \
                          GRADIENTS = label == GL_NO_LABEL ? INPUTS : inputs;                   \
     static constexpr gl_label_kind LABEL = label;                                              \
-    static constexpr bool CANCELS = cancels;                                                   \
+    static constexpr bool CANCELS = cancels, WEIGHTED = weight != GL_NO_WEIGHT;                \
     FORWARD_TO(name, peaks)                                                                    \
     FORWARD_TO(name, rebase)                                                                   \
     FORWARD_TO(name, accumulate)                                                               \

@@ -4,7 +4,7 @@
 
 #include "cuda/rows.cuh"
 
-template <class Formula, class real>
+template <class Formula, class real, bool COMPENSATED = true>
 struct RunningSums {
   OpenRow<real> row;
   real excess[GL_MAX_SUMS] = {}; /* what rounding added to each sum: long rows would drift */
@@ -17,7 +17,7 @@ struct RunningSums {
 
   __device__ __forceinline__ void raise_peaks(const real *peak) {
     Formula::template rebase<real>(&row.state, peak, row.state.sum);
-    Formula::template rebase<real>(&row.state, peak, excess);
+    if (COMPENSATED) Formula::template rebase<real>(&row.state, peak, excess);
 #pragma unroll
     for (int i = 0; i < Formula::PEAKS; i++) row.state.peak[i] = peak[i];
   }
@@ -26,7 +26,7 @@ struct RunningSums {
   template <int STEP = 1, int COUNT>
   __device__ __forceinline__ void add(const real (*tiles)[COUNT], unsigned inside,
                                       unsigned at_label, int first = 0) {
-    real x[Formula::INPUTS], peak[GL_MAX_SUMS], own[GL_MAX_SUMS], part[GL_MAX_SUMS] = {};
+    real x[Formula::INPUTS], peak[GL_MAX_SUMS] = {}, own[GL_MAX_SUMS], part[GL_MAX_SUMS] = {};
 #pragma unroll
     for (int i = 0; i < Formula::PEAKS; i++) peak[i] = row.state.peak[i];
 #pragma unroll
@@ -48,13 +48,13 @@ struct RunningSums {
 #pragma unroll
     for (int i = 0; i < Formula::SUMS; i++) {
       const real corrected = part[i] - excess[i], sum = row.state.sum[i] + corrected;
-      excess[i] = isfinite(sum) ? (sum - row.state.sum[i]) - corrected : 0;
+      if (COMPENSATED) excess[i] = isfinite(sum) ? (sum - row.state.sum[i]) - corrected : 0;
       row.state.sum[i] = sum;
     }
   }
 
   /* Returns the term of the complete sums. `saved` must start as zeros. */
-  __device__ __forceinline__ real finish(real *saved) const {
+  __device__ __forceinline__ double finish(real *saved) const {
     return row.kept ? Formula::template term<real>(&row.state, saved) : 0;
   }
 

@@ -18,7 +18,7 @@ GL_INLINE void record_row(const gl_plan &plan, int64_t index, bool kept,
 #pragma unroll
   for (int i = 0; i < Formula::SOFTMAXES; i++)
     numbers[2 * i] = statistics.largest[i], numbers[2 * i + 1] = statistics.inverse[i];
-  const real term = Formula::template term<real>(&state, numbers + 2 * Formula::SOFTMAXES);
+  const double term = Formula::template term<real>(&state, numbers + 2 * Formula::SOFTMAXES);
   record_term<PLAIN>(plan, row_at<PLAIN>(plan, index), kept ? term : 0, kept, total);
 #pragma unroll
   for (int i = 0; i < COUNT; i++) numbers[i] = kept ? numbers[i] : 0;

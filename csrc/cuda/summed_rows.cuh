@@ -8,9 +8,9 @@
 #include "cuda/row_gradients.cuh"
 
 template <class Formula, bool PLAIN>
-constexpr int SUMMING_BLOCKS = !PLAIN || Formula::CANCELS ? 2
-                               : Formula::INPUTS < 3      ? 4
-                                                          : 3;
+constexpr int SUMMING_BLOCKS = !PLAIN                ? 2
+                               : Formula::INPUTS < 3 ? 4
+                                                     : 3;
 
 template <bool PLAIN, class Formula, class real>
 GL_INLINE void sum_own_share(const gl_plan &plan, gl_row place, RunningSums<Formula, real> &sums) {
@@ -36,7 +36,7 @@ GL_INLINE void merge_team(const gl_plan &plan, RunningSums<Formula, real> &sums)
   __shared__ std::conditional_t<Formula::CANCELS, double, real> sum_exchange[Formula::SUMS][WARP];
   const int team_log2 = plan.launch.team_log2;
   if (team_log2 == 0 && !Formula::CANCELS) return;
-  real peak[GL_MAX_SUMS];
+  real peak[GL_MAX_SUMS] = {};
 #pragma unroll
   for (int i = 0; i < Formula::PEAKS; i++) peak[i] = sums.row.state.peak[i];
   combine_team<LARGEST, Formula::PEAKS>(peak, team_log2, peak_exchange);
@@ -76,9 +76,44 @@ static __global__ __launch_bounds__(GL_BLOCK, (SUMMING_BLOCKS<Formula, PLAIN>)) 
   finish_rows(plan, slot, total);
 }
 
+/* A formula whose weight is absent, and so needs neither a tile nor arithmetic. */
+template <class Formula>
+struct WeightOfOne : Formula {
+  static constexpr int INPUTS = Formula::INPUTS - 1, GRADIENTS = INPUTS;
+  static constexpr bool WEIGHTED = false;
+
+  template <class real>
+  struct Element {
+    real at[INPUTS + 1];
+
+    __device__ __forceinline__ explicit Element(const real *x) {
+#pragma unroll
+      for (int i = 0; i < INPUTS; i++) at[i] = x[i];
+      at[INPUTS] = 1;
+    }
+  };
+
+  template <class real, class... Rest>
+  GL_INLINE void peaks(const real *x, Rest... rest) {
+    Formula::template peaks<real>(Element<real>(x).at, rest...);
+  }
+  template <class real, class... Rest>
+  GL_INLINE void accumulate(const real *x, Rest... rest) {
+    Formula::template accumulate<real>(Element<real>(x).at, rest...);
+  }
+  template <class real, class... Rest>
+  GL_INLINE real derivative(int input, const real *x, Rest... rest) {
+    return Formula::template derivative<real>(input, Element<real>(x).at, rest...);
+  }
+};
+
 template <class Formula>
 static gpuloss_status launch(Summed, gl_plan *plan, bool backward, gl_gpu gpu,
                              const gl_context *context) {
+  if constexpr (Formula::LABEL == GL_NO_LABEL && Formula::WEIGHTED) {
+    if (plan->input_count < Formula::INPUTS)
+      return launch<WeightOfOne<Formula>>(Summed{}, plan, backward, gpu, context);
+  }
   if constexpr (TAKES_IMAGES<Formula>) {
     const gl_capacity capacity = {gpu.multiprocessors, ACROSS_BLOCKS};
     if ((backward || Formula::SUMS > 0) && gl_launch_across_rows(plan, backward, capacity))

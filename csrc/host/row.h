@@ -1,7 +1,7 @@
 /* One row of a rowwise loss, in `real`. */
 
 typedef struct row_formula {
-  real (*term)(const row_state *row, real *saved);
+  double (*term)(const row_state *row, real *saved);
   real (*derivative)(int input, const real *x, bool at_label, const row_state *row);
   void (*accumulate)(const real *x, bool at_label, const row_state *row, real *sum);
   void (*find_peaks)(const real *x, const row_state *row, real *peak);
@@ -89,7 +89,8 @@ static real *statistics_of(const open_row *row, int64_t index) {
 
 static double row_term(open_row *row, int64_t index, bool kept) {
   const row_formula *formula = row->formula;
-  real term = 0, saved[GL_MAX_SAVED] = {0};
+  double term = 0;
+  real saved[GL_MAX_SAVED] = {0};
   if (kept) {
     for (int i = 0; i < formula->softmaxes; i++)
       measure_softmax(row->plan, row->inputs[i], row->softmaxes[i]);
@@ -101,7 +102,7 @@ static double row_term(open_row *row, int64_t index, bool kept) {
     for (int i = 0; i < 2 * formula->softmaxes; i++) *next++ = row->softmaxes[i / 2][i % 2];
     for (int i = 0; i < formula->saved; i++) *next++ = saved[i];
   }
-  return (double)term;
+  return term;
 }
 
 static void differentiate_row(open_row *row, int64_t index, gl_row place, bool kept) {

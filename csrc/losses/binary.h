@@ -44,11 +44,11 @@ FORMULA real bce_with_logits_derivative(int input, const real *x, const real *pa
 /* x: logit, target, pos_weight. */
 
 FORMULA real balanced_bce_with_logits_term(const real *x, const real *parameter) {
-  return logistic_loss(x[0], 1 - x[1], x[1] * x[2]);
+  return logistic_loss(x[0], 1 - x[1], product(x[1], x[2]));
 }
 
 FORMULA real balanced_bce_with_logits_derivative(int input, const real *x, const real *parameter) {
-  if (input == 0) return logistic_slope(x[0], 1 - x[1], x[1] * x[2]);
+  if (input == 0) return logistic_slope(x[0], 1 - x[1], product(x[1], x[2]));
   return input == 1 ? logistic_loss(x[0], -1, x[2]) : logistic_loss(x[0], 0, x[1]);
 }
 
@@ -73,8 +73,8 @@ FORMULA void multilabel_soft_margin_accumulate(const real *x, bool at_label, con
   sum[0] += x[2] * row->inverse_width * bce_with_logits_term(x, NULL);
 }
 
-FORMULA real multilabel_soft_margin_term(const row_state *row, real *saved) {
-  return isinf(row->inverse_width) ? (real)NAN : row->parameter[0] * row->sum[0];
+FORMULA double multilabel_soft_margin_term(const row_state *row, real *saved) {
+  return (double)(isinf(row->inverse_width) ? (real)NAN : row->parameter[0] * row->sum[0]);
 }
 
 FORMULA real multilabel_soft_margin_derivative(int input, const real *x, bool at_label,

@@ -1,13 +1,18 @@
 /* Negative log-likelihoods over classes. */
 
+/* A logit that was masked with the lowest float must survive its class's weight. */
+FORMULA double wide_product(real factor, real value) {
+  return (double)factor * (double)(factor == 0 && isinf(value) ? 0 : value);
+}
+
 /* x: log-probability. parameter: ignore_index. */
 
 WITHOUT_PEAKS(nll)
 
 FORMULA void nll_accumulate(const real *x, bool at_label, const row_state *row, real *sum) {}
 
-FORMULA real nll_term(const row_state *row, real *saved) {
-  return product(row->weight, -row->picked);
+FORMULA double nll_term(const row_state *row, real *saved) {
+  return wide_product(row->weight, -row->picked);
 }
 
 FORMULA real nll_derivative(int input, const real *x, bool at_label, const row_state *row) {
@@ -50,12 +55,12 @@ FORMULA void cross_entropy_accumulate(const real *x, bool at_label, const row_st
   add_class(gap, 1, smoothing_unit(row) * gap, sum);
 }
 
-FORMULA real cross_entropy_term(const row_state *row, real *saved) {
+FORMULA double cross_entropy_term(const row_state *row, real *saved) {
   const real log_sum = log(row->sum[EXP_SUM]), spread = smoothing_unit(row) * row->sum[SHARE_SUM];
   saved[0] = row->peak[0];
   saved[1] = (label_mass(row) + spread) / row->sum[EXP_SUM];
-  const real term = product(label_mass(row), row->peak[0] - row->picked + log_sum);
-  return row->parameter[1] == 0 ? term : term + (spread * log_sum + row->sum[GAP_SUM]);
+  const real smoothing = row->parameter[1] == 0 ? 0 : spread * log_sum + row->sum[GAP_SUM];
+  return wide_product(label_mass(row), row->peak[0] - row->picked + log_sum) + (double)smoothing;
 }
 
 FORMULA real smoothed_slope(real logit, real share, bool at_label, const row_state *row) {
@@ -91,6 +96,12 @@ FORMULA real smoothed_probability(const real *x, const row_state *row) {
   return x[1] * (1 - row->parameter[0]) + row->parameter[0] * row->inverse_width;
 }
 
+/* An infinite weight may belong to a class that never occurs. */
+FORMULA real class_mass(const real *x, const row_state *row) {
+  const real probability = smoothed_probability(x, row);
+  return probability * (probability == 0 && isinf(x[2]) ? 0 : x[2]);
+}
+
 #define soft_cross_entropy_peaks cross_entropy_peaks
 
 FORMULA void soft_cross_entropy_rebase(const row_state *row, const real *peak, real *sum) {
@@ -99,21 +110,21 @@ FORMULA void soft_cross_entropy_rebase(const row_state *row, const real *peak, r
 
 FORMULA void soft_cross_entropy_accumulate(const real *x, bool at_label, const row_state *row,
                                            real *sum) {
-  const real gap = row->peak[0] - x[0], mass = x[2] * smoothed_probability(x, row);
+  const real gap = row->peak[0] - x[0], mass = class_mass(x, row);
   add_class(gap, mass, mass * (mass == 0 ? 0 : gap), sum);
 }
 
-FORMULA real soft_cross_entropy_term(const row_state *row, real *saved) {
+FORMULA double soft_cross_entropy_term(const row_state *row, real *saved) {
   const real mass = row->sum[SHARE_SUM];
   saved[0] = row->peak[0];
   saved[1] = product(mass, 1 / row->sum[EXP_SUM]);
   saved[2] = log(row->sum[EXP_SUM]);
-  return product(mass, saved[2]) + row->sum[GAP_SUM];
+  return (double)(product(mass, saved[2]) + row->sum[GAP_SUM]);
 }
 
 FORMULA real soft_cross_entropy_derivative(int input, const real *x, bool at_label,
                                            const row_state *row) {
   const real gap = row->saved[0] - x[0], probability = smoothed_probability(x, row);
-  if (input == 0) return softmax_exp(-gap) * row->saved[1] - x[2] * probability;
+  if (input == 0) return softmax_exp(-gap) * row->saved[1] - class_mass(x, row);
   return product(input == 1 ? x[2] * (1 - row->parameter[0]) : probability, gap + row->saved[2]);
 }

@@ -34,10 +34,10 @@ FORMULA void chi_square_accumulate(const real *x, bool at_label, const row_state
   sum[2] += chi_square_weighted_slope(1, x, ratio);
 }
 
-FORMULA real chi_square_term(const row_state *row, real *saved) {
+FORMULA double chi_square_term(const row_state *row, real *saved) {
   saved[0] = row->sum[1];
   saved[1] = row->sum[2];
-  return row->sum[0];
+  return (double)row->sum[0];
 }
 
 FORMULA real chi_square_derivative(int input, const real *x, bool at_label, const row_state *row) {

@@ -33,7 +33,7 @@ FORMULA void cosine_embedding_accumulate(const real *x, bool at_label, const row
   sum[2] += first * second;
 }
 
-FORMULA real cosine_embedding_term(const row_state *row, real *saved) {
+FORMULA double cosine_embedding_term(const row_state *row, real *saved) {
   const real eps = (real)1e-12F; /* torch's, on each squared norm */
   real squares[2];
   for (int i = 0; i < 2; i++) {
@@ -46,8 +46,8 @@ FORMULA real cosine_embedding_term(const row_state *row, real *saved) {
   const bool pushes = row->label == -1 && excess >= 0;
   saved[2] = cosine;
   saved[3] = row->label == 1 ? (real)-1 : pushes ? (real)1 : 0;
-  if (isnan(cosine + row->label)) return (real)NAN;
-  return row->label == 1 ? 1 - cosine : pushes ? excess : 0;
+  if (isnan(cosine + row->label)) return (double)NAN;
+  return (double)(row->label == 1 ? 1 - cosine : pushes ? excess : 0);
 }
 
 FORMULA real cosine_embedding_derivative(int input, const real *x, bool at_label,
@@ -110,16 +110,16 @@ FORMULA void euclidean_triplet_accumulate(const real *x, bool at_label, const ro
   }
 }
 
-FORMULA real euclidean_triplet_term(const row_state *row, real *saved) {
+FORMULA double euclidean_triplet_term(const row_state *row, real *saved) {
   double distance[3];
   for (int pair = 0; pair < 3; pair++)
     distance[pair] = sqrt(row->wide_sum[pair]) * (double)reciprocal(binary_scale(row->peak[pair]));
   const real term = triplet_hinge(distance, row, saved);
   for (int pair = 0; pair < 3; pair++) {
-    const real size = (real)distance[pair];
-    saved[pair] = size < REAL_MIN ? 0 : product(saved[pair], 1 / size);
+    const bool flat = saved[pair] == 0 || distance[pair] < (double)REAL_MIN;
+    saved[pair] = flat ? 0 : (real)((double)saved[pair] / distance[pair]);
   }
-  return term;
+  return (double)term;
 }
 
 FORMULA real euclidean_triplet_derivative(int input, const real *x, bool at_label,
@@ -140,10 +140,10 @@ FORMULA void manhattan_triplet_accumulate(const real *x, bool at_label, const ro
   for (int pair = 0; pair < 3; pair++) sum[pair] += fabs(triplet_gap(pair, x, row)) * (real)0x1p-32;
 }
 
-FORMULA real manhattan_triplet_term(const row_state *row, real *saved) {
+FORMULA double manhattan_triplet_term(const row_state *row, real *saved) {
   double distance[3];
   for (int pair = 0; pair < 3; pair++) distance[pair] = row->wide_sum[pair] * 0x1p32;
-  return triplet_hinge(distance, row, saved);
+  return (double)triplet_hinge(distance, row, saved);
 }
 
 FORMULA real manhattan_triplet_derivative(int input, const real *x, bool at_label,
@@ -191,7 +191,7 @@ FORMULA void triplet_margin_accumulate(const real *x, bool at_label, const row_s
   }
 }
 
-FORMULA real triplet_margin_term(const row_state *row, real *saved) {
+FORMULA double triplet_margin_term(const row_state *row, real *saved) {
   const real p = row->parameter[1];
   double distance[3];
   for (int pair = 0; pair < 3; pair++) {
@@ -200,7 +200,7 @@ FORMULA real triplet_margin_term(const row_state *row, real *saved) {
     if (p == 0 || isnan(sum) || isinf(row->inverse_width)) {
       distance[pair] = sum;
     } else if (isinf(p)) {
-      distance[pair] = (double)reference;
+      distance[pair] = sum == 0 ? (double)INFINITY : (double)reference;
     } else { /* the same reciprocal as in the sum, so that its rounding cancels */
       distance[pair] = rough_pow(sum, 1 / (double)p) / (double)reciprocal(reference);
     }
@@ -211,10 +211,11 @@ FORMULA real triplet_margin_term(const row_state *row, real *saved) {
     if (p == 0 || size == 0) saved[pair] = 0;
     if (isinf(p))
       saved[pair] = product(saved[pair], 1 / (real)row->wide_sum[pair]); /* ties share */
-    if (reference != size && saved[pair] != 0) saved[pair] *= rough_pow(reference / size, p - 1);
+    if (reference != size && saved[pair] != 0)
+      saved[pair] *= (real)rough_pow((double)reference / distance[pair], (double)p - 1);
     saved[3 + pair] = reference;
   }
-  return term;
+  return (double)term;
 }
 
 FORMULA real triplet_margin_derivative(int input, const real *x, bool at_label,
@@ -224,6 +225,32 @@ FORMULA real triplet_margin_derivative(int input, const real *x, bool at_label,
     const real gap = triplet_gap(pair, x, row), slope = row->saved[pair];
     const real power = relative_power(fabs(gap), row->saved[3 + pair], row->parameter[1] - 1);
     by_gap[pair] = gap == 0 || slope == 0 ? 0 : slope * copysign(power, gap);
+  }
+  return triplet_chain(input, by_gap);
+}
+
+/* The same for a p between 1 and 64 without swap, which needs two sums and no special case. */
+
+#define power_triplet_peaks euclidean_triplet_peaks
+#define power_triplet_rebase triplet_margin_rebase
+#define power_triplet_term triplet_margin_term
+
+FORMULA void power_triplet_accumulate(const real *x, bool at_label, const row_state *row,
+                                      real *sum) {
+  for (int pair = 0; pair < 2; pair++) {
+    const real scale = reciprocal(norm_reference(row->peak[pair], 1));
+    sum[pair] += rough_pow(fabs(triplet_gap(pair, x, row)) * scale, row->parameter[1]);
+  }
+}
+
+FORMULA real power_triplet_derivative(int input, const real *x, bool at_label,
+                                      const row_state *row) {
+  real by_gap[3] = {0, 0, 0};
+  for (int pair = 0; pair < 2; pair++) {
+    const real gap = triplet_gap(pair, x, row);
+    const real power =
+        rough_pow(fabs(gap) * reciprocal(row->saved[3 + pair]), row->parameter[1] - 1);
+    by_gap[pair] = product(row->saved[pair], copysign(power, gap));
   }
   return triplet_chain(input, by_gap);
 }

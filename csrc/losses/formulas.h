@@ -9,7 +9,7 @@
  * Other rowwise losses define the following. `at_label` is true for the element of the row's class,
  * and a loss of softmaxes sees probabilities in place of logits.
  *   name_accumulate(x, at_label, row, sum)    adds one element to the sums
- *   name_term(row, saved)                     the row's loss; writes what the derivative needs
+ *   name_term(row, saved)                     the row's loss, as a double; writes `saved`
  *   name_derivative(input, x, at_label, row)  its derivative by that element of x[input]
  *
  * Sums that could overflow are taken relative to peaks, which grow as the row is read:

@@ -52,10 +52,10 @@ FORMULA void multi_margin_accumulate(const real *x, bool at_label, const row_sta
   sum[1] += factor * multi_margin_slope(shortfall, row);
 }
 
-FORMULA real multi_margin_term(const row_state *row, real *saved) {
+FORMULA double multi_margin_term(const row_state *row, real *saved) {
   saved[0] = row->picked;
   saved[1] = row->sum[1];
-  return isnan(row->picked) ? row->picked : row->sum[0];
+  return (double)(isnan(row->picked) ? row->picked : row->sum[0]);
 }
 
 FORMULA real multi_margin_derivative(int input, const real *x, bool at_label,

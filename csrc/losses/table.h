@@ -68,7 +68,8 @@ typedef enum gl_weight_kind {
   GL_SUMMED_LOSSES(X)                                                           \
   X(weighted_smoothing, 1, 2, GL_CLASS_OR_IGNORED, GL_CLASS_WEIGHT, 1, 3, 2, 0) \
   X(euclidean_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)             \
-  X(manhattan_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 0, 3, 6, 1)
+  X(manhattan_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 0, 3, 6, 1)             \
+  X(power_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 2, 2, 6, 1)
 
 #define GL_FORMULAS(X) \
   GL_POINTWISE_FORMULAS(X) GL_SUMMED_FORMULAS(X) GL_SOFTMAX_LOSSES(X) GL_LIST_LOSSES(X)

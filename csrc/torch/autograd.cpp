@@ -57,6 +57,10 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
     tensors.push_back(mask.value_or(at::Tensor()));
     tensors.push_back(divisor.value_or(at::Tensor()));
     tensors.push_back(outputs.size() > 1 ? outputs[1] : at::Tensor());
+    // Autograd refuses to save these, and some of torch's losses accept them as targets.
+    for (at::Tensor &tensor : tensors) {
+      if (tensor.defined() && tensor.is_inference()) tensor = tensor.clone();
+    }
     context->save_for_backward(std::move(tensors));
     // One flat tuple: compiled autograd hashes it, and cannot hash a list.
     std::vector<c10::IValue> call = {std::string(name), dim, reduction, host_divisor, dtype};

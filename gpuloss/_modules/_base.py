@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -9,11 +11,12 @@ class DropIn(nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript has no keyword-only arguments, so it gets torch's own class."""
-        if type(self).__module__ != "gpuloss":
-            return self  # a user's subclass, whose methods must not be dropped
+        ours: Any = next(base for base in type(self).__mro__ if base.__module__ == "gpuloss")
+        if type(self).forward is not ours.forward:
+            return self  # a user's own forward must not be dropped
         if self.out_dtype is not None:
             raise RuntimeError("torch.jit.script cannot take a gpuloss module with an out_dtype")
-        twin: nn.Module = object.__new__(getattr(nn, type(self).__name__))
+        twin: nn.Module = object.__new__(getattr(nn, ours.__name__))
         vars(twin).update(vars(self))
         vars(twin).pop("out_dtype", None)
         return twin

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from gpuloss import _checks
-from gpuloss._dispatch import run
+from gpuloss import _checks, _dtypes
+from gpuloss._dispatch import as_tensor, run
 from gpuloss._public import public
 from gpuloss._table import (
     BALANCED_BCE_WITH_LOGITS,
@@ -114,11 +114,13 @@ def multilabel_soft_margin_loss(
     """The mean over the last axis of the cross-entropy of sigmoid(input), as in torch."""
     code = _checks.reduction(reduction, size_average, reduce)
     loss = MULTILABEL_SOFT_MARGIN
+    if isinstance(weight, (int, float)):
+        weight = as_tensor(weight, _dtypes.arithmetic(input.dtype), input.device)
     inputs = _checks.tensors(loss, input, target, weight)
     if input.dim() == 0:
         raise IndexError("input needs an axis of classes, but has no dimensions")
     dim, factor = -1, 1.0
-    if weight is not None or target.shape != input.shape:
+    if weight is not None or not _checks.same_shape(target.shape, input.shape):
         # torch takes the axis and the number of classes from the input as it was given.
         shape = _checks.broadcast_shape(loss.input_names, inputs)
         dim = input.dim() - 1 - len(shape)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gpuloss import _checks
 from gpuloss._dispatch import run
@@ -15,6 +16,7 @@ from gpuloss._table import (
     SOFT_CROSS_ENTROPY,
 )
 
+_FAR_INDEX = -(2**53)
 _SCALAR_TYPES = {torch.float32: "Float", torch.float64: "Double", torch.int32: "Int"}
 
 
@@ -49,8 +51,18 @@ def _fitted_target(input: Tensor, target: Tensor) -> Tensor:
     raise RuntimeError(f"Expected target size {expected}, got {given}, for input {shape}")
 
 
-def _index_inputs(inputs: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], int]:
-    """Returns the inputs as the core takes them, and the axis of the classes."""
+def _is_symbolic(number: int) -> bool:
+    if not is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # loads SymPy
+
+    return not has_static_value(number)
+
+
+def _index_inputs(
+    inputs: tuple[Tensor, ...], ignore_index: int
+) -> tuple[tuple[Tensor, ...], float, int]:
+    """Returns the inputs and ignore_index as the core takes them, and the axis of the classes."""
     input, target = inputs[0], inputs[1]
     shape = input.shape
     if len(shape) != 2 or target.shape != (shape[0],):
@@ -61,7 +73,11 @@ def _index_inputs(inputs: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], int]:
     if len(inputs) > 2:
         _check_class_weight(inputs[2], shape[dim])
         _checks.constant("weight", inputs[2])
-    return inputs, dim
+    # As a parameter, a symbolic one would compile again for each value, and a huge one would round.
+    if _is_symbolic(ignore_index) or abs(ignore_index) > 2**53:
+        marked = torch.where(inputs[1] == ignore_index, _FAR_INDEX, inputs[1].long())
+        return (input, marked, *inputs[2:]), float(_FAR_INDEX), dim
+    return inputs, float(ignore_index), dim
 
 
 @public
@@ -83,9 +99,9 @@ def nll_loss(
     "mean" divides by the weights of the targets that are not ignored.
     """
     code = _checks.reduction(reduction, size_average, reduce)
-    inputs, dim = _index_inputs(_checks.tensors(NLL, input, target, weight))
-    parameters = (float(_checks.integer("ignore_index", ignore_index)),)
-    return run(NLL, inputs, parameters, code, mask, divisor, out_dtype, dim)
+    inputs = _checks.tensors(NLL, input, target, weight)
+    inputs, ignored, dim = _index_inputs(inputs, _checks.integer("ignore_index", ignore_index))
+    return run(NLL, inputs, (ignored,), code, mask, divisor, out_dtype, dim)
 
 
 def _probability_inputs(
@@ -136,12 +152,12 @@ def cross_entropy(
         raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
     if not smoothing > 0:
         smoothing = 0.0  # torch ignores a negative one
-    if target.dim() != input.dim() or target.shape != input.shape:
-        inputs, dim = _index_inputs(inputs)
+    if not _checks.same_shape(target.shape, input.shape):
+        inputs, ignored, dim = _index_inputs(inputs, ignore_index)
         return run(
             CROSS_ENTROPY,
             inputs,
-            (float(ignore_index), smoothing),
+            (ignored, smoothing),
             code,
             mask,
             divisor,

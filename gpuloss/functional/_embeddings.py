@@ -106,9 +106,8 @@ def cosine_embedding_loss(
     return run(COSINE_EMBEDDING, inputs, parameters, code, mask, divisor, out_dtype, gap=gap)
 
 
-def _check_triplet(anchor: Tensor, positive: Tensor, negative: Tensor, margin: float) -> float:
+def _check_triplet(anchor: Tensor, positive: Tensor, negative: Tensor, margin: float) -> None:
     _checks.tensors(TRIPLET_MARGIN, anchor, positive, negative)
-    margin = _checks.number("margin", margin)
     if margin <= 0:
         raise ValueError(f"margin must be greater than 0, got {margin}")
     if not anchor.dim() == positive.dim() == negative.dim():
@@ -117,7 +116,6 @@ def _check_triplet(anchor: Tensor, positive: Tensor, negative: Tensor, margin: f
             f"dimensions, but got: anchor {anchor.dim()}D, positive {positive.dim()}D, and "
             f"negative {negative.dim()}D inputs"
         )
-    return margin
 
 
 def _run_triplet(
@@ -159,7 +157,8 @@ def triplet_margin_loss(
     replaces the second distance where it is smaller.
     """
     code = _checks.reduction(reduction, size_average, reduce)
-    margin = _check_triplet(anchor, positive, negative, margin)
+    margin = _checks.number("margin", margin)
+    _check_triplet(anchor, positive, negative, margin)
     parameters = (margin, _checks.number("p", p), _checks.number("eps", eps), 1.0 if swap else 0.0)
     return _run_triplet(
         TRIPLET_MARGIN, (anchor, positive, negative), parameters, code, mask, divisor, out_dtype
@@ -192,16 +191,20 @@ def triplet_margin_with_distance_loss(
 ) -> Tensor:
     """`triplet_margin_loss` with any distance. It is fused for torch's pairwise distance."""
     code = _checks.reduction(reduction)
-    margin = _check_triplet(anchor, positive, negative, margin)
+    learned = isinstance(margin, Tensor)
+    margin = margin if learned else _checks.number("margin", margin)
+    _check_triplet(anchor, positive, negative, margin)
     norm = _norm_of(distance_function)
-    if norm is not None:
+    if norm is not None and not learned:
         inputs, parameters = (anchor, positive, negative), (margin, *norm, 1.0 if swap else 0.0)
         return _run_triplet(
             TRIPLET_WITH_DISTANCE, inputs, parameters, code, mask, divisor, out_dtype
         )
 
-    assert distance_function is not None
-    refuse_if_native("triplet_margin_with_distance", "it has its own distance_function")
+    reason = "its margin is a tensor" if learned else "it has its own distance_function"
+    refuse_if_native("triplet_margin_with_distance", reason)
+    if distance_function is None:
+        distance_function = torch.pairwise_distance
     near, far = distance_function(anchor, positive), distance_function(anchor, negative)
     terms = triplet_hinge(
         near, far, distance_function(positive, negative) if swap else None, margin

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpuloss import _checks, _dtypes
-from gpuloss._dispatch import run
+from gpuloss._dispatch import as_tensor, run
 from gpuloss._public import public
 from gpuloss._table import (
     GAUSSIAN_NLL,
@@ -29,7 +29,7 @@ def _distance_inputs(
         inputs = _checks.tensors(loss, input, target)
     else:
         inputs = _checks.tensors(loss, input, target, weight)
-    if target.shape != input.shape and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and target.shape != input.shape:
         _checks.warn(
             f"Using a target size ({target.shape}) that is different to the input size "
             f"({input.shape}). They are broadcast, which is rarely what is meant."
@@ -154,7 +154,7 @@ def value_loss(
     """
     code = _checks.reduction(reduction)
     inputs = _checks.tensors(VALUE, values, returns)
-    if values.shape != returns.shape:
+    if not _checks.same_shape(values.shape, returns.shape):
         if [n for n in values.shape if n != 1] != [n for n in returns.shape if n != 1]:
             raise ValueError(
                 f"values has shape {list(values.shape)} and returns {list(returns.shape)}, "
@@ -166,7 +166,7 @@ def value_loss(
 
 
 def _aligned_variance(var: Tensor, input: Tensor) -> Tensor:
-    if var.shape == input.shape[:-1]:
+    if _checks.same_shape(var.shape, input.shape[:-1]):
         return var.unsqueeze(-1)
     pairs = zip(var.shape, input.shape, strict=False)
     if var.dim() != input.dim() or [own for own, size in pairs if own != size] != [1]:
@@ -175,6 +175,12 @@ def _aligned_variance(var: Tensor, input: Tensor) -> Tensor:
             f"{list(input.shape)}, or that without the last axis, or with one axis of size 1"
         )
     return var
+
+
+def _beside(number: float, input: Tensor) -> Tensor:
+    """A 0-d tensor that does not widen the result."""
+    dtype = _dtypes.arithmetic(input.dtype) if input.dim() else _dtypes.widest(input)
+    return as_tensor(number, dtype, input.device)
 
 
 @public
@@ -196,15 +202,15 @@ def gaussian_nll_loss(
     host never waits for the answer.
     """
     code = _checks.reduction(reduction)
-    if isinstance(var, Tensor):
-        _checks.tensors(GAUSSIAN_NLL, input, target)
-        if var.shape != input.shape:
-            var = _aligned_variance(var, input)
-    else:
-        dtype = _dtypes.arithmetic(*(x.dtype for x in _checks.tensors(GAUSSIAN_NLL, input, target)))
+    if isinstance(target, (int, float)):
+        target = _beside(target, *_checks.tensors(GAUSSIAN_NLL, input))
+    _checks.tensors(GAUSSIAN_NLL, input, target)
+    if not isinstance(var, Tensor):
         if _checks.number("var", var) < 0:
             raise ValueError(f"var has negative entry/entries: {var}")
-        var = torch.full((), var, dtype=dtype, device=input.device)
+        var = _beside(var, input)
+    elif not _checks.same_shape(var.shape, input.shape):
+        var = _aligned_variance(var, input)
     parameters = (1.0 if full else 0.0, _checks.number("eps", eps))
     return run(GAUSSIAN_NLL, (input, target, var), parameters, code, mask, divisor, out_dtype)
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def product(factor: Tensor, value: Tensor) -> Tensor:
@@ -19,14 +20,14 @@ def hinge(shortfall: Tensor) -> Tensor:
 
 
 def reject(bad: Tensor, error: type[Exception], message: str) -> None:
-    """Raises on the CPU. Elsewhere, and in compiled code, it asserts without waiting."""
+    """Raises on the CPU. Elsewhere, and in traced code, it asserts without waiting."""
     if torch.compiler.is_compiling():
         torch._assert_async(~bad.any(), message)
         return
     bad = torch.func.debug_unwrap(bad)  # vmap has no rule for either way of asking
     if type(bad) is not Tensor:
         bad = bad.to_local() if hasattr(bad, "to_local") else bad  # a DTensor's shard
-    if not bad.is_cpu or type(bad) is not Tensor:
+    if not bad.is_cpu or type(bad) is not Tensor or is_in_torch_dispatch_mode():
         torch._assert_async(~bad.any(), message)
     elif bad.any():
         raise error(message)

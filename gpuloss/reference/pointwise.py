@@ -19,7 +19,7 @@ def mse(input: Tensor, target: Tensor) -> Tensor:
 
 def huber(input: Tensor, target: Tensor, delta: float) -> Tensor:
     error = input - target
-    linear = error.abs() > delta
+    linear = error.abs() >= delta
     quadratic = 0.5 * torch.where(linear, 0.0, error).square()
     return torch.where(
         linear, delta * (torch.where(linear, error, 0.0).abs() - delta / 2), quadratic
@@ -72,7 +72,7 @@ def bce_with_logits(logit: Tensor, target: Tensor) -> Tensor:
 
 
 def balanced_bce_with_logits(logit: Tensor, target: Tensor, pos_weight: Tensor) -> Tensor:
-    return _logistic(logit, 1 - target, target * pos_weight)
+    return _logistic(logit, 1 - target, product(target, pos_weight))
 
 
 def soft_margin(logit: Tensor, sign: Tensor) -> Tensor:
@@ -93,4 +93,7 @@ def hinge_embedding(distance: Tensor, label: Tensor, margin: float) -> Tensor:
 
 
 def margin_ranking(first: Tensor, second: Tensor, sign: Tensor, margin: float) -> Tensor:
-    return hinge(margin - sign * (first - second))
+    gap = first - second
+    # An infinite gap on the inactive side must not reach the sign's gradient.
+    inactive = sign * gap > margin
+    return torch.where(inactive, 0.0, hinge(margin - sign * torch.where(inactive, 0.0, gap)))

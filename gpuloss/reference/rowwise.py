@@ -3,7 +3,6 @@ import math
 import torch
 from torch import Tensor
 
-from gpuloss._torch_ops import as_index
 from gpuloss.reference.common import hinge, product, reject
 from gpuloss.reference.pointwise import bce_with_logits
 
@@ -30,7 +29,7 @@ def _weights_at(weight: Tensor, classes: Tensor) -> Tensor:
 def nll(
     log_p: Tensor, classes: Tensor, weight: Tensor | None, ignore_index: float
 ) -> tuple[Tensor, Tensor]:
-    kept = classes.long() != as_index(ignore_index)
+    kept = classes.long() != int(ignore_index)
     classes = torch.where(kept, classes.long(), 0)
     _check_classes(classes, log_p.shape[-1], IndexError)
     terms = -_at(log_p, classes)
@@ -43,7 +42,7 @@ def nll(
 def cross_entropy(
     logits: Tensor, classes: Tensor, weight: Tensor | None, ignore_index: float, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    kept = classes.long() != as_index(ignore_index)
+    kept = classes.long() != int(ignore_index)
     log_p = torch.where(kept.unsqueeze(-1), logits, 0.0).log_softmax(-1)
     terms, counts = nll(log_p, classes, weight, ignore_index)
     if smoothing == 0:
@@ -58,7 +57,9 @@ def soft_cross_entropy(
 ) -> Tensor:
     if smoothing != 0:
         target = target * (1 - smoothing) + smoothing / max(logits.shape[-1], 1)
-    return product(target if weight is None else target * weight, -logits.log_softmax(-1)).sum(-1)
+    return product(
+        target if weight is None else product(target, weight), -logits.log_softmax(-1)
+    ).sum(-1)
 
 
 def multilabel_soft_margin(
