@@ -1,5 +1,6 @@
 """Streams, graphs, threads, memory and 64-bit sizes."""
 
+import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,15 @@ from gpuloss import functional as G
 
 pytestmark = pytest.mark.cuda
 SHAPE = (1100, 1024)
+
+
+def peak_bytes(call):
+    """As requested, before the allocator rounds up."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 def keywords_for(case):
@@ -109,10 +119,7 @@ def test_a_step_allocates_little_but_its_gradient(case):
     """A half prediction with float32 for the rest, some of it broadcast, needs no copy."""
     x, *rest = case.inputs((2048, 2048), device="cuda")
     x = x.bfloat16().requires_grad_()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    case(x, *rest).backward()
-    assert torch.cuda.max_memory_allocated() - before < 1.02 * x.nbytes
+    assert peak_bytes(lambda: case(x, *rest).backward()) < 1.02 * x.nbytes
 
 
 @cases(only="images")
@@ -120,10 +127,10 @@ def test_a_step_allocates_little_but_its_gradient(case):
 def test_images_are_not_transposed(case, layout):
     inputs, options = case.arguments(case.inputs((2, 128, 128, 40), device="cuda"))
     x, y = (x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs)
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    case.function(x.requires_grad_(), y, **options).backward()
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * x.nbytes
+    assert (
+        peak_bytes(lambda: case.function(x.requires_grad_(), y, **options).backward())
+        < 1.1 * x.nbytes
+    )
 
 
 @pytest.mark.parametrize("name", ["poisson", "hinge", "kl_log"])
