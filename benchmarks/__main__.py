@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression on workload names")
     parser.add_argument("--skip", nargs="+", default=[], help="contenders, such as compile")
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/<GPU>.json")
+    parser.add_argument("--resume", action="store_true", help="keep the rows in the output")
     options = parser.parse_args()
     chosen = [workload for workload in WORKLOADS if re.search(options.only, workload.name)]
     if not chosen:
@@ -39,24 +40,31 @@ def main() -> None:
 
     gpu, bandwidth = torch.cuda.get_device_name(), timing.copy_bandwidth()
     print(f"{gpu}, copy at {bandwidth / 1e12:.2f} TB/s. Microseconds, forward / step.", flush=True)
-    results: list[dict[str, Any]] = []
     # A partial run must not replace the figures that the docs are made from.
     stem = re.sub(r"\W+", "-", gpu.lower()) + ("-partial" if options.only or options.skip else "")
     output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
-    run = {
+    run: dict[str, Any] = {
         "gpu": gpu,
         "torch": torch.__version__,
         "gpuloss": gpuloss.__version__,
         "date": datetime.date.today().isoformat(),
-        "copy_bytes_per_second": bandwidth,
-        "results": results,
+        "copy_bytes_per_second": [bandwidth],
+        "results": [],
     }
+    if options.resume:
+        earlier = json.loads(output.read_text())
+        if any(earlier[key] != run[key] for key in ("gpu", "torch", "gpuloss")):
+            sys.exit(f"{output} is from another GPU or version.")
+        for key in ("copy_bytes_per_second", "results"):
+            run[key] = earlier[key] + run[key]
+        done = {result["name"] for result in run["results"]}
+        chosen = [workload for workload in chosen if workload.name not in done]
     output.parent.mkdir(parents=True, exist_ok=True)
     with gpuloss.backend("native"):
         for number, workload in enumerate(chosen, 1):
             print(f"[{number}/{len(chosen)}] {workload.name}: ", end="", flush=True)
-            results.append(measure(workload, bandwidth, options.skip))
-            print(_summary(results[-1]), flush=True)
+            run["results"].append(measure(workload, bandwidth, options.skip))
+            print(_summary(run["results"][-1]), flush=True)
             torch.cuda.empty_cache()
             output.write_text(json.dumps(run, indent=1) + "\n")
     print(f"Wrote {output}")

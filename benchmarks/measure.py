@@ -34,8 +34,10 @@ def _fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
 def _in_float32(workload: Workload, tracked: list[Tensor]) -> list[Tensor]:
     """The plain formula's value and gradients. In bfloat16 it rounds too much to judge by."""
     wide = [x.detach().float() if x.is_floating_point() else x for x in tracked]
+    if workload.loss == "multilabel margin":  # torch's CUDA gradient is wrong in some rows
+        wide = [x.cpu() for x in wide]
     leaves = [wide[index].requires_grad_() for index in LOSSES[workload.loss].trained]
-    return _value_and_gradients(workload.functions()[1], wide, leaves)
+    return [x.cuda() for x in _value_and_gradients(workload.functions()[1], wide, leaves)]
 
 
 def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[Tensor]) -> float:

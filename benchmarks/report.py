@@ -71,9 +71,10 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
 
 
 def markdown(run: dict[str, Any]) -> str:
+    copies = " and ".join(f"{rate / 1e12:.2f}" for rate in run["copy_bytes_per_second"])
     parts = [
         f"{run['gpu']}, torch {run['torch']}, gpuloss {run['gpuloss']}, {run['date']}. "
-        f"A copy ran at {run['copy_bytes_per_second'] / 1e12:.2f} TB/s.\n"
+        f"Runs: {len(run['copy_bytes_per_second'])}, in which a copy ran at {copies} TB/s.\n"
     ]
     for group, (title, summaries) in _GROUPS.items():
         results = [result for result in run["results"] if result["group"] == group]

@@ -91,10 +91,10 @@ def main() -> int:
     wrong = []
     for function, inputs, bound in _examples(device):
         got = _step("native", function, *inputs)
-        want = _step(
-            "torch", function, *(x.double() if x.is_floating_point() else x for x in inputs)
-        )
-        errors = [((a - b).norm() / b.norm()).item() for a, b in zip(got, want, strict=True)]
+        # On the CPU, since torch's CUDA gradient of the multilabel margin is wrong in some rows.
+        exact = (x.cpu().double() if x.is_floating_point() else x.cpu() for x in inputs)
+        want = _step("torch", function, *exact)
+        errors = [((a.cpu() - b).norm() / b.norm()).item() for a, b in zip(got, want, strict=True)]
         line = f"{function.__name__:34}" + "".join(f"{error:11.1e}" for error in errors)
         for backward in (False, True) if device == "cuda" else ():
             theirs, ours = (

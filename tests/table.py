@@ -88,7 +88,7 @@ def nll_loss(input, target, **options):
 
 
 def multilabel_margin(input, target):
-    """On the CPU, since torch's CUDA gradient is sometimes wrong when scaled."""
+    """On the CPU, since torch's CUDA gradient is wrong in some rows."""
     return F.multilabel_margin_loss(input.cpu(), target.cpu(), reduction="none").to(input.device)
 
 
