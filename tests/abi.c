@@ -71,7 +71,8 @@ static void test_backward_asks_for_saved(void) {
 }
 
 static void test_classes(void) {
-  double logits[8] = {0}, weight[2] = {1, 3}, gradient[8], parameters[] = {-100, 0}, output = 0;
+  double logits[8] = {0}, weight[2] = {1, 3}, gradient[8] = {[2] = 9}, parameters[] = {-100, 0},
+         output = 0;
   _Alignas(16) double saved[4 * 2 + 1];
   int64_t classes[] = {0, -100, 1, 1};
   const gpuloss_tensor inputs[] = {matrix(logits),
