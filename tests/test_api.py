@@ -161,8 +161,8 @@ def test_bad_inputs(case, mode):
     with gpuloss.backend(mode):
         with pytest.raises((RuntimeError, ValueError), match=r"(?=.*\b7\b)(?=.*\b5\b)"):
             case(x, y[:5], *rest)
-        with pytest.raises(TypeError, match="must be a Tensor, not float"):
-            case(x, 1.0, *rest)
+        with pytest.raises(TypeError, match="must be a Tensor, not list"):
+            case(x, [1.0], *rest)
         with pytest.raises((TypeError, gpuloss.UnsupportedError), match=r"torch\.complex64"):
             case(x.cfloat(), y, *rest, out_dtype=torch.float32)
         with pytest.raises(RuntimeError, match="is on meta"):

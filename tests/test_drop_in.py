@@ -22,6 +22,7 @@ CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
 CLASSES = [name for name in CLASSES if name != "LinearCrossEntropyLoss"]
 IN_TORCH = [case for case in CASES if case.in_torch]
 in_torch = pytest.mark.parametrize("case", IN_TORCH, ids=lambda case: case.name)
+scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 modes = pytest.mark.parametrize("mode", ["native", "torch"])
 
 
@@ -334,6 +335,7 @@ class Model(nn.Module):
 
 @in_torch
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@scripting
 def test_scripted_modules_are_torchs(case):
     ours, theirs, inputs = twins(case)
     if not isinstance(outcome(torch.jit.script, theirs)[0], nn.Module):
@@ -341,15 +343,20 @@ def test_scripted_modules_are_torchs(case):
     torch.testing.assert_close(torch.jit.script(ours)(*inputs), theirs(*inputs))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
-def test_script_trace_and_fx():
-    inputs, others = ((x(5, 4), torch.randint(4, (5,))) for _ in range(2))
-    model = Model(gpuloss.CrossEntropyLoss(x(4)))
-    want = model(*others)
+def test_fx():
+    inputs, model = (x(5, 4), torch.randint(4, (5,))), Model(gpuloss.CrossEntropyLoss(x(4)))
     graph = torch.fx.symbolic_trace(model)
     assert {G.cross_entropy, G.l1_loss} <= {node.target for node in graph.graph.nodes}
+    torch.testing.assert_close(graph(*inputs), model(*inputs))
+
+
+@scripting
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_script_and_trace_of_a_model():
+    inputs, others = ((x(5, 4), torch.randint(4, (5,))) for _ in range(2))
+    model = Model(gpuloss.CrossEntropyLoss(x(4)))
+    want, graph = model(*others), torch.fx.symbolic_trace(model)
     for converted in [
-        graph,
         torch.jit.script(graph),
         torch.jit.trace(model, inputs),
         torch.jit.script(model),

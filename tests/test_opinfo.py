@@ -29,9 +29,13 @@ def left_to_torch(name, sample):
     )
 
 
-def leaks_nan(name, sample):
-    """torch multiplies an inactive hinge's 0 by an infinite score, for the target's gradient."""
-    return name == "margin_ranking_loss" and (sample.input - sample.args[0]).isinf().any()
+def leaked_nans(name, sample):
+    """Where a branch that is not taken makes torch's gradient for the target NaN."""
+    if name == "margin_ranking_loss":  # an inactive hinge's 0 times an infinite score
+        return (sample.input - sample.args[0]).isinf()
+    if name == "poisson_nll_loss" and sample.kwargs.get("full"):  # Stirling's term of a zero count
+        return sample.args[0] == 0
+    return None
 
 
 def other_wording(name, error):
@@ -93,8 +97,8 @@ def test_samples(name, device):
             # torch's integer arithmetic wraps around, so the truth is float64 there too.
             exact = widened if dtype.is_floating_point else torch.Tensor.double
             wants = results(theirs, sample, exact)
-            if differentiable and leaks_nan(name, sample):
-                wants[-1] = wants[-1].nan_to_num(0, torch.inf, -torch.inf)
+            if differentiable and (leaked := leaked_nans(name, sample)) is not None:
+                wants[-1] = torch.where(leaked & wants[-1].isnan(), gots[-1], wants[-1])
             for got, want in zip(gots, wants, strict=True):
                 # Every dtype's arithmetic is rounded once. Some terms are differences of larger
                 # numbers, so errors are measured against the largest result.

@@ -108,7 +108,8 @@ with gpuloss.patch():
         got.backward()
     assert any(event.name == "gpuloss::loss_backward" for event in profile.events())
     torch.testing.assert_close(got, want)
-    torch.testing.assert_close(torch.jit.script(nn.NLLLoss())(x, y), F.nll_loss(x, y))
+    if hasattr(torch.jit, "script"):
+        torch.testing.assert_close(torch.jit.script(nn.NLLLoss())(x, y), F.nll_loss(x, y))
     torch.testing.assert_close(torch.fx.symbolic_trace(loss)(x, y), want)
 torch.compiler.reset()
 for function in (loss, gpuloss.functional.cross_entropy):

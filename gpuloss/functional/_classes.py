@@ -205,8 +205,11 @@ def multi_margin_loss(
     if len(shape) != 2 or target.shape != (shape[0],):
         rows = shape[0] if len(shape) == 2 else 1
         if target.dim() > 1 or target.numel() != rows:
+            # In the words of both older and newer versions of torch.
             raise RuntimeError(
-                f"inconsistent target size, expected {rows} but got {list(target.shape)}"
+                f"inconsistent target size, expected {rows} but got {list(target.shape)}: the "
+                "target tensor should be 1-D with size equal to the batch's. "
+                f"Expected target size [{rows}], but got {list(target.shape)}"
             )
         inputs = (input.reshape(*target.shape, -1), *inputs[1:])
     if weight is not None:
