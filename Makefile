@@ -51,7 +51,7 @@ $(VENV)/.torch: FORCE
 	  $(PIP) '$(TORCH)' numpy ninja 'setuptools>=70.1' && echo '$(TORCH)' > $@; }
 
 $(VENV)/.built: $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py) setup.py pyproject.toml
-	@echo "Building gpuloss, which takes a few minutes the first time"
+	@echo "Building gpuloss, which takes minutes for each GPU architecture the first time"
 	$(PIP) --no-build-isolation --no-deps --editable .
 	@touch $@
 
