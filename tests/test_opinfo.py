@@ -97,7 +97,8 @@ def test_samples(name, device):
             # torch's integer arithmetic wraps around, so the truth is float64 there too.
             exact = widened if dtype.is_floating_point else torch.Tensor.double
             wants = results(theirs, sample, exact)
-            if differentiable and (leaked := leaked_nans(name, sample)) is not None:
+            leaked = leaked_nans(name, sample) if differentiable else None
+            if leaked is not None and leaked.any():
                 wants[-1] = torch.where(leaked & wants[-1].isnan(), gots[-1], wants[-1])
             for got, want in zip(gots, wants, strict=True):
                 # Every dtype's arithmetic is rounded once. Some terms are differences of larger
