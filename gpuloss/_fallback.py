@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpuloss import _checks, _dtypes
-from gpuloss._table import BY_NAME, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
+from gpuloss._table import BY_NAME, NONE, POINTWISE, ROWWISE, SUM, Loss
 
 # The terms, and what each counts in a mean if that is not 1.
 _Terms = tuple[Tensor, Tensor | None]
@@ -67,17 +67,18 @@ def reduce(
     total = terms.sum()
     if reduction == SUM:
         return total
-    if divisor is not None:
-        counts = None
-    if kept is None and counts is None:
-        return total / (terms.numel() if divisor is None else divisor)
-    if kept is not None:
-        counts = kept if counts is None else torch.where(kept, counts, 0)
-    assert counts is not None
-    count = counts.expand(terms.shape).sum().to(terms.dtype)
-    denominator = count if divisor is None else divisor + total.new_zeros(())
+
+    def count_of(shares: Tensor) -> Tensor:
+        return shares.expand(terms.shape).sum().to(terms.dtype)
+
     if kept is None:
-        return total / denominator
+        if divisor is not None:
+            return total / divisor
+        return total / (terms.numel() if counts is None else count_of(counts))
+    if divisor is None:
+        denominator = count = count_of(kept if counts is None else torch.where(kept, counts, 0))
+    else:
+        denominator, count = divisor + total.new_zeros(()), count_of(kept)
     return torch.where(count != 0, total / torch.where(count != 0, denominator, 1.0), 0.0)
 
 
@@ -102,9 +103,11 @@ def evaluate(
     elif loss.engine == ROWWISE:
         terms, counts = _rowwise_terms(loss, inputs, parameters, kept, dim)
     else:
-        terms, counts = loss.reference(*inputs, *parameters)
-    if loss.engine == STRIPS and counts is not None:
-        kept, counts = counts if kept is None else kept & counts, None
+        # A strips loss drops the terms that it does not count, as a mask does.
+        terms, counted = loss.reference(*inputs, *parameters)
+        counts = None
+        if counted is not None:
+            kept = counted if kept is None else kept & counted
     denominator = host_divisor if divisor is None else divisor.to(real)
     return reduce(terms, reduction, kept, denominator, counts).to(dtype)
 

@@ -35,6 +35,12 @@ struct gl_job {
   size_t saved_bytes;
 };
 
+/* The inputs that broadcast together and may have gradients come first. */
+static inline int gl_leading_inputs(const gl_job *job) {
+  const int label = job->loss->info.label_input;
+  return label ? label : job->call->input_count;
+}
+
 const gl_loss *gl_find_loss(const char *name);
 
 gpuloss_status gl_validate(gl_job *job);

@@ -170,7 +170,7 @@ static int32_t formula_for(const gl_job *job) {
 static void add_inputs(const gl_job *job, operand_list *list, gl_plan *plan) {
   const gpuloss_call *call = job->call;
   const int label = job->loss->info.label_input;
-  plan->input_count = label ? label : call->input_count;
+  plan->input_count = gl_leading_inputs(job);
   for (int i = 0; i < plan->input_count; i++)
     add_operand(list, &call->inputs[i], &plan->inputs[i], ALL_AXES);
   for (int i = 0; job->backward && i < plan->input_count; i++)

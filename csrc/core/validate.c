@@ -102,20 +102,14 @@ static gpuloss_status choose_backend(gl_job *job) {
 #endif
 }
 
-/* The inputs that broadcast together and may have gradients come first. */
-static int leading_inputs(const gl_job *job) {
-  const int label = job->loss->info.label_input;
-  return label ? label : job->call->input_count;
-}
-
 static gpuloss_status broadcast_inputs(gl_job *job) {
   const gpuloss_call *call = job->call;
   gl_shape *shape = &job->shape;
-  for (int i = 0; i < leading_inputs(job); i++) {
+  for (int i = 0; i < gl_leading_inputs(job); i++) {
     if (call->inputs[i].ndim > shape->ndim) shape->ndim = call->inputs[i].ndim;
   }
   for (int axis = 0; axis < shape->ndim; axis++) shape->sizes[axis] = 1;
-  for (int i = 0; i < leading_inputs(job); i++) {
+  for (int i = 0; i < gl_leading_inputs(job); i++) {
     const gpuloss_tensor *input = &call->inputs[i];
     int64_t *sizes = shape->sizes + (shape->ndim - input->ndim);
     for (int axis = 0; axis < input->ndim; axis++) {
@@ -132,7 +126,7 @@ static gpuloss_status derive_shape(gl_job *job) {
   const gpuloss_call *call = job->call;
   for (int i = 0; i < call->input_count; i++) {
     GL_TRY(check_tensor(job, &call->inputs[i], "an input", false));
-    const bool is_label = job->loss->info.engine == GPULOSS_ROWWISE && i == leading_inputs(job);
+    const bool is_label = job->loss->info.engine == GPULOSS_ROWWISE && i == gl_leading_inputs(job);
     job->wide |= !is_label && call->inputs[i].dtype == GPULOSS_FLOAT64;
   }
   job->wide |= call->output.dtype == GPULOSS_FLOAT64;
@@ -202,7 +196,7 @@ static gpuloss_status check_gradients(const gl_job *job) {
   for (int i = 0; i < call->input_count; i++) {
     const gpuloss_tensor *gradient = &call->gradients[i];
     if (gradient->dtype == GPULOSS_ABSENT) continue;
-    if (i >= leading_inputs(job)) return INVALID("labels and class weights have no gradient");
+    if (i >= gl_leading_inputs(job)) return INVALID("labels and class weights have no gradient");
     GL_TRY(check_tensor(job, gradient, "a gradient", true));
     GL_TRY(check_shape(job, gradient, "a gradient", &job->shape, false));
     GL_TRY(check_writable(job, gradient, "a gradient"));

@@ -18,7 +18,7 @@ def _class_axis(loss: Loss, first: Tensor, second: Tensor, dim: int) -> int:
     if not -rank <= dim < rank:
         raise IndexError(f"dim must be in the range [{-rank}, {rank - 1}], but is {dim}")
     axis = dim - rank if dim >= 0 else dim
-    if first.shape != second.shape:
+    if not _checks.same_shape(first.shape, second.shape):
         if min(first.dim(), second.dim()) < -axis or first.shape[axis] != second.shape[axis]:
             raise RuntimeError(
                 f"{loss.input_names[0]} has shape {list(first.shape)} and {loss.input_names[1]} "

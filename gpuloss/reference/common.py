@@ -25,8 +25,8 @@ def reject(bad: Tensor, error: type[Exception], message: str) -> None:
         torch._assert_async(~bad.any(), message)
         return
     bad = torch.func.debug_unwrap(bad)  # vmap has no rule for either way of asking
-    if type(bad) is not Tensor:
-        bad = bad.to_local() if hasattr(bad, "to_local") else bad  # a DTensor's shard
+    if hasattr(bad, "to_local"):
+        bad = bad.to_local()  # a DTensor's shard
     if not bad.is_cpu or type(bad) is not Tensor or is_in_torch_dispatch_mode():
         torch._assert_async(~bad.any(), message)
     elif bad.any():
