@@ -11,6 +11,8 @@ from benchmarks import timing
 from benchmarks.losses import LOSSES, Function
 from benchmarks.workloads import Workload
 
+_WRONG_ON_CUDA = "multilabel margin"  # torch's gradient is, in some rows
+
 
 def _step(function: Function, inputs: list[Tensor], leaves: list[Tensor]) -> None:
     function(*inputs).backward()
@@ -34,7 +36,7 @@ def _fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
 def _in_float32(workload: Workload, tracked: list[Tensor]) -> list[Tensor]:
     """The plain formula's value and gradients. In bfloat16 it rounds too much to judge by."""
     wide = [x.detach().float() if x.is_floating_point() else x for x in tracked]
-    if workload.loss == "multilabel margin":  # torch's CUDA gradient is wrong in some rows
+    if workload.loss == _WRONG_ON_CUDA:
         wide = [x.cpu() for x in wide]
     leaves = [wide[index].requires_grad_() for index in LOSSES[workload.loss].trained]
     return [x.cuda() for x in _value_and_gradients(workload.functions()[1], wide, leaves)]
@@ -44,9 +46,12 @@ def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[T
     """The largest relative error, of the value and of the gradients."""
     pairs = ((a.float(), b.float()) for a, b in zip(got, want, strict=True))
     error: float = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
-    # This guards against timing different things; the tests hold the real bounds. Gradients jump at
-    # margins and bins, and eager and compile are the plain formula itself.
-    if name not in ("eager", "compile") and not error < 2e-2:
+    # This guards against timing different things; the tests hold the real bounds. FastAP's gradient
+    # jumps at each bin. Torch ops cannot be judged in bfloat16, or where their gradient is wrong.
+    rounded = workload.dtype != torch.float32
+    if name in ("eager", "compile") and (rounded or workload.loss == _WRONG_ON_CUDA):
+        return error
+    if not error < (2e-2 if rounded or workload.group == "products" else 1e-4):
         raise SystemExit(f"{workload.name}: {name} differs from the plain formula by {error:.1e}")
     return error
 

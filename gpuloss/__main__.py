@@ -39,8 +39,9 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     }
     # These gradients jump wherever rounding moves a pair across a bin or a margin.
     jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss")
+    bounds = dict.fromkeys(jumping, 1e-2) | {"chi_square_divergence": 2e-6}
     return [
-        (getattr(functional, name), inputs, 1e-2 if name in jumping else 2e-6)
+        (getattr(functional, name), inputs, bounds.get(name, 1e-6))
         for names, inputs in calls.items()
         for name in names.split()
     ]
