@@ -7,6 +7,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 REDUCTIONS = ["none", "mean", "sum"]
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=lambda dtype: str(dtype)[6:])
 reductions = pytest.mark.parametrize("reduction", REDUCTIONS)
+modes = pytest.mark.parametrize("mode", ["native", "torch"])
 
 # For the halves this is one rounding of an exact result.
 FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 1e-6, torch.float64: 1e-12}
@@ -16,6 +17,14 @@ PAIRWISE_FLOOR = 1e-4
 def error(got, want):
     difference = (got.detach().double() - want.detach()).norm()
     return 0.0 if difference == 0 else (difference / want.detach().norm()).item()
+
+
+def ran_in_the_core(result):
+    return "FusedLoss" in result.grad_fn.name()
+
+
+def widened(x):
+    return x.double() if x.is_floating_point() else x
 
 
 def leaves(inputs):
@@ -55,7 +64,7 @@ def eager_results(case, inputs, **keywords):
 def assert_accurate(case, inputs, function=None, floor=None, **keywords):
     """At most twice eager torch's error in the same dtype, or the floor if that is larger."""
     device = inputs[0].device
-    exact = [x.double() if x.is_floating_point() else x for x in inputs]
+    exact = [widened(x) for x in inputs]
     wants = value_and_gradients(case.expected, exact, **keywords)
     poison_free_memory(device, [x for x in inputs * 2 if x.is_floating_point()])
     gots = value_and_gradients(function or case, inputs, **keywords)

@@ -168,7 +168,7 @@ class Case:
         return [i for i, x in enumerate(made) if x.is_floating_point() and x.shape == (2, 3)]
 
     def has(self, word):
-        return word == self.engine or word in self.traits.split()
+        return self.in_torch if word == "in_torch" else word in self.traits.split()
 
     def arguments(self, inputs):
         inputs = [x.detach() if i in self.constant else x for i, x in enumerate(inputs)]

@@ -12,7 +12,7 @@ from compare import (
     reductions,
     value_and_gradients,
 )
-from table import BY_NAME, CASES, cases
+from table import BY_NAME, cases
 
 import gpuloss
 
@@ -60,6 +60,15 @@ def test_widths_around_every_boundary(case, dtype, device):
     for width in widths:
         rows = 8 if width > 1000 else 35
         assert_accurate(case, case.inputs((rows, width), dtype, device), reduction="none")
+
+
+@floats
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_softmax_widths_around_every_boundary(dtype, reduction, device):
+    case = BY_NAME["chi_square"]
+    for width in WIDTHS:
+        rows = 3 if width > 1000 else 35
+        assert_accurate(case, case.inputs((rows, width), dtype, device), reduction=reduction)
 
 
 @cases("pointwise", "rowwise", only="sample")
@@ -124,7 +133,7 @@ def test_integer_second_input(case, dtype, first, device):
     assert_same_bits(got, value_and_gradients(case, [x, y.to(first)], reduction="none")[:2])
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if not c.in_torch], ids=lambda c: c.name)
+@cases(without="in_torch")
 @floats
 @pytest.mark.parametrize("autocast", [False, True])
 def test_own_losses_return_at_least_float32(case, dtype, autocast, device):

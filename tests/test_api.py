@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_same_bits, reductions, value_and_gradients
+from compare import assert_same_bits, ran_in_the_core, reductions, value_and_gradients
 from table import BY_NAME, CASES, cases, chi_square, fast_ap
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -71,10 +71,6 @@ def test_rowwise_and_strips_models(device):
     x, labels = BY_NAME["fast_ap"].inputs(device=device)
     want = fast_ap(x, labels, 6, "centers").mean()
     torch.testing.assert_close(models.fast_ap.ModelNew(6)(x, labels), want)
-
-
-def ran_in_the_core(result):
-    return "FusedLoss" in result.grad_fn.name()
 
 
 @cases()

@@ -11,8 +11,8 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import FLOATS, value_and_gradients
-from table import CASES
+from compare import FLOATS, modes, ran_in_the_core, value_and_gradients
+from table import cases
 from torch import nn
 
 import gpuloss
@@ -20,10 +20,7 @@ from gpuloss import functional as G
 
 CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
 CLASSES = [name for name in CLASSES if name != "LinearCrossEntropyLoss"]
-IN_TORCH = [case for case in CASES if case.in_torch]
-in_torch = pytest.mark.parametrize("case", IN_TORCH, ids=lambda case: case.name)
 scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
-modes = pytest.mark.parametrize("mode", ["native", "torch"])
 
 
 def torchs_parameters(function):
@@ -53,7 +50,7 @@ def twins(case, device="cpu"):
     return case.module(**options), getattr(nn, case.module.__name__)(**options), inputs
 
 
-@in_torch
+@cases(only="in_torch")
 def test_modules_store_what_torchs_do(case, device):
     ours, theirs, inputs = twins(case, device)
     assert repr(ours) == repr(theirs)
@@ -80,7 +77,7 @@ def outcome(function, *args, **kwargs):
     return result, [warning.category for warning in caught]
 
 
-@in_torch
+@cases(only="in_torch")
 @modes
 @pytest.mark.parametrize("autocast", [False, True])
 def test_result_dtypes(case, mode, autocast, device):
@@ -103,7 +100,7 @@ def test_result_dtypes(case, mode, autocast, device):
             case(*made)
 
 
-@in_torch
+@cases(only="in_torch")
 @pytest.mark.parametrize("legacy", [{"size_average": False}, {"reduce": False}], ids=str)
 def test_legacy_reduction_arguments(case, legacy):
     theirs, inputs = getattr(F, case.function.__name__), case.inputs()
@@ -320,7 +317,7 @@ def test_the_deprecated_class_warns_and_is_fused():
     with pytest.warns(FutureWarning, match="NLLLoss2d"):
         module = gpuloss.NLLLoss2d(ignore_index=1)
     scores, classes = trained(2, 3, 4, 5), torch.randint(3, (2, 4, 5))
-    assert "FusedLoss" in module(scores, classes).grad_fn.name()
+    assert ran_in_the_core(module(scores, classes))
     torch.testing.assert_close(module(scores, classes), F.nll_loss(scores, classes, ignore_index=1))
 
 
@@ -333,7 +330,7 @@ class Model(nn.Module):
         return self.criterion(input, target) + G.l1_loss(input, input * 2)
 
 
-@in_torch
+@cases(only="in_torch")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @scripting
 def test_scripted_modules_are_torchs(case):

@@ -2,14 +2,12 @@ import dataclasses
 
 import pytest
 import torch
-from compare import assert_accurate, assert_same_bits, error, reductions, value_and_gradients
+from compare import assert_accurate, assert_same_bits, error, modes, reductions, value_and_gradients
 from pytorch_metric_learning.losses import FastAPLoss
 from table import BY_NAME, cases
 
 import gpuloss
 from gpuloss.functional import fast_ap_loss
-
-modes = pytest.mark.parametrize("mode", ["native", "torch"])
 
 
 def with_bins(case, bins):

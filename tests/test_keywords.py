@@ -7,14 +7,13 @@ from compare import (
     assert_same_bits,
     floats,
     leaves,
+    modes,
     reductions,
     value_and_gradients,
 )
 from table import cases
 
 import gpuloss
-
-modes = pytest.mark.parametrize("mode", ["native", "torch"])
 
 
 def random_mask(shape, device):

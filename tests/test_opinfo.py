@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import FLOOR, value_and_gradients
+from compare import FLOOR, value_and_gradients, widened
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import gpuloss
@@ -70,10 +70,6 @@ def results(function, sample, convert=lambda x: x):
         return function(*args, **kwargs)
 
     return value_and_gradients(loss, [flat[i] for i in wanted]) if wanted else [loss()]
-
-
-def widened(x):
-    return x.double() if x.is_floating_point() else x
 
 
 @names

@@ -6,15 +6,14 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import leaves
-from table import CASES
+from compare import leaves, ran_in_the_core
+from table import CASES, cases
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gpuloss
 
 ORIGINALS = dict(vars(F))
-in_torch = pytest.mark.parametrize("case", [c for c in CASES if c.in_torch], ids=lambda c: c.name)
 
 
 def changed():
@@ -29,11 +28,7 @@ def _leaves_torch_as_it_was():
     assert not left
 
 
-def is_fused(result):
-    return "FusedLoss" in result.grad_fn.name()
-
-
-@in_torch
+@cases(only="in_torch")
 def test_torchs_functions_and_existing_modules_use_the_core(case, device):
     inputs, options = case.arguments(leaves(case.inputs(device=device)))
     name = case.function.__name__
@@ -41,10 +36,10 @@ def test_torchs_functions_and_existing_modules_use_the_core(case, device):
     want = case.function(*inputs, **options)
     with gpuloss.patch():
         results = [getattr(F, name)(*inputs, **options), *([module(*inputs)] if module else [])]
-    assert all(is_fused(got) and torch.equal(got, want) for got in results)
+    assert all(ran_in_the_core(got) and torch.equal(got, want) for got in results)
 
 
-@in_torch
+@cases(only="in_torch")
 @pytest.mark.parametrize("way", ["torch", "subclass", "override", "mode"])
 def test_falling_back_does_not_recurse(case, way, device):
     class Overriding(torch.Tensor):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_accurate
+from compare import assert_accurate, ran_in_the_core
 from table import cases
 
 import gpuloss
@@ -60,9 +60,9 @@ def test_settings_of_the_thread_are_followed(device):
             G.binary_cross_entropy(x, y, weight)
         with pytest.raises(RuntimeError, match="not differentiable"):
             G.binary_cross_entropy(x, y, weight)
-        assert "FusedLoss" in G.value_loss(weight, y).grad_fn.name()
+        assert ran_in_the_core(G.value_loss(weight, y))
         with gpuloss.backend("torch"):
-            assert "FusedLoss" not in G.value_loss(weight, y).grad_fn.name()
+            assert not ran_in_the_core(G.value_loss(weight, y))
     for dtype in (torch.float64, torch.float32):
         torch.set_default_dtype(dtype)
         assert G.poisson_nll_loss(counts, counts + 1).dtype == dtype
