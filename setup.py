@@ -1,7 +1,9 @@
 """Builds gpuloss._C: the torch-free core, linked with the binding. pyproject.toml has the rest."""
 
+import os
 import shutil
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ def visible_architectures() -> list[str]:
     return ["{}.{}".format(*torch.cuda.get_device_capability(gpu)) for gpu in gpus]
 
 
-def torch_extension(cuda: core.Cuda | None, objects: list[Path]) -> Extension:
+def torch_extension(cuda: core.Cuda | None) -> Extension:
     from torch.utils.cpp_extension import CppExtension
 
     # CUDAExtension refuses a CPU build of torch. With the runtime linked statically this one fits
@@ -31,11 +33,36 @@ def torch_extension(cuda: core.Cuda | None, objects: list[Path]) -> Extension:
         BINDING,
         include_dirs=[str(core.SOURCES / "include")],
         extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
-        extra_objects=[str(file) for file in (*objects, *([cuda.runtime] if cuda else []))],
+        extra_objects=[str(cuda.runtime)] if cuda else [],
         extra_link_args=["-Wl,--exclude-libs,ALL"],
         libraries=["m", "dl", "rt", "pthread"],
     )
     return extension
+
+
+def core_in_background(cuda: core.Cuda | None) -> Future[list[Path]]:
+    """The binding's few, slow files compile meanwhile, unless the user has limited the jobs."""
+    pool = ThreadPoolExecutor(1)
+    # Not in build_temp, which an editable install throws away each time.
+    objects = pool.submit(core.compile_core, Path("build/core").resolve(), cuda)
+    pool.shutdown(wait="MAX_JOBS" in os.environ)
+    return objects
+
+
+def binding_command(core_objects: Future[list[Path]]) -> Any:
+    from torch.utils.cpp_extension import BuildExtension
+
+    class Binding(BuildExtension):
+        def build_extension(self, extension: Extension) -> None:
+            link = self.compiler.link_shared_object
+
+            def link_with_core(objects: list[str], *arguments: Any, **keywords: Any) -> None:
+                link([*map(str, core_objects.result()), *objects], *arguments, **keywords)
+
+            self.compiler.link_shared_object = link_with_core
+            super().build_extension(extension)
+
+    return Binding
 
 
 class Build(build_ext):
@@ -43,16 +70,12 @@ class Build(build_ext):
 
     def run(self) -> None:
         import torch
-        from torch.utils.cpp_extension import BuildExtension
 
         cuda = core.find_cuda(visible_architectures())
         if cuda is None:
             print("gpuloss: no nvcc was found, so this build has the host code alone.")
-        # Not in build_temp, which an editable install throws away each time.
-        objects = core.compile_core(Path("build/core").resolve(), cuda)
-
-        self.distribution.ext_modules = [torch_extension(cuda, objects)]
-        binding = BuildExtension(self.distribution)
+        self.distribution.ext_modules = [torch_extension(cuda)]
+        binding = binding_command(core_in_background(cuda))(self.distribution)
         binding.build_lib = self.build_lib
         # Objects that were compiled against another torch must not be reused.
         binding.build_temp = str(Path(self.build_temp) / f"torch-{torch.__version__}")
