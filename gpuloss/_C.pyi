@@ -18,6 +18,21 @@ def loss(
     dtype: torch.dtype,
     /,
 ) -> Tensor: ...
+def loss_with_hints(
+    name: str,
+    inputs: Sequence[Tensor],
+    parameters: Sequence[float],
+    dim: int,
+    reduction: int,
+    mask: Tensor | None,
+    divisor: Tensor | None,
+    host_divisor: float | None,
+    dtype: torch.dtype,
+    expected: Tensor | None,
+    host_expected: float | None,
+    overwrites: bool,
+    /,
+) -> Tensor: ...
 def make_shortcut(
     name: str,
     inputs: Sequence[int],

@@ -15,6 +15,12 @@ from gpuloss._modules._classes import (
     NLLLoss,
     NLLLoss2d,
 )
+from gpuloss._modules._divergences import (
+    ChiSquareDivergence,
+    DistillationLoss,
+    FDivergence,
+    JSDivergence,
+)
 from gpuloss._modules._embeddings import (
     CosineEmbeddingLoss,
     HingeEmbeddingLoss,
@@ -22,7 +28,7 @@ from gpuloss._modules._embeddings import (
     TripletMarginLoss,
     TripletMarginWithDistanceLoss,
 )
-from gpuloss._modules._own import ChiSquareDivergence, FastAPLoss, ValueLoss
+from gpuloss._modules._own import FastAPLoss, ValueLoss
 from gpuloss._modules._probabilities import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -41,6 +47,7 @@ from gpuloss._modules._regression import (
 from gpuloss._modules._unfused import AdaptiveLogSoftmaxWithLoss, CTCLoss
 from gpuloss._patch import patch, unpatch
 from gpuloss._version import __version__
+from gpuloss.functional._tokens import TokenStats
 
 __all__ = [
     "AdaptiveLogSoftmaxWithLoss",
@@ -50,10 +57,13 @@ __all__ = [
     "ChiSquareDivergence",
     "CosineEmbeddingLoss",
     "CrossEntropyLoss",
+    "DistillationLoss",
+    "FDivergence",
     "FastAPLoss",
     "GaussianNLLLoss",
     "HingeEmbeddingLoss",
     "HuberLoss",
+    "JSDivergence",
     "KLDivLoss",
     "L1Loss",
     "MSELoss",
@@ -66,6 +76,7 @@ __all__ = [
     "PoissonNLLLoss",
     "SmoothL1Loss",
     "SoftMarginLoss",
+    "TokenStats",
     "TripletMarginLoss",
     "TripletMarginWithDistanceLoss",
     "UnsupportedError",

@@ -15,6 +15,14 @@ from gpuloss._extension import build, core
 _Function = Callable[..., Tensor]
 
 
+def f_divergence(p_logits: Tensor, q_logits: Tensor) -> Tensor:
+    return functional.f_divergence(p_logits, q_logits, "hellinger")
+
+
+def token_stats(logits: Tensor, target: Tensor) -> Tensor:
+    return torch.stack(functional.token_stats(logits, target)[:3]).square().mean()
+
+
 def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     """Each loss with its inputs and the largest relative error that passes."""
     torch.manual_seed(0)
@@ -23,7 +31,8 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     lists[:, 3:] = -1
     classes = lists[:, 0]
     calls: dict[str, tuple[Tensor, ...]] = {
-        "l1_loss mse_loss smooth_l1_loss huber_loss value_loss chi_square_divergence": (x, y),
+        "l1_loss mse_loss smooth_l1_loss huber_loss value_loss": (x, y),
+        "chi_square_divergence f_divergence js_divergence distillation_loss": (x, y),
         "gaussian_nll_loss": (x, y, z.exp()),
         "poisson_nll_loss": (x, y.abs().round()),
         "binary_cross_entropy": (x.sigmoid(), y.sigmoid()),
@@ -31,7 +40,7 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "kl_div": (x.log_softmax(1), y.softmax(1)),
         "soft_margin_loss hinge_embedding_loss": (x.abs(), y.sign()),
         "margin_ranking_loss": (x, y, z.sign()),
-        "nll_loss cross_entropy multi_margin_loss": (x.log_softmax(1), classes),
+        "nll_loss cross_entropy token_stats multi_margin_loss": (x.log_softmax(1), classes),
         "multilabel_margin_loss": (x, lists),
         "cosine_embedding_loss": (x, y, z[:, 0].sign()),
         "triplet_margin_loss triplet_margin_with_distance_loss": (x, y, z),
@@ -40,8 +49,9 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     # These gradients jump wherever rounding moves a pair across a bin or a margin.
     jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss")
     bounds = dict.fromkeys(jumping, 1e-2) | {"chi_square_divergence": 2e-6}
+    adapted = {"f_divergence": f_divergence, "token_stats": token_stats}
     return [
-        (getattr(functional, name), inputs, bounds.get(name, 1e-6))
+        (adapted.get(name) or getattr(functional, name), inputs, bounds.get(name, 1e-6))
         for names, inputs in calls.items()
         for name in names.split()
     ]

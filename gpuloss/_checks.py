@@ -78,14 +78,21 @@ def number(name: str, value: Any) -> float:
     if type(value) is int:
         return float(value)
     if isinstance(value, Tensor):
-        scalar = value.numel() == 1 and not value.requires_grad
-    else:  # torch.compile shows a NumPy number as a 0-d array
-        scalar = (
-            isinstance(value, numbers.Real | torch.SymFloat) or getattr(value, "ndim", None) == 0
-        )
-    if not scalar:
+        if value.requires_grad or value.numel() != 1:
+            what = "that requires grad" if value.requires_grad else f"of shape {list(value.shape)}"
+            raise TypeError(f"{name} must be a number, not Tensor {what}")
+    # torch.compile shows a NumPy number as a 0-d array.
+    elif not isinstance(value, numbers.Real | torch.SymFloat) and getattr(value, "ndim", None) != 0:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """A factor or a divisor of logits. The ratio of any two of them fits float32."""
+    result = number(name, value)
+    if not 1e-18 <= result <= 1e18:
+        raise ValueError(f"{name} must be positive, from 1e-18 to 1e18, but is {result}")
+    return result
 
 
 def integer(name: str, value: Any) -> int:
@@ -158,15 +165,27 @@ def term_shape(loss: Loss, inputs: Sequence[Tensor], dim: int) -> list[int]:
     return shape
 
 
+def _scalar(name: str, value: Any) -> None:
+    if isinstance(value, Tensor):
+        if value.dim() != 0:
+            raise ValueError(f"{name} must be 0-d, but has shape {list(value.shape)}")
+    elif not isinstance(value, numbers.Real | torch.SymInt):
+        raise TypeError(f"{name} must be a number or a 0-d Tensor, not {type(value).__name__}")
+
+
 def divisor(value: Any, code: int) -> None:
     if code != MEAN:
         name = "sum" if code == SUM else "none"
         raise ValueError(f"divisor needs reduction='mean', but reduction is {name!r}")
+    _scalar("divisor", value)
+
+
+def expect_grad(value: Any, lead: Tensor) -> None:
+    _scalar("expect_grad", value)
     if isinstance(value, Tensor):
-        if value.dim() != 0:
-            raise ValueError(f"divisor must be 0-d, but has shape {list(value.shape)}")
-    elif not isinstance(value, numbers.Real | torch.SymInt):
-        raise TypeError(f"divisor must be a number or a 0-d Tensor, not {type(value).__name__}")
+        same_device("expect_grad", value, "the rest", lead)
+        if value.dtype not in _dtypes.READABLE:
+            raise TypeError(f"expect_grad cannot have dtype {value.dtype}")
 
 
 def out_dtype(value: Any) -> torch.dtype:

@@ -17,6 +17,7 @@ from gpuloss._table import (
     EVERYWHERE,
     KL_DIV,
     MEAN,
+    NONE,
     OFF_THE_CPU,
     POINTWISE,
     STRIPS,
@@ -142,8 +143,10 @@ def run(
     mask: Tensor | None,
     divisor: Tensor | float | None,
     out_dtype: torch.dtype | None,
+    expect_grad: Tensor | float | None = None,
     dim: int = -1,
     gap: str | None = None,
+    inplace: bool = False,
 ) -> Tensor:
     """`dim` is negative. `gap` is a reason, known to the caller, why the core cannot do this."""
     lead = inputs[0]
@@ -169,6 +172,8 @@ def run(
             device_divisor = as_tensor(divisor, torch.float64, lead.device)
         else:
             host_divisor = float(divisor)
+    if expect_grad is not None:
+        _checks.expect_grad(expect_grad, lead)
     if gap:
         _require_real(("mask", "divisor"), (mask, device_divisor))
         if loss.torch_op is None:
@@ -187,13 +192,21 @@ def run(
         # since they know whether any term was kept.
         wide = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
         nonzero = device_divisor != 0
-        total = run(loss, inputs, parameters, MEAN, mask, nonzero.to(wide), wide, dim)
+        total = run(
+            loss, inputs, parameters, MEAN, mask, nonzero.to(wide), wide, dim=dim, inplace=inplace
+        )
         return (total / torch.where(nonzero, device_divisor, 1)).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):
         traced: Tensor = torch.ops.gpuloss.loss(
             loss.name, list(inputs), list(parameters), *call[3:]
         )
         return traced
+    if expect_grad is not None and code != NONE:
+        if isinstance(expect_grad, Tensor):
+            return core.loss_with_hints(*call, expect_grad, None, False)
+        return core.loss_with_hints(*call, None, float(expect_grad), False)
+    if inplace:
+        return core.loss_with_hints(*call, None, None, True)
     result = core.loss(*call)
     _shortcuts.note((result, call))
     return result
@@ -205,8 +218,11 @@ def reduce_terms(
     mask: Tensor | None,
     divisor: Tensor | float | None,
     out_dtype: torch.dtype | None,
+    expect_grad: Tensor | float | None,
 ) -> Tensor:
     """The keywords of every loss, for terms that were computed elsewhere."""
+    if expect_grad is not None:
+        _checks.expect_grad(expect_grad, terms)
     if mask is None and divisor is None and out_dtype is None:
         return terms.mean() if code == MEAN else terms.sum() if code == SUM else terms
     if mask is not None:

@@ -14,12 +14,27 @@ from gpuloss._shortcuts import call_and_remember
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_OWN_KEYWORDS = ("mask", "divisor", "out_dtype")
+# What gpuloss adds to torch's functions, and the value at which each changes nothing.
+OWN_KEYWORDS: dict[str, Any] = {
+    "mask": None,
+    "divisor": None,
+    "out_dtype": None,
+    "expect_grad": None,
+    "softcap": None,
+    "logit_scale": 1.0,
+    "z_loss": 0.0,
+    "inplace": False,
+}
 _INHERITED = (
     None,
     cast(Any, torch.Tensor.__torch_function__).__func__,
     torch._C._disabled_torch_function_impl,
 )
+
+
+def is_unused(keyword: str, value: Any) -> bool:
+    plain = value is None or isinstance(value, int | float)
+    return plain and keyword in OWN_KEYWORDS and value == OWN_KEYWORDS[keyword]
 
 
 def _overrides(value: Any) -> bool:
@@ -34,10 +49,10 @@ def public(function: _Function) -> _Function:
 
     def redirect(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         others = [value for value in (*arguments, *keywords.values()) if _overrides(value)]
-        given = {k: v for k, v in keywords.items() if v is not None or k not in _OWN_KEYWORDS}
+        given = {k: v for k, v in keywords.items() if not is_unused(k, v)}
         if any(isinstance(value, torch.fx.Proxy) for value in others):
             return handle_torch_function(wrapper, others, *arguments, **given)
-        plain = not any(name in given for name in _OWN_KEYWORDS)
+        plain = not any(name in given for name in OWN_KEYWORDS)
         if function.__name__ == "l1_loss":  # torch's drops the weight on its way to an override
             plain &= len(arguments) < 6 and keywords.get("weight") is None
         if others and theirs and plain and state.mode != "native":

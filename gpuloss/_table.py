@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gpuloss import _dtypes, _torch_ops
-from gpuloss.reference import pointwise, rowwise, strips
+from gpuloss.reference import divergences, pointwise, rowwise, strips
 
 # As in gpuloss.h.
 NONE, MEAN, SUM = range(3)
@@ -44,6 +44,10 @@ def _in_torch(
     reference = getattr(pointwise if engine == POINTWISE else rowwise, name)
     torch_op = getattr(_torch_ops, name, None)
     return Loss(name, engine, tuple(input_names.split()), reference, result_dtype, torch_op, **rest)
+
+
+def _divergence(name: str) -> Loss:
+    return Loss(name, ROWWISE, ("p_logits", "q_logits"), getattr(divergences, name))
 
 
 _PAIR, _WEIGHTED = "input target", "input target weight"
@@ -100,7 +104,21 @@ COSINE_EMBEDDING = _in_torch(
 TRIPLET_MARGIN = _in_torch("triplet_margin", ROWWISE, "anchor positive negative", _dtypes.promoted)
 
 VALUE = Loss("value", POINTWISE, ("values", "returns"), pointwise.mse)
-CHI_SQUARE = Loss("chi_square", ROWWISE, ("p_logits", "q_logits"), rowwise.chi_square)
+CHI_SQUARE = _divergence("chi_square")
+KL_DIVERGENCE = _divergence("kl_divergence")
+JS_DIVERGENCE = _divergence("js_divergence")
+TOTAL_VARIATION = _divergence("total_variation")
+HELLINGER = _divergence("hellinger")
+TOKEN_STATS = Loss(
+    "token_stats",
+    ROWWISE,
+    ("logits", "target"),
+    rowwise.token_stats,
+    _dtypes.first_at_least_float32,
+    floating=(0,),
+    label_input=1,
+    bad_data=IndexError,
+)
 FAST_AP = Loss(
     "fast_ap",
     STRIPS,

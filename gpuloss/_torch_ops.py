@@ -85,16 +85,25 @@ def nll(
     return _nn.nll_loss_nd(input, target, weight, reduction, int(numbers[0]))
 
 
+def _adds_to_torchs(numbers: _Numbers) -> bool:
+    z_loss, logit_scale, softcap = numbers[-3:]
+    return z_loss != 0 or logit_scale != 1 or softcap != 0
+
+
 def cross_entropy(
     reduction: int, numbers: _Numbers, input: Tensor, target: Tensor, weight: Tensor | None = None
 ) -> Any:
-    ignore_index, smoothing = numbers
+    ignore_index, smoothing = numbers[:2]
+    if _adds_to_torchs(numbers):
+        return None
     return _nn.cross_entropy_loss(input, target, weight, reduction, int(ignore_index), smoothing)
 
 
 def soft_cross_entropy(
     reduction: int, numbers: _Numbers, input: Tensor, target: Tensor, weight: Tensor | None = None
 ) -> Any:
+    if _adds_to_torchs(numbers):
+        return None
     if weight is not None and torch.compiler.is_compiling():
         return None  # it cannot take a weight of symbolic size
     weight = None if weight is None else weight.flatten()

@@ -60,9 +60,9 @@ static void test_value_and_gradient(void) {
 }
 
 static void test_backward_asks_for_saved(void) {
-  double p[8] = {1}, q[8] = {0}, gradient[8], output = 1, eps = 1e-8;
+  double p[8] = {1}, q[8] = {0}, gradient[8], output = 1, parameters[] = {1, 1e-8};
   const gpuloss_tensor inputs[] = {matrix(p), matrix(q)}, gradients[2] = {matrix(gradient)};
-  gpuloss_call call = call_of("chi_square", inputs, &eps, &output);
+  gpuloss_call call = call_of("chi_square", inputs, parameters, &output);
   call.gradients = gradients;
   gpuloss_report report;
   CHECK(gpuloss_backward(&call, &report) == GPULOSS_SHORT_BUFFER);
@@ -71,8 +71,8 @@ static void test_backward_asks_for_saved(void) {
 }
 
 static void test_classes(void) {
-  double logits[8] = {0}, weight[2] = {1, 3}, gradient[8] = {[2] = 9}, parameters[] = {-100, 0},
-         output = 0;
+  double logits[8] = {0}, weight[2] = {1, 3}, gradient[8] = {[2] = 9},
+         parameters[] = {-100, 0, 0, 1, 0}, output = 0;
   _Alignas(16) double saved[4 * 2 + 1];
   int64_t classes[] = {0, -100, 1, 1};
   const gpuloss_tensor inputs[] = {matrix(logits),
@@ -92,6 +92,31 @@ static void test_classes(void) {
   classes[0] = 2;
   gpuloss_report report;
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_BAD_DATA && strstr(report.message, "Target 2"));
+}
+
+static void test_an_expected_gradient(void) {
+  double values[8] = {3}, returns[8] = {1}, gradient[8] = {0}, output = 0, expected = 2;
+  _Alignas(16) double saved[1];
+  const gpuloss_tensor inputs[] = {matrix(values), matrix(returns)},
+                       gradients[2] = {matrix(gradient)};
+  gpuloss_call call = call_of("value", inputs, NULL, &output);
+  call.host_expected = &expected;
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_INVALID_ARGUMENT);
+  call.gradients = gradients;
+  gpuloss_report report;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_SHORT_BUFFER &&
+        report.saved_bytes == sizeof saved);
+  call.saved = saved;
+  call.saved_bytes = sizeof saved;
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && output == 0.5 && gradient[0] == 1);
+  call.flags = GPULOSS_GRADIENTS_WRITTEN;
+  gradient[1] = 9;
+  output = 2;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[1] == 9);
+  output = 4;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[0] == 2 && gradient[1] == 0);
+  output = 2;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[0] == 1);
 }
 
 static void test_strips_ask_for_workspace(void) {
@@ -146,6 +171,7 @@ int main(void) {
   test_value_and_gradient();
   test_backward_asks_for_saved();
   test_classes();
+  test_an_expected_gradient();
   test_strips_ask_for_workspace();
   test_bad_calls();
   return failures != 0;

@@ -7,6 +7,7 @@ with gpuloss.reference, which they also check.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
@@ -101,8 +102,39 @@ def squared_error(values, returns):
     return (values - returns).square()
 
 
-def chi_square(p, q, eps=1e-8, dim=-1):
-    p, q = p.softmax(dim), q.softmax(dim)
+def cross_entropy(input, target, softcap=None, logit_scale=1.0, z_loss=0.0, **options):
+    logits = input * logit_scale
+    if softcap is not None:
+        logits = softcap * (logits / softcap).tanh()
+    z_terms = z_loss * logits.logsumexp(min(1, input.dim() - 1)).square()
+    if not target.is_floating_point():
+        z_terms = torch.where(target == -100, 0, z_terms)
+    return F.cross_entropy(logits, target, reduction="none", **options) + z_terms
+
+
+def divergence(p, q, kind, dim=-1, temperature=1.0, beta=0.5, eps=1e-8):
+    if kind == "chi_square":
+        return chi_square(p, q, eps, dim, temperature)
+    log_p, log_q = (p / temperature).log_softmax(dim), (q / temperature).log_softmax(dim)
+    p, q = log_p.exp(), log_q.exp()
+    if kind == "js":
+        log_m = (beta * p + (1 - beta) * q).log()
+        return (beta * p * (log_p - log_m) + (1 - beta) * q * (log_q - log_m)).sum(dim)
+    shares = {
+        "kl": lambda: p * (log_p - log_q),
+        "reverse_kl": lambda: q * (log_q - log_p),
+        "total_variation": lambda: (p - q).abs() / 2,
+        "hellinger": lambda: (p.sqrt() - q.sqrt()).square() / 2,
+    }
+    return shares[kind]().sum(dim)
+
+
+def distillation(student, teacher, kind="kl", **options):
+    return divergence(teacher, student, kind, **options)
+
+
+def chi_square(p, q, eps=1e-8, dim=-1, temperature=1.0):
+    p, q = (p / temperature).softmax(dim), (q / temperature).softmax(dim)
     return ((p - q).square() / (q + eps)).sum(dim)
 
 
@@ -159,7 +191,8 @@ class Case:
 
     @property
     def in_torch(self):
-        return hasattr(F, self.function.__name__)
+        """Whether torch's function takes the same call."""
+        return not self.has("own") and not self.has("extended")
 
     @property
     def full(self):
@@ -168,6 +201,8 @@ class Case:
         return [i for i, x in enumerate(made) if x.is_floating_point() and x.shape == (2, 3)]
 
     def has(self, word):
+        if word == "own":
+            return not hasattr(F, self.function.__name__)
         return self.in_torch if word == "in_torch" else word in self.traits.split()
 
     def arguments(self, inputs):
@@ -275,9 +310,15 @@ distance = lines(
     R, G.triplet_margin_with_distance_loss, gpuloss.TripletMarginWithDistanceLoss, (*TWO, normal)
 )
 chi = lines(R, G.chi_square_divergence, gpuloss.ChiSquareDivergence, TWO, oracle=chi_square)
+f = lines(R, G.f_divergence, gpuloss.FDivergence, TWO, oracle=divergence)
+distil = lines(R, G.distillation_loss, gpuloss.DistillationLoss, TWO, oracle=distillation)
+js = lines(R, G.js_divergence, gpuloss.JSDivergence, TWO, oracle=partial(divergence, kind="js"))
 ap = lines("strips", G.fast_ap_loss, gpuloss.FastAPLoss, (normal, classes), oracle=fast_ap)
 
 WEIGHT, CLASS_WEIGHT = {"weight": positive}, {"weight": class_weights}
+EXTENDED = {"oracle": cross_entropy, "traits": "extended"}
+SCALED = {"logit_scale": 0.6, "z_loss": 0.01}
+CAPPED = {**SCALED, "softcap": 1.5, "label_smoothing": 0.2}
 
 # A "sample" stands for its kind of kernel in the tests that are slow or that no formula affects.
 CASES = [
@@ -308,7 +349,12 @@ CASES = [
     ce("ce_smoothed", {"label_smoothing": 0.2}),
     ce("ce_weighted", extra=CLASS_WEIGHT, constant=(2,)),
     ce("ce_both", {"label_smoothing": 0.2}, extra=CLASS_WEIGHT, constant=(2,)),
+    ce("ce_scaled", {**SCALED, "label_smoothing": 0.2}, **EXTENDED),
+    ce("ce_capped", {"softcap": 2.0}, **EXTENDED),
+    ce("ce_capped_both", CAPPED, extra=CLASS_WEIGHT, constant=(2,), **EXTENDED),
     soft("ce_soft"),
+    soft("ce_soft_scaled", SCALED, **EXTENDED),
+    soft("ce_soft_capped", CAPPED, extra=CLASS_WEIGHT, **EXTENDED),
     soft("ce_soft_both", {"label_smoothing": 0.2}, extra=CLASS_WEIGHT),
     tags("multilabel_soft", traits="broadcasts"),
     tags("multilabel_soft_weighted", extra=CLASS_WEIGHT),
@@ -322,6 +368,13 @@ CASES = [
     triplet("triplet_p2.5", {"p": 2.5}),
     distance("triplet_distance_swap", {"swap": True}),
     chi("chi_square", traits="sample broadcasts integers"),
+    chi("chi_square_warm", {"temperature": 2.5, "eps": 1e-3}),
+    js("js"),
+    f("js_skewed", {"kind": "js", "beta": 0.9, "temperature": 0.7}),
+    f("reverse_kl", {"kind": "reverse_kl"}),
+    f("total_variation", {"kind": "total_variation"}),
+    f("hellinger", {"kind": "hellinger", "temperature": 2.0}),
+    distil("distillation", {"temperature": 2.0}),
     ap("fast_ap", counted=has_positive, traits="sample"),
     ap("fast_ap_centers", {"num_bins": 7, "binning": "centers"}),
 ]

@@ -16,7 +16,7 @@ from table import BY_NAME, cases
 
 import gpuloss
 
-# Around a packet, a tile, a warp's and a block's tiles, and the widest row that stays in registers.
+# Around a packet, a tile, a warp's and a block's tiles, and several chunks.
 BOUNDARIES = [n + step for n in (4, 16, 128, 512, 4096, 16384) for step in (-4, -1, 0, 1, 4)]
 WIDTHS = sorted({1, 2, 1000, 50257, *BOUNDARIES} - {0})
 
@@ -54,7 +54,8 @@ def test_sizes_around_every_boundary(case, dtype, reduction, device):
 def test_widths_around_every_boundary(case, dtype, device):
     # The cosine of two numbers is constant. A difference of long 1-norms leaves the float64 oracle
     # too few digits to judge float64 by.
-    widths = WIDTHS[1:] if case.name == "cosine" else WIDTHS
+    # With one class, a cross-entropy's gradient is only the z-loss's part of 1 + that part - 1.
+    widths = WIDTHS[1:] if case.name == "cosine" or "z_loss" in case.options else WIDTHS
     if case.name == "triplet_p1" and dtype == torch.float64:
         widths = [width for width in WIDTHS if width <= 4100]
     for width in widths:
@@ -126,14 +127,15 @@ def test_mixed_dtypes(case, dtypes, width, device):
 )
 @pytest.mark.parametrize("first", [torch.float32, torch.float64], ids=str)
 def test_integer_second_input(case, dtype, first, device):
-    # An odd size sends both calls to one kernel. Two kernels may fuse different multiply-adds.
+    # An odd size, and strides for rows, send both calls to one kernel. Two may round differently.
     x, y = case.inputs((9, 41), first, device)
     y = (y if dtype.is_signed else y.abs()).to(dtype)
     got = value_and_gradients(case, [x, y], reduction="none")
-    assert_same_bits(got, value_and_gradients(case, [x, y.to(first)], reduction="none")[:2])
+    floating = y.to(first) if case.engine == "pointwise" else y.to(first).t().contiguous().t()
+    assert_same_bits(got, value_and_gradients(case, [x, floating], reduction="none")[:2])
 
 
-@cases(without="in_torch")
+@cases(only="own")
 @floats
 @pytest.mark.parametrize("autocast", [False, True])
 def test_own_losses_return_at_least_float32(case, dtype, autocast, device):

@@ -18,7 +18,10 @@ from gpuloss import functional as G
 
 
 def test_the_table_covers_every_fused_loss():
-    assert {case.function.__name__ for case in CASES} == set(G.__all__) - {"ctc_loss"}
+    assert {case.function.__name__ for case in CASES} == set(G.__all__) - {
+        "ctc_loss",
+        "token_stats",
+    }
     public = (getattr(gpuloss, name) for name in gpuloss.__all__)
     modules = {
         item for item in public if isinstance(item, type) and issubclass(item, torch.nn.Module)

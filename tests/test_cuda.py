@@ -38,8 +38,11 @@ def keywords_for(case):
 
 
 @cases(only="sample")
-def test_runs_on_the_current_stream_without_waiting(case):
+@pytest.mark.parametrize("guess", [None, 1.75, 3.0])
+def test_runs_on_the_current_stream_without_waiting(case, guess):
     inputs, keywords = case.inputs(SHAPE, device="cuda"), keywords_for(case)
+    if case.engine != "strips" and guess:
+        keywords["expect_grad"] = torch.tensor(guess, device="cuda")
     want = value_and_gradients(case, inputs, **keywords)
     late, stream = [torch.zeros_like(x) for x in inputs], torch.cuda.Stream()
     with torch.cuda.stream(stream):
@@ -122,6 +125,15 @@ def test_a_step_allocates_little_but_its_gradient(case):
     assert peak_bytes(lambda: case(x, *rest).backward()) < 1.02 * x.nbytes
 
 
+@pytest.mark.parametrize(
+    ("keywords", "share"), [({"expect_grad": 1.0}, 1.01), ({"inplace": True}, 0.01)], ids=str
+)
+def test_hints_need_no_further_memory(keywords, share):
+    x, target = BY_NAME["ce"].inputs((1024, 50257), torch.bfloat16, "cuda")
+    x.requires_grad_()
+    assert peak_bytes(lambda: G.cross_entropy(x, target, **keywords).backward()) < share * x.nbytes
+
+
 @cases(only="images")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_images_are_not_transposed(case, layout):
@@ -186,6 +198,34 @@ def test_classes_past_two_to_the_32_elements(shape):
     assert error(x.grad[last], torch.autograd.grad(want, row)[0]) < 2**-8
     assert terms.flatten()[:-1].sub(math.log(classes)).abs().max() < 1e-5
     del x, terms, target
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("width", [2**17, 2**17 - 3])
+def test_a_vocabulary_past_two_to_the_32_elements(width):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    rows = 2**15 + 9
+    marked, target = [0, rows // 2 + 1, rows - 1], torch.full((rows,), width - 1, device="cuda")
+    x = torch.zeros(rows, width, dtype=torch.bfloat16, device="cuda")
+    x[marked] = torch.randn(3, width, device="cuda").bfloat16()
+    exact = [x[marked].double(), target[marked]]
+    terms, _ = value_and_gradients(BY_NAME["ce"].expected, exact, reduction="none")
+    _, want = value_and_gradients(BY_NAME["ce"].expected, exact, reduction="sum")
+    stats = G.token_stats(x, target)
+    assert error(-stats.log_prob[marked], terms) < 1e-6
+    assert torch.equal(stats.argmax[marked], exact[0].argmax(1))
+    for keywords in [{"expect_grad": 1.75}, {"inplace": True}]:
+        options = {"reduction": "sum", "out_dtype": torch.float32, **keywords}
+        value, gradient = value_and_gradients(G.cross_entropy, [x, target], **options)
+        assert error(value, terms.sum() + (rows - 3) * math.log(width)) < 1e-6
+        assert error(gradient[marked], want) < 2**-8
+        gradient[marked] = gradient[1].clone()
+        assert torch.equal(gradient.amin(0), gradient.amax(0))
+        del gradient
+    del x
     torch.cuda.empty_cache()
 
 

@@ -20,12 +20,14 @@ from gpuloss import functional as G
 
 CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
 CLASSES = [name for name in CLASSES if name != "LinearCrossEntropyLoss"]
+OPTIONS = {"softcap", "logit_scale", "z_loss", "inplace"}
+ADDED = {"mask", "divisor", "out_dtype", "expect_grad", *OPTIONS}
 scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 
 
 def torchs_parameters(function):
     parameters = inspect.signature(function).parameters.values()
-    ours = [p for p in parameters if p.name in ("mask", "divisor", "out_dtype")]
+    ours = [p for p in parameters if p.name in ADDED]
     assert all(p.kind == p.KEYWORD_ONLY for p in ours)
     return [(p.name, p.kind, p.default) for p in parameters if p not in ours]
 
@@ -54,7 +56,8 @@ def twins(case, device="cpu"):
 def test_modules_store_what_torchs_do(case, device):
     ours, theirs, inputs = twins(case, device)
     assert repr(ours) == repr(theirs)
-    assert vars(ours).keys() == vars(theirs).keys() | {"out_dtype"}
+    options = OPTIONS if case.module is gpuloss.CrossEntropyLoss else set()
+    assert vars(ours).keys() == vars(theirs).keys() | {"out_dtype", *options}
     state = {name: value * 2 for name, value in theirs.state_dict().items()}
     for module in (ours, theirs):
         module.load_state_dict(state)

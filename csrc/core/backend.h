@@ -19,9 +19,17 @@ typedef struct gl_context {
   gpuloss_report *report;
 } gl_context;
 
+/* A step is a forward pass that writes the gradients too. */
+typedef enum gl_pass { GL_FORWARD, GL_BACKWARD, GL_STEP } gl_pass;
+
+typedef gpuloss_status (*gl_engine)(gl_plan *plan, bool backward, const gl_context *context);
+
 typedef struct gl_backend {
-  gpuloss_status (*pointwise)(gl_plan *plan, bool backward, const gl_context *context);
-  gpuloss_status (*rowwise)(gl_plan *plan, bool backward, const gl_context *context);
+  gl_engine pointwise, rowwise;
+  gpuloss_status (*save_guess)(const gl_plan *plan, const gl_context *context);
+  /* Saves the guess, and runs forward and backward in one pass. Returns GPULOSS_UNSUPPORTED, having
+   * done nothing, if it has no kernel for the plan. NULL if it never has. */
+  gpuloss_status (*step)(gl_plan *plan, const gl_context *context);
   gpuloss_status (*normalize)(const gl_fast_ap *loss, bool backward, const gl_context *context);
   gpuloss_status (*rank)(const gl_fast_ap *loss, const gl_strip *strip, const gl_context *context);
   bool (*multiplies_halves)(void); /* into float32, for split products; NULL if it never does */
@@ -41,22 +49,29 @@ gpuloss_status gl_require_workspace(const gl_context *context, size_t bytes);
 /* What a kernel and a GPU can hold. */
 typedef struct gl_capacity {
   int multiprocessors;
-  int plain_blocks, general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor */
+  int plain_blocks,
+      general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor; 0 if none */
   int plain_tile;
+  bool shifts; /* the plain rowwise kernel loads inputs that are out of phase */
 } gl_capacity;
 
-/* Each fills in plan->launch. Teams take chunks of rows, rows a chunk at a time, or rows at once.
- */
+/* Each fills in plan->launch. Teams take chunks, of a pointwise or a rowwise plan, or rows. */
 void gl_launch_by_chunk(gl_plan *plan, bool backward, gl_capacity capacity);
-void gl_launch_by_row(gl_plan *plan, gl_capacity capacity);
-void gl_launch_by_resident_row(gl_plan *plan, int multiprocessors);
+void gl_launch_by_row_chunk(gl_plan *plan, gl_capacity capacity);
+void gl_launch_by_row(gl_plan *plan, gl_capacity capacity, bool may_share);
+/* The same for rows that stay in blocks of `shared_bytes`, or in one team's registers. These return
+ * false if they cannot. */
+bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes);
+bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);
+/* Both passes of a pointwise plan. */
+void gl_launch_step_by_chunk(gl_plan *plan, gl_capacity capacity);
 /* A thread or a warp per row. */
 void gl_launch_by_thread(gl_plan *plan, gl_capacity capacity);
 void gl_launch_by_warp(gl_plan *plan, bool backward, gl_capacity capacity);
 /* A thread per four adjacent rows. Returns false, and changes nothing, if the layout forbids it. */
-bool gl_launch_across_rows(gl_plan *plan, bool backward, gl_capacity capacity);
+bool gl_launch_across_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 /* Likewise, a warp per launch.chunks short rows for each of its lanes. */
-bool gl_launch_narrow_rows(gl_plan *plan, bool backward, gl_capacity capacity);
+bool gl_launch_narrow_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 
 #define GL_TRY(step)                           \
   do {                                         \

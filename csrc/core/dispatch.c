@@ -6,19 +6,36 @@ static gl_context context_of(const gl_job *job) {
   return (gl_context){call->stream, call->workspace, call->workspace_bytes, job->report};
 }
 
-gpuloss_status gl_run_pointwise(const gl_job *job) {
-  const gl_context context = context_of(job);
-  gl_plan plan;
-  GL_TRY(gl_make_plan(job, &plan));
-  return job->backend->pointwise(&plan, job->backward, &context);
+/* A forward pass that also writes gradients: in one pass if the backend can, and else in two. */
+static gpuloss_status run_step(const gl_job *job, gl_engine engine, gl_plan *forward,
+                               const gl_context *context) {
+  gl_job with_gradients = *job;
+  with_gradients.backward = true;
+  gl_plan backward;
+  GL_TRY(gl_make_plan(&with_gradients, &backward));
+  if (job->backend->step) {
+    gl_plan both = backward;
+    const gpuloss_status status = job->backend->step(&both, context);
+    if (status != GPULOSS_UNSUPPORTED) return status;
+  }
+  GL_TRY(engine(forward, false, context));
+  GL_TRY(job->backend->save_guess(&backward, context));
+  return engine(&backward, true, context);
 }
 
-gpuloss_status gl_run_rowwise(const gl_job *job) {
+static gpuloss_status run_engine(const gl_job *job, gl_engine engine) {
   const gl_context context = context_of(job);
   gl_plan plan;
   GL_TRY(gl_make_plan(job, &plan));
-  return job->backend->rowwise(&plan, job->backward, &context);
+  if (job->expects) return run_step(job, engine, &plan, &context);
+  return engine(&plan, job->backward, &context);
 }
+
+gpuloss_status gl_run_pointwise(const gl_job *job) {
+  return run_engine(job, job->backend->pointwise);
+}
+
+gpuloss_status gl_run_rowwise(const gl_job *job) { return run_engine(job, job->backend->rowwise); }
 
 static gpuloss_status run(const gpuloss_call *call, bool backward, gpuloss_report *report) {
   gpuloss_report unread;

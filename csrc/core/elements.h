@@ -75,6 +75,12 @@ GL_INLINE int64_t gl_load_class(const void *data, int dtype, int64_t index) {
   return dtype == GPULOSS_INT64 ? ((const int64_t *)data)[index] : ((const uint8_t *)data)[index];
 }
 
+GL_INLINE double gl_round(double value, int dtype) {
+  if (dtype == GPULOSS_FLOAT16) return GL_HALF_TO_DOUBLE(GL_DOUBLE_TO_HALF(value));
+  if (dtype == GPULOSS_BFLOAT16) return GL_BFLOAT_TO_DOUBLE(GL_DOUBLE_TO_BFLOAT(value));
+  return dtype == GPULOSS_FLOAT32 ? (double)(float)value : value;
+}
+
 /* `dtype` is floating. */
 GL_INLINE void gl_store(void *data, int dtype, int64_t index, double value) {
   switch (dtype) {

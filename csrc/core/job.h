@@ -29,10 +29,11 @@ struct gl_job {
   const gl_loss *loss;
   const gl_backend *backend;
   bool wide, weighted;
+  bool expects;       /* forward writes the gradients for an expected upstream gradient */
   int32_t class_axis; /* the axis of `shape` that the terms lack, or -1 */
   gl_shape shape;     /* of a gradient */
   int64_t term_count;
-  size_t saved_bytes;
+  size_t saved_bytes; /* without the expected gradient, which follows */
 };
 
 /* The inputs that broadcast together and may have gradients come first. */

@@ -155,12 +155,37 @@ static void plan_reduction(const gl_job *job, gl_plan *plan) {
   }
 }
 
+static void plan_upstream(const gl_job *job, gl_plan *plan) {
+  const gpuloss_call *call = job->call;
+  plan->upstream = call->output.data;
+  plan->upstream_dtype = call->output.dtype;
+  if (job->loss->info.outputs > 1) plan->output_step = call->output.strides[0];
+  plan->checks_guess = (call->flags & GPULOSS_GRADIENTS_WRITTEN) != 0;
+  if (job->expects || plan->checks_guess) plan->guess = (char *)call->saved + job->saved_bytes;
+  if (!job->expects) return;
+  plan->upstream = plan->guess;
+  plan->upstream_dtype = gl_real_dtype(job->wide);
+  plan->expected = call->host_expected ? NULL : call->expected.data;
+  plan->expected_dtype = call->expected.dtype;
+  plan->host_expected = call->host_expected ? *call->host_expected : 0;
+}
+
+/* The softcap is the last parameter. */
+static int32_t cross_entropy_for(const gl_job *job, const double *parameters) {
+  const bool capped = parameters[job->call->parameter_count - 1] != 0;
+  if (job->loss->formula == GL_FORMULA_soft_cross_entropy)
+    return capped ? GL_FORMULA_capped_soft_cross_entropy : GL_FORMULA_soft_cross_entropy;
+  if (job->weighted && parameters[1] != 0)
+    return capped ? GL_FORMULA_capped_weighted_smoothing : GL_FORMULA_weighted_smoothing;
+  return capped ? GL_FORMULA_capped_cross_entropy : GL_FORMULA_cross_entropy;
+}
+
 /* Some arguments have a formula of their own: the general one is slower, or reads too little. */
-static int32_t formula_for(const gl_job *job) {
+static int32_t formula_for(const gl_job *job, const double *parameters) {
   const int32_t formula = job->loss->formula;
-  const double *parameters = job->call->parameters;
-  if (formula == GL_FORMULA_cross_entropy && job->weighted && parameters[1] != 0)
-    return GL_FORMULA_weighted_smoothing;
+  if (formula == GL_FORMULA_cross_entropy || formula == GL_FORMULA_soft_cross_entropy)
+    return cross_entropy_for(job, parameters);
+  if (formula == GL_FORMULA_js_divergence && parameters[1] == 0.5) return GL_FORMULA_symmetric_js;
   if (formula != GL_FORMULA_triplet_margin) return formula;
   const double p = parameters[1];
   if (p == 1 || p == 2) return p == 1 ? GL_FORMULA_manhattan_triplet : GL_FORMULA_euclidean_triplet;
@@ -179,7 +204,8 @@ static void add_inputs(const gl_job *job, operand_list *list, gl_plan *plan) {
   add_operand(list, &call->inputs[label], &plan->label,
               job->loss->label == GL_CLASS_LIST ? ALL_AXES : TERM_AXES);
   if (job->weighted) add_operand(list, &call->inputs[label + 1], &plan->inputs[label], CLASS_AXIS);
-  plan->input_count += plan->formula == GL_FORMULA_weighted_smoothing;
+  plan->input_count += plan->formula == GL_FORMULA_weighted_smoothing ||
+                       plan->formula == GL_FORMULA_capped_weighted_smoothing;
   if (job->loss->label == GL_CLASS_OR_IGNORED) {
     const double index = call->parameters[0];
     plan->ignore_index = index >= 0x1p63 ? INT64_MAX : index > -0x1p63 ? (int64_t)index : INT64_MIN;
@@ -188,13 +214,15 @@ static void add_inputs(const gl_job *job, operand_list *list, gl_plan *plan) {
 
 gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
   const gpuloss_call *call = job->call;
-  *plan = (gl_plan){.formula = formula_for(job), .wide = job->wide};
+  *plan = (gl_plan){.wide = job->wide};
   for (int i = 0; i < call->parameter_count; i++) {
     /* A float32 call that retries in float64 must take the same branches. */
     plan->float_parameters[i] = (float)call->parameters[i];
     plan->parameters[i] = job->wide ? call->parameters[i] : (double)plan->float_parameters[i];
   }
+  plan->formula = formula_for(job, plan->parameters);
   plan_reduction(job, plan);
+  plan_upstream(job, plan);
 
   operand_list list;
   list.count = 0;

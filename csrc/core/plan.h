@@ -10,12 +10,14 @@ enum {
   GL_MAX_PARAMETERS = 8,
   GL_MAX_SUMS = 8,
   GL_MAX_SAVED = 8,        /* per row, by a formula */
+  GL_MAX_OUTPUTS = 4,      /* per row */
   GL_PACKET = 4,           /* elements in one vector load */
   GL_TILE = 4 * GL_PACKET, /* elements that a thread holds of each input; in float64, a packet */
   GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */
-  GL_BLOCK = 256,              /* threads, unless teams take whole rows */
+  GL_BLOCK_LOG2 = 8,
+  GL_BLOCK = 1 << GL_BLOCK_LOG2, /* threads, unless a team holds its row in registers */
   GL_MAX_TEAM_LOG2 = 9,
-  GL_MAX_TEAM = 1 << GL_MAX_TEAM_LOG2, /* threads that share a row */
+  GL_MAX_TEAM = 1 << GL_MAX_TEAM_LOG2,
   GL_MAX_PARTIAL_SUMS = 2048
 };
 
@@ -25,19 +27,32 @@ typedef struct gl_operand {
   int64_t row_strides[GL_ROW_DIMS];
   int32_t dtype;
   uint32_t bytes;
-  bool packed; /* every packet is contiguous and aligned */
+  bool packed; /* every packet is contiguous, and aligned unless the launch is ragged */
 } gl_operand;
 
 /* How CUDA threads cover the rows. A team of threads takes one chunk of a row at a time. */
 typedef struct gl_launch {
-  int64_t chunks; /* per row */
+  int64_t chunks, runs; /* per row */
+  uint32_t run;         /* chunks that a team takes together, in rowwise backward */
   int32_t team_log2;
   int32_t threads;
-  uint32_t blocks;
+  uint32_t blocks, parts; /* the grid: `parts` blocks share each row */
   bool packets; /* a thread's columns come in adjacent fours; otherwise threads are adjacent */
   /* And: whole packets, one row axis, every operand packed or constant along a row, and rows,
    * columns and chunks that 32 bits can count. */
   bool plain;
+
+  /* The plain kernels that cut rows as lines.cuh does allow more. */
+  bool eights;   /* a packet holds eight halves */
+  bool ragged;   /* some row starts or ends within a packet */
+  int32_t alike; /* the inputs' dtype, if they have only one and are all in phase */
+  uint32_t phase, phase_steps[2]; /* where a row starts in its packet, by up to two row axes */
+  uint32_t row_inverse, row_log2; /* to divide by row_sizes[0] with a product and a shift */
+
+  /* See staging.cuh. A block's chunks are `leap` elements apart, and the last may be empty. */
+  uint32_t staged_bytes, most_shared_bytes, slot_bytes, middle_slot, leap;
+  uint32_t slot_offsets[GPULOSS_MAX_INPUTS], leap_bytes[GPULOSS_MAX_INPUTS];
+  bool is_step; /* the kernel writes the gradients too */
 } gl_launch;
 
 typedef struct gl_plan {
@@ -54,6 +69,7 @@ typedef struct gl_plan {
   /* A rowwise plan's mask and output have one element per row. `inputs` leaves out the label, and
    * `input_count` also a weight that is read only at the label. */
   gl_operand inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS], label, mask, output;
+  int64_t output_step; /* from one of a row's outputs to the next */
   int64_t ignore_index;
   float float_parameters[GL_MAX_PARAMETERS];
   float float_inverse_width;
@@ -67,6 +83,15 @@ typedef struct gl_plan {
   void *row_statistics; /* per row: each softmax's maximum and 1 / sum, then what the term saves */
   void *kept_count;
   void *mean_term; /* a pointwise loss's sum over its count, which the weights' gradient needs */
+
+  /* A reduced loss's upstream gradient: the output, or `guess` while forward writes gradients. */
+  const void *upstream;
+  int32_t upstream_dtype;
+  int32_t expected_dtype;
+  const void *expected; /* NULL for `host_expected` */
+  double host_expected;
+  void *guess;       /* where forward saves the expected gradient */
+  bool checks_guess; /* backward has nothing to do if that was right */
 } gl_plan;
 
 /* A row's index, split once for all operands. */
@@ -122,7 +147,25 @@ GL_INLINE double gl_reduced_upstream(const gl_plan *plan) {
   const bool counted = plan->counts_terms || plan->divides_by_count;
   const double kept = counted ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) : 1;
   if (plan->counts_terms && kept == 0) return 0;
-  return gl_load(plan->output.data, plan->output.dtype, 0) / gl_denominator(plan, kept);
+  return gl_load(plan->upstream, plan->upstream_dtype, 0) / gl_denominator(plan, kept);
+}
+
+/* The real upstream gradient will have the output's dtype, so the guess is rounded to it. */
+GL_INLINE void gl_save_guess(const gl_plan *plan) {
+  const double expected =
+      plan->expected ? gl_load(plan->expected, plan->expected_dtype, 0) : plan->host_expected;
+  gl_store(plan->guess, gl_real_dtype(plan->wide), 0, gl_round(expected, plan->output.dtype));
+}
+
+/* Whether the gradients that forward wrote are the right ones. If not, the caller with `forgets`
+ * erases the guess, since they are about to change; to the others it is wrong either way. */
+GL_INLINE bool gl_guess_was_right(const gl_plan *plan, bool forgets) {
+  if (!plan->checks_guess) return false;
+  const int real = gl_real_dtype(plan->wide);
+  if (gl_load(plan->guess, real, 0) == gl_load(plan->upstream, plan->upstream_dtype, 0))
+    return true;
+  if (forgets) gl_store(plan->guess, real, 0, (double)NAN);
+  return false;
 }
 
 #endif

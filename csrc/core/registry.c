@@ -2,35 +2,40 @@
 
 #include "core/job.h"
 
-#define LOSS(name, formula, engine, inputs, parameters, label, weight, saved, run) \
-  {{name, engine, (inputs) + ((label) != GL_NO_LABEL), parameters, saved,          \
-    (label) != GL_NO_LABEL ? (inputs) : 0, (weight) != GL_NO_WEIGHT},              \
-   formula,                                                                        \
-   label,                                                                          \
-   weight,                                                                         \
+#define LOSS(name, formula, engine, inputs, parameters, label, weight, saved, outputs, run) \
+  {{name, engine, (inputs) + ((label) != GL_NO_LABEL), parameters, saved,                   \
+    (label) != GL_NO_LABEL ? (inputs) : 0, (weight) != GL_NO_WEIGHT, outputs},              \
+   formula,                                                                                 \
+   label,                                                                                   \
+   weight,                                                                                  \
    run},
 
-#define POINTWISE(name, inputs, parameters, switches, weight, fault)                            \
-  LOSS(#name, GL_FORMULA_##name, GPULOSS_POINTWISE, inputs, parameters, GL_NO_LABEL, weight, 0, \
+#define POINTWISE(name, inputs, parameters, switches, weight, fault)                               \
+  LOSS(#name, GL_FORMULA_##name, GPULOSS_POINTWISE, inputs, parameters, GL_NO_LABEL, weight, 0, 1, \
        gl_run_pointwise)
 
-#define SUMMED(name, inputs, parameters, label, weight, peaks, sums, saved, cancels)        \
-  LOSS(#name, GL_FORMULA_##name, GPULOSS_ROWWISE, inputs, parameters, label, weight, saved, \
+#define SUMMED(name, inputs, parameters, label, weight, peaks, sums, saved, cancels)           \
+  LOSS(#name, GL_FORMULA_##name, GPULOSS_ROWWISE, inputs, parameters, label, weight, saved, 1, \
        gl_run_rowwise)
 
-#define SOFTMAX(name, inputs, parameters, softmaxes, sums, term_sums, saved) \
-  SUMMED(name, inputs, parameters, GL_NO_LABEL, GL_NO_WEIGHT, 0, sums, 2 * (softmaxes) + (saved), 0)
+#define STATISTICS(name, inputs, parameters, peaks, sums, saved, outputs)                  \
+  LOSS(#name, GL_FORMULA_##name, GPULOSS_ROWWISE, inputs, parameters, GL_CLASS_OR_IGNORED, \
+       GL_NO_WEIGHT, saved, outputs, gl_run_rowwise)
+
+#define DIVERGENCE(name, inputs, parameters, takes_logs) \
+  GL_SECOND_PASS(SUMMED, name, inputs, parameters)
 
 #define LIST(name, inputs) SUMMED(name, inputs, 0, GL_CLASS_LIST, GL_NO_WEIGHT, 0, 0, 0, 0)
 
 /* clang-format off */
 static const gl_loss losses[] = {
-  LOSS("value", GL_FORMULA_mse, GPULOSS_POINTWISE, 2, 0, GL_NO_LABEL, GL_NO_WEIGHT, 0,
+  LOSS("value", GL_FORMULA_mse, GPULOSS_POINTWISE, 2, 0, GL_NO_LABEL, GL_NO_WEIGHT, 0, 1,
        gl_run_pointwise)
-  LOSS("fast_ap", 0, GPULOSS_STRIPS, 1, 2, GL_NUMBER, GL_NO_WEIGHT, 0, gl_run_fast_ap)
+  LOSS("fast_ap", 0, GPULOSS_STRIPS, 1, 2, GL_NUMBER, GL_NO_WEIGHT, 0, 1, gl_run_fast_ap)
   GL_SUMMED_LOSSES(SUMMED)
   GL_POINTWISE_LOSSES(POINTWISE)
-  GL_SOFTMAX_LOSSES(SOFTMAX)
+  GL_STATISTICS(STATISTICS)
+  GL_DIVERGENCES(DIVERGENCE)
   GL_LIST_LOSSES(LIST)
 };
 /* clang-format on */

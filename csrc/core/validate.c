@@ -81,7 +81,7 @@ static gpuloss_status check_options(gl_job *job) {
     return INVALID("%s takes %d parameters", info->name, info->parameter_count);
   if (call->reduction < GPULOSS_NONE || call->reduction > GPULOSS_SUM)
     return INVALID("unknown reduction %d", call->reduction);
-  if (call->flags & ~(uint32_t)GPULOSS_SPLIT_PRODUCTS)
+  if (call->flags & ~(uint32_t)(GPULOSS_SPLIT_PRODUCTS | GPULOSS_GRADIENTS_WRITTEN))
     return INVALID("unknown flags %" PRIu32, call->flags);
   if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
     return INVALID("saved and workspace must be 16-byte aligned");
@@ -161,9 +161,31 @@ static gpuloss_status check_labels(const gl_job *job, const gl_shape *terms) {
   return check_shape(job, label + 1, "the class weight", &classes, false);
 }
 
+/* Several outputs per term lie along a first axis, and the last of them is a column. */
+static gpuloss_status check_output(const gl_job *job, const gl_shape *terms) {
+  const gpuloss_call *call = job->call;
+  const gpuloss_loss_info *info = &job->loss->info;
+  GL_TRY(check_tensor(job, &call->output, "output", true));
+  gl_shape shape = {0};
+  if (info->outputs > 1) {
+    if (call->reduction != GPULOSS_NONE) return INVALID("%s cannot be reduced", info->name);
+    const int64_t width = job->shape.sizes[job->class_axis];
+    const int least = width > 1 << 24 ? GPULOSS_FLOAT64 : GPULOSS_FLOAT32;
+    if (call->output.dtype < least)
+      return INVALID("output has dtype %d, which cannot count %" PRId64 " classes",
+                     call->output.dtype, width);
+    shape.sizes[shape.ndim++] = info->outputs;
+  }
+  for (int axis = 0; call->reduction == GPULOSS_NONE && axis < terms->ndim; axis++)
+    shape.sizes[shape.ndim++] = terms->sizes[axis];
+  GL_TRY(check_shape(job, &call->output, "output", &shape, false));
+  return job->backward ? GPULOSS_OK : check_writable(job, &call->output, "output");
+}
+
+static const gl_shape scalar = {0};
+
 static gpuloss_status check_reduction(gl_job *job) {
   const gpuloss_call *call = job->call;
-  static const gl_shape scalar = {0};
   gl_shape terms = {0};
   for (int axis = 0; axis < job->shape.ndim; axis++) {
     if (axis != job->class_axis) terms.sizes[terms.ndim++] = job->shape.sizes[axis];
@@ -171,10 +193,7 @@ static gpuloss_status check_reduction(gl_job *job) {
   job->term_count = element_count(terms.sizes, terms.ndim);
   GL_TRY(check_labels(job, &terms));
 
-  const gl_shape *output_shape = call->reduction == GPULOSS_NONE ? &terms : &scalar;
-  GL_TRY(check_tensor(job, &call->output, "output", true));
-  GL_TRY(check_shape(job, &call->output, "output", output_shape, false));
-  if (!job->backward) GL_TRY(check_writable(job, &call->output, "output"));
+  GL_TRY(check_output(job, &terms));
   if (call->mask.dtype != GPULOSS_ABSENT) {
     GL_TRY(check_tensor(job, &call->mask, "mask", false));
     GL_TRY(check_shape(job, &call->mask, "mask", &terms, true));
@@ -190,9 +209,24 @@ static gpuloss_status check_reduction(gl_job *job) {
   return GPULOSS_OK;
 }
 
+static gpuloss_status check_expectation(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  const bool on_device = call->expected.dtype != GPULOSS_ABSENT;
+  const bool written = (call->flags & GPULOSS_GRADIENTS_WRITTEN) != 0;
+  job->expects = !job->backward && (on_device || call->host_expected);
+  if (written && !job->backward) return INVALID("GPULOSS_GRADIENTS_WRITTEN is for backward");
+  if (!job->expects && !written) return GPULOSS_OK;
+  if (call->reduction == GPULOSS_NONE || job->loss->info.engine == GPULOSS_STRIPS)
+    return INVALID("an expected gradient needs a reduced pointwise or rowwise loss");
+  if (written || !on_device) return GPULOSS_OK;
+  if (call->host_expected) return INVALID("expected and host_expected are both given");
+  GL_TRY(check_tensor(job, &call->expected, "expected", false));
+  return check_shape(job, &call->expected, "expected", &scalar, false);
+}
+
 static gpuloss_status check_gradients(const gl_job *job) {
   const gpuloss_call *call = job->call;
-  if (!call->gradients) return INVALID("backward needs gradients");
+  if (!call->gradients) return INVALID("gradients is NULL");
   for (int i = 0; i < call->input_count; i++) {
     const gpuloss_tensor *gradient = &call->gradients[i];
     if (gradient->dtype == GPULOSS_ABSENT) continue;
@@ -222,12 +256,14 @@ static int64_t saved_numbers(const gl_job *job) {
 
 static gpuloss_status check_saved(gl_job *job) {
   const gpuloss_call *call = job->call;
-  job->saved_bytes = (size_t)saved_numbers(job) * (job->wide ? sizeof(double) : sizeof(float));
-  job->report->saved_bytes = job->saved_bytes;
+  const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
+  const bool guesses = job->expects || (call->flags & GPULOSS_GRADIENTS_WRITTEN);
+  job->saved_bytes = (size_t)saved_numbers(job) * real_bytes;
+  const size_t needed = job->report->saved_bytes = job->saved_bytes + guesses * real_bytes;
   const size_t given = call->saved ? call->saved_bytes : 0;
-  if ((job->backward || call->saved) && given < job->saved_bytes)
-    return gl_fail(job->report, GPULOSS_SHORT_BUFFER, "saved needs %zu bytes, but has %zu",
-                   job->saved_bytes, given);
+  if ((job->backward || guesses || call->saved) && given < needed)
+    return gl_fail(job->report, GPULOSS_SHORT_BUFFER, "saved needs %zu bytes, but has %zu", needed,
+                   given);
   return GPULOSS_OK;
 }
 
@@ -236,6 +272,7 @@ gpuloss_status gl_validate(gl_job *job) {
   GL_TRY(choose_backend(job));
   GL_TRY(derive_shape(job));
   GL_TRY(check_reduction(job));
-  if (job->backward) GL_TRY(check_gradients(job));
+  GL_TRY(check_expectation(job));
+  if (job->backward || job->expects) GL_TRY(check_gradients(job));
   return check_saved(job);
 }

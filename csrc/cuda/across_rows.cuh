@@ -9,7 +9,9 @@
 /* The losses whose classes torch puts on axis 1. None reads the row's class before its term. */
 template <class Formula>
 constexpr bool TAKES_IMAGES =
-    Formula::LABEL == GL_CLASS_OR_IGNORED || std::is_base_of_v<soft_cross_entropy_formula, Formula>;
+    std::is_same_v<nll_formula, Formula> || std::is_same_v<cross_entropy_formula, Formula> ||
+    std::is_same_v<weighted_smoothing_formula, Formula> ||
+    std::is_base_of_v<soft_cross_entropy_formula, Formula>;
 
 enum { ACROSS_BLOCKS = 2 };
 
@@ -96,14 +98,55 @@ GL_INLINE bool open_rows(const gl_plan &plan, gl_row first, OpenRow<float> *rows
   return any;
 }
 
+template <class Formula>
+GL_INLINE void differentiate_four_rows(const gl_plan &plan, gl_row first,
+                                       const OpenRow<float> *rows, bool any,
+                                       const float *upstreams) {
+  int64_t offsets[Formula::INPUTS], targets[Formula::GRADIENTS];
+#pragma unroll
+  for (int i = 0; i < Formula::INPUTS; i++) {
+    offsets[i] = gl_row_offset(&plan, &plan.inputs[i], first);
+    if (i < Formula::GRADIENTS) targets[i] = gl_row_offset(&plan, &plan.gradients[i], first);
+  }
+  for_each_stack<PLAIN_TILE<Formula>>(plan, [&](auto stack) {
+    constexpr int COUNT = stack.SIZE;
+    constexpr unsigned ROW_BITS = WHOLE<COUNT> / 15; /* every fourth */
+    float tiles[Formula::INPUTS][COUNT] = {};
+    if (Formula::SUMS > 0 && any) load_stacks<Formula::INPUTS>(plan, offsets, stack, tiles);
+    unsigned at_label = 0, reached = 0;
+#pragma unroll
+    for (int r = 0; r < GL_PACKET; r++) {
+      if (HAS_CLASS<Formula>) at_label |= stack.label_bit(rows[r].label, r);
+      reached |= reached_bits<Formula, COUNT>(rows[r].kept, at_label) & ROW_BITS << r;
+    }
+#pragma unroll
+    for (int input = 0; input < Formula::GRADIENTS; input++) {
+      const gl_operand &target = plan.gradients[input];
+      if (target.dtype == GPULOSS_ABSENT) continue;
+      float gradient[COUNT], x[Formula::INPUTS];
+#pragma unroll
+      for (int e = 0; e < COUNT; e++) {
+        element_of<Formula::INPUTS>(tiles, e, x);
+        gradient[e] = upstreams[e % GL_PACKET] *
+                      Formula::template derivative<float>(input, x, has_bit(at_label, e),
+                                                          &rows[e % GL_PACKET].state);
+      }
+      fill_except(gradient, reached, 0.0f);
+      store_tile_at(stack.start(target, targets[input]), target, stack.span(target), gradient);
+    }
+  });
+}
+
 #define FOR_EACH_FOUR_ROWS(plan, index)                                   \
   for (int64_t index = team_index(plan) * GL_PACKET; index < (plan).rows; \
        index += team_count(plan) * GL_PACKET)
 
-template <class Formula>
+/* A STEP goes on to the gradients, for which the cache still has the rows. */
+template <class Formula, bool STEP>
 static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
   constexpr int COUNT = PLAIN_TILE<Formula>, SAVED = Formula::SAVED;
+  const float upstream = STEP ? (float)gl_reduced_upstream(&plan) : 0;
   Total total = {0, 0};
   FOR_EACH_FOUR_ROWS(plan, index) {
     const gl_row first = gl_split_row(&plan, index);
@@ -131,7 +174,7 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
 #pragma unroll
     for (int r = 0; r < GL_PACKET; r++) {
       total.sum += terms[r] = sums[r].finish(saved + r * SAVED);
-      total.count += sums[r].count(plan);
+      total.count += count_of(plan, sums[r].row);
     }
     if (plan.reduction == GPULOSS_NONE) {
       const int64_t offset = gl_row_offset(&plan, &plan.output, first);
@@ -141,6 +184,12 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
                  terms[r]);
     }
     write_saved<GL_PACKET * SAVED>(plan, index / GL_PACKET, saved);
+    if constexpr (STEP) {
+#pragma unroll
+      for (int i = 0; i < GL_PACKET * SAVED; i++) rows[i / SAVED].state.saved[i % SAVED] = saved[i];
+      const float upstreams[GL_PACKET] = {upstream, upstream, upstream, upstream};
+      differentiate_four_rows<Formula>(plan, first, rows, any, upstreams);
+    }
   }
   finish_rows(plan, slot, total);
 }
@@ -149,16 +198,11 @@ template <class Formula>
 static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across_backward(
     const __grid_constant__ gl_plan plan) {
   constexpr int SAVED = Formula::SAVED;
+  if (has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
   const float reduced_upstream = reduced ? (float)gl_reduced_upstream(&plan) : 0;
   FOR_EACH_FOUR_ROWS(plan, index) {
     const gl_row first = gl_split_row(&plan, index);
-    int64_t offsets[Formula::INPUTS], targets[Formula::GRADIENTS];
-#pragma unroll
-    for (int i = 0; i < Formula::INPUTS; i++) {
-      offsets[i] = gl_row_offset(&plan, &plan.inputs[i], first);
-      if (i < Formula::GRADIENTS) targets[i] = gl_row_offset(&plan, &plan.gradients[i], first);
-    }
     float saved[GL_PACKET * GL_MAX_SAVED];
     read_saved<GL_PACKET * SAVED>(plan, index / GL_PACKET, saved);
     OpenRow<float> rows[GL_PACKET];
@@ -173,45 +217,17 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
 #pragma unroll
       for (int i = 0; i < SAVED; i++) rows[r].state.saved[i] = saved[r * SAVED + i];
     }
-    for_each_stack<PLAIN_TILE<Formula>>(plan, [&](auto stack) {
-      constexpr int COUNT = stack.SIZE;
-      constexpr unsigned ROW_BITS = WHOLE<COUNT> / 15; /* every fourth */
-      float tiles[Formula::INPUTS][COUNT] = {};
-      if (Formula::SUMS > 0 && any) load_stacks<Formula::INPUTS>(plan, offsets, stack, tiles);
-      unsigned at_label = 0, reached = 0;
-#pragma unroll
-      for (int r = 0; r < GL_PACKET; r++) {
-        if (HAS_CLASS<Formula>) at_label |= stack.label_bit(rows[r].label, r);
-        reached |= reached_bits<Formula, COUNT>(rows[r].kept, at_label) & ROW_BITS << r;
-      }
-#pragma unroll
-      for (int input = 0; input < Formula::GRADIENTS; input++) {
-        const gl_operand &target = plan.gradients[input];
-        if (target.dtype == GPULOSS_ABSENT) continue;
-        float gradient[COUNT], x[Formula::INPUTS];
-#pragma unroll
-        for (int e = 0; e < COUNT; e++) {
-          element_of<Formula::INPUTS>(tiles, e, x);
-          gradient[e] = upstreams[e % GL_PACKET] *
-                        Formula::template derivative<float>(input, x, has_bit(at_label, e),
-                                                            &rows[e % GL_PACKET].state);
-        }
-        fill_except(gradient, reached, 0.0f);
-        store_tile_at(stack.start(target, targets[input]), target, stack.span(target), gradient);
-      }
-    });
+    differentiate_four_rows<Formula>(plan, first, rows, any, upstreams);
   }
 }
 
 template <class Formula>
-static gpuloss_status launch_across_rows(gl_plan *plan, bool backward, gl_gpu gpu,
-                                         const gl_context *context) {
+static const void *across_kernel(gl_pass pass) {
   if constexpr (Formula::SUMS > 0) {
-    static const gl_variants forward = {(const void *)rowwise_across<Formula>};
-    if (!backward) return gl_launch_forward(&forward, plan, gpu, 0, context);
+    if (pass == GL_FORWARD) return (const void *)rowwise_across<Formula, false>;
+    if (pass == GL_STEP) return (const void *)rowwise_across<Formula, true>;
   }
-  static const gl_variants gradients = {(const void *)rowwise_across_backward<Formula>};
-  return gl_launch_plan(&gradients, plan, nullptr, 0, context);
+  return (const void *)rowwise_across_backward<Formula>;
 }
 
 #endif

@@ -23,10 +23,7 @@ using RowState = typename Formulas<real>::row_state;
 /* The bases choose a formula's kernels. */
 struct Pointwise {};
 struct Summed {
-  static constexpr int SOFTMAXES = 0;
-};
-struct OfSoftmaxes {
-  static constexpr gl_label_kind LABEL = GL_NO_LABEL;
+  static constexpr int OUTPUTS = 1, PASSES = 1;
 };
 struct OverList {};
 
@@ -55,14 +52,23 @@ struct OverList {};
     FORWARD_TO(name, derivative)                                                               \
   };
 
-#define SOFTMAX_TYPE(name, inputs, parameters, softmaxes, sums, term_sums, saved)                 \
-  struct name##_formula : OfSoftmaxes {                                                           \
-    static constexpr int INPUTS = inputs, GRADIENTS = inputs, SOFTMAXES = softmaxes, SUMS = sums, \
-                         TERM_SUMS = term_sums, SAVED = saved;                                    \
-    FORWARD_TO(name, accumulate)                                                                  \
-    FORWARD_TO(name, term)                                                                        \
-    FORWARD_TO(name, derivative)                                                                  \
+/* These change constants of the type above. */
+#define DERIVED_TYPE(name, ...)                  \
+  struct name##_formula : base::name##_formula { \
+    static constexpr int __VA_ARGS__;            \
   };
+
+#define STATISTICS_TYPE(name, inputs, parameters, peaks, sums, saved, outputs)                    \
+  namespace base {                                                                                \
+  SUMMED_TYPE(name, inputs, parameters, GL_CLASS_OR_IGNORED, GL_NO_WEIGHT, peaks, sums, saved, 0) \
+  }                                                                                               \
+  DERIVED_TYPE(name, OUTPUTS = outputs)
+
+#define DIVERGENCE_TYPE(name, inputs, parameters, takes_logs) \
+  namespace base {                                            \
+  GL_SECOND_PASS(SUMMED_TYPE, name, inputs, parameters)       \
+  }                                                           \
+  DERIVED_TYPE(name, PASSES = 2, TAKES_LOGS = takes_logs)
 
 #define LIST_TYPE(name, inputs)      \
   struct name##_formula : OverList { \
@@ -72,7 +78,9 @@ struct OverList {};
 
 GL_POINTWISE_FORMULAS(POINTWISE_TYPE)
 GL_SUMMED_FORMULAS(SUMMED_TYPE)
-GL_SOFTMAX_LOSSES(SOFTMAX_TYPE)
+GL_STATISTICS(STATISTICS_TYPE)
+GL_FIRST_PASS(SUMMED_TYPE)
+GL_DIVERGENCE_FORMULAS(DIVERGENCE_TYPE)
 GL_LIST_LOSSES(LIST_TYPE)
 
 /* The plan's parameters in registers. The first SWITCHES are the bits of `switches`. */
@@ -83,6 +91,11 @@ GL_INLINE void read_parameters(const gl_plan &plan, real *parameters, int switch
     parameters[i] = REAL_IS_FLOAT ? plan.float_parameters[i] : (real)plan.parameters[i];
     if (i < SWITCHES) parameters[i] = (real)(switches >> i & 1);
   }
+}
+
+/* Of a backward kernel. */
+GL_INLINE bool has_nothing_to_do(const gl_plan &plan) {
+  return gl_guess_was_right(&plan, blockIdx.x == 0 && threadIdx.x == 0);
 }
 
 /* Fails a device-side assertion, as torch does for bad data. NDEBUG does not remove it. */

@@ -102,7 +102,7 @@ static __global__ __launch_bounds__(GL_BLOCK, LIST_BLOCKS) void rowwise_list_bac
     const __grid_constant__ gl_plan plan) {
   constexpr int COUNT = TILE<real>;
   const gl_operand &target = plan.gradients[0];
-  if (target.dtype == GPULOSS_ABSENT) return;
+  if (target.dtype == GPULOSS_ABSENT || has_nothing_to_do(plan)) return;
   const real one = 1;
   for (int64_t index = team_index(plan); index < plan.rows; index += team_count(plan)) {
     const gl_row row = row_at<PLAIN>(plan, index);
@@ -117,7 +117,8 @@ static __global__ __launch_bounds__(GL_BLOCK, LIST_BLOCKS) void rowwise_list_bac
       const int64_t end = first == 0 ? list.length : min(first + WARP, list.length);
       double own_sum = 0;
       for (Index<PLAIN> chunk = 0; chunk < (Index<PLAIN>)plan.launch.chunks; chunk++) {
-        const auto span = span_if<COUNT, PLAIN>(list.length > 0, plan, row, chunk);
+        auto span = span_of<COUNT, PLAIN>(plan, row, chunk);
+        if (list.length == 0) span.inside = 0; /* a dropped row is not read */
         real tile[1][COUNT], slopes[COUNT] = {};
         load_tiles<1>(plan, plan.inputs, span, tile);
         fill_except(tile[0], span.inside & ~list.template listed_bits<COUNT>(chunk),
@@ -154,15 +155,17 @@ static __global__ __launch_bounds__(GL_BLOCK, LIST_BLOCKS) void rowwise_list_bac
 }
 
 template <class Formula>
-static gpuloss_status launch(OverList, gl_plan *plan, bool backward, gl_gpu gpu,
+static gpuloss_status launch(OverList, gl_plan *plan, gl_pass pass, gl_gpu gpu,
                              const gl_context *context) {
-  static const gl_variants forward = GL_VARIANTS(rowwise_list, Formula),
-                           gradients = GL_VARIANTS(rowwise_list_backward, Formula);
+  if (pass == GL_STEP) return GPULOSS_UNSUPPORTED;
+  const bool backward = pass == GL_BACKWARD;
+  static const gl_variants forward = GL_VARIANTS(rowwise_list, Formula, Formula),
+                           gradients = GL_VARIANTS(rowwise_list_backward, Formula, Formula);
   gl_launch_by_warp(
       plan, backward,
       {gpu.multiprocessors, LIST_BLOCKS, LIST_BLOCKS, backward ? GL_TILE : GL_ROW_TILE});
-  return backward ? gl_launch_plan(&gradients, plan, nullptr, 0, context)
-                  : gl_launch_forward(&forward, plan, gpu, 0, context);
+  return backward ? gl_launch_plan(&gradients, plan, nullptr, context)
+                  : gl_launch_forward(&forward, plan, gpu, context);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* Rowwise kernels for short rows that follow each other without a gap and do not fill packets, as
+/* Rowwise kernels for short rows that follow each other without a gap as
  * in channels-last images. A warp moves many rows at once between memory and its part of shared
  * memory, where each lane then walks whole rows. */
 #ifndef GL_CUDA_NARROW_ROWS_CUH
@@ -29,6 +29,12 @@ struct Run {
            (first_row * plan.width + team_lane(plan) * GL_PACKET) * operand.bytes;
   }
 
+  /* This lane's element past the run's last whole packet, or -1. */
+  __device__ __forceinline__ int leftover(const gl_plan &plan) const {
+    const int count = (int)(end_row - first_row) * (int)plan.width;
+    return team_lane(plan) < count % GL_PACKET ? count - 1 - team_lane(plan) : -1;
+  }
+
   __device__ __forceinline__ float4 &packet(const gl_plan &plan, int e) const {
     return ((float4 *)shared)[e / GL_PACKET * WARP + team_lane(plan)];
   }
@@ -57,6 +63,8 @@ GL_INLINE void visit_run(const gl_plan &plan, const Run &run, Visit visit) {
         run.packet(plan, e) = {tile[e], tile[e + 1], tile[e + 2], tile[e + 3]};
     }
   }
+  if (const int e = run.leftover(plan); Formula::SUMS > 0 && e >= 0)
+    run.shared[e] = load_real<float>(input, run.first_row * plan.width + e);
   __syncwarp(); /* every packet is written before any row is read */
   while (index < run.end_row) {
     visit(index, row, run.row(plan, index));
@@ -76,35 +84,73 @@ GL_INLINE void narrow_element(const gl_plan &plan, const float *elements, int co
   for (int64_t first = team_index(plan) * (plan).launch.chunks * WARP; first < (plan).rows; \
        first += team_count(plan) * (plan).launch.chunks * WARP)
 
+/* Returns the term, and fills in the row's saved numbers. */
 template <class Formula>
+GL_INLINE double sum_narrow_row(const gl_plan &plan, OpenRow<float> &row, const float *elements) {
+  const int width = (int)plan.width;
+  RunningSums<Formula, float> sums;
+  sums.start(row);
+  RowState<float> &state = sums.row.state;
+  float x[Formula::INPUTS], peak[GL_MAX_SUMS];
+#pragma unroll 4
+  for (int column = 0; column < width; column++) {
+    narrow_element<Formula>(plan, elements, column, x);
+    Formula::template peaks<float>(x, &state, peak);
+#pragma unroll
+    for (int i = 0; i < Formula::PEAKS; i++) state.peak[i] = fmax(state.peak[i], peak[i]);
+  }
+#pragma unroll 4
+  for (int column = 0; column < width; column++) {
+    narrow_element<Formula>(plan, elements, column, x);
+    Formula::template accumulate<float>(x, column == row.label, &state, state.sum);
+  }
+  if (row.kept) state.picked = elements[(int)row.label];
+  return sums.finish(row.state.saved);
+}
+
+/* Replaces the elements by their gradients. */
+template <class Formula>
+GL_INLINE void differentiate_narrow_row(const gl_plan &plan, const OpenRow<float> &row,
+                                        float upstream, float *elements) {
+  float x[Formula::INPUTS];
+#pragma unroll 4
+  for (int column = 0; column < (int)plan.width; column++) {
+    const bool at_label = column == (int)row.label;
+    narrow_element<Formula>(plan, elements, column, x);
+    const float slope = Formula::template derivative<float>(0, x, at_label, &row.state);
+    elements[column] = reached_bits<Formula, 1>(row.kept, at_label) ? upstream * slope : 0;
+  }
+}
+
+GL_INLINE void store_run(const gl_plan &plan, const Run &run) {
+  const gl_operand &target = plan.gradients[0];
+  __syncwarp(); /* every row is written before any packet is read */
+  float tile[GL_ROW_TILE] = {};
+#pragma unroll
+  for (int e = 0; e < GL_ROW_TILE; e += GL_PACKET) {
+    if (!has_bit(run.span.inside, e)) continue;
+    const float4 packet = run.packet(plan, e);
+    tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
+  }
+  store_tile_at(run.start(plan, target), target, run.span, tile);
+  if (const int e = run.leftover(plan); e >= 0)
+    store_real(target, run.first_row * plan.width + e, run.shared[e]);
+}
+
+template <class Formula, bool STEP>
 static __global__ __launch_bounds__(GL_BLOCK, NARROW_BLOCKS) void rowwise_narrow(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
-  const int width = (int)plan.width;
+  const float upstream = STEP ? (float)gl_reduced_upstream(&plan) : 0;
   Total total = {0, 0};
   FOR_EACH_RUN(plan, first) {
-    visit_run<Formula>(
-        plan, Run(plan, first),
-        [&](int64_t index, const OpenRow<float> &row, const float *elements) {
-          RunningSums<Formula, float> sums;
-          sums.start(row);
-          RowState<float> &state = sums.row.state;
-          float x[Formula::INPUTS], peak[GL_MAX_SUMS], saved[GL_MAX_SAVED] = {};
-#pragma unroll 4
-          for (int column = 0; column < width; column++) {
-            narrow_element<Formula>(plan, elements, column, x);
-            Formula::template peaks<float>(x, &state, peak);
-#pragma unroll
-            for (int i = 0; i < Formula::PEAKS; i++) state.peak[i] = fmax(state.peak[i], peak[i]);
-          }
-#pragma unroll 4
-          for (int column = 0; column < width; column++) {
-            narrow_element<Formula>(plan, elements, column, x);
-            Formula::template accumulate<float>(x, column == row.label, &state, state.sum);
-          }
-          if (row.kept) state.picked = elements[(int)row.label];
-          record_term<true>(plan, {index, 0}, sums.finish(saved), sums.count(plan), total);
-          write_saved<Formula::SAVED>(plan, index, saved);
-        });
+    const Run run(plan, first);
+    visit_run<Formula>(plan, run, [&](int64_t index, OpenRow<float> row, float *elements) {
+      const double term = sum_narrow_row<Formula>(plan, row, elements);
+      record_term<true>(plan, {index, 0}, term, count_of(plan, row), total);
+      write_saved<Formula::SAVED>(plan, index, row.state.saved);
+      if (STEP) differentiate_narrow_row<Formula>(plan, row, upstream, elements);
+    });
+    if (STEP) store_run(plan, run);
   }
   finish_rows(plan, slot, total);
 }
@@ -112,10 +158,9 @@ static __global__ __launch_bounds__(GL_BLOCK, NARROW_BLOCKS) void rowwise_narrow
 template <class Formula>
 static __global__ __launch_bounds__(GL_BLOCK, NARROW_BLOCKS) void rowwise_narrow_backward(
     const __grid_constant__ gl_plan plan) {
-  const gl_operand &target = plan.gradients[0];
+  if (has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
   const float reduced_upstream = reduced ? (float)gl_reduced_upstream(&plan) : 0;
-  const int width = (int)plan.width;
   FOR_EACH_RUN(plan, first) {
     const Run run(plan, first);
     visit_run<Formula>(plan, run, [&](int64_t index, OpenRow<float> row, float *elements) {
@@ -123,36 +168,19 @@ static __global__ __launch_bounds__(GL_BLOCK, NARROW_BLOCKS) void rowwise_narrow
           reduced ? reduced_upstream
                   : load_real<float>(plan.output, index * plan.output.row_strides[0]);
       read_saved<Formula::SAVED>(plan, index, row.state.saved);
-      float x[Formula::INPUTS];
-#pragma unroll 4
-      for (int column = 0; column < width; column++) {
-        const bool at_label = column == (int)row.label;
-        narrow_element<Formula>(plan, elements, column, x);
-        const float slope = Formula::template derivative<float>(0, x, at_label, &row.state);
-        elements[column] = reached_bits<Formula, 1>(row.kept, at_label) ? upstream * slope : 0;
-      }
+      differentiate_narrow_row<Formula>(plan, row, upstream, elements);
     });
-    __syncwarp(); /* every row is written before any packet is read */
-    float tile[GL_ROW_TILE] = {};
-#pragma unroll
-    for (int e = 0; e < GL_ROW_TILE; e += GL_PACKET) {
-      if (!has_bit(run.span.inside, e)) continue;
-      const float4 packet = run.packet(plan, e);
-      tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
-    }
-    store_tile_at(run.start(plan, target), target, run.span, tile);
+    store_run(plan, run);
   }
 }
 
 template <class Formula>
-static gpuloss_status launch_narrow_rows(gl_plan *plan, bool backward, gl_gpu gpu,
-                                         const gl_context *context) {
+static const void *narrow_kernel(gl_pass pass) {
   if constexpr (Formula::SUMS > 0) {
-    static const gl_variants forward = {(const void *)rowwise_narrow<Formula>};
-    if (!backward) return gl_launch_forward(&forward, plan, gpu, 0, context);
+    if (pass == GL_FORWARD) return (const void *)rowwise_narrow<Formula, false>;
+    if (pass == GL_STEP) return (const void *)rowwise_narrow<Formula, true>;
   }
-  static const gl_variants gradients = {(const void *)rowwise_narrow_backward<Formula>};
-  return gl_launch_plan(&gradients, plan, nullptr, 0, context);
+  return (const void *)rowwise_narrow_backward<Formula>;
 }
 
 #endif

@@ -8,12 +8,6 @@
 #include "cuda/sums.cuh"
 #include "cuda/tile.cuh"
 
-template <class real, bool PLAIN>
-GL_INLINE Span<TILE<real>, PLAIN> span_of_unit(const gl_plan &plan, Index<PLAIN> index) {
-  const auto unit = unit_at<PLAIN>(plan, index);
-  return span_of<TILE<real>, PLAIN>(plan, row_at<PLAIN>(plan, unit.row), unit.chunk);
-}
-
 enum { TERM = -1 };
 
 /* Fills `results` with the tile's terms, or with their derivatives by one input. Each switch leads
@@ -67,14 +61,6 @@ GL_INLINE double retry_terms(const gl_plan &plan, Index<PLAIN> unit, unsigned ke
   return sum;
 }
 
-template <class real, int COUNT>
-GL_INLINE real sum_of(const real (&tile)[COUNT]) {
-  real sum = 0;
-#pragma unroll
-  for (int e = 0; e < COUNT; e++) sum += tile[e];
-  return sum;
-}
-
 /* Multiplies the tile by an operand, and returns the sum of the operand's `kept` elements. */
 template <class real, int COUNT, bool PLAIN>
 GL_INLINE real scale_by(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
@@ -98,30 +84,54 @@ constexpr int TERM_BLOCKS = PLAIN ? (Formula::INPUTS < 3 ? 4 : 3) : (Formula::IN
 template <class Formula, bool PLAIN>
 constexpr int SLOPE_BLOCKS = PLAIN ? (Formula::INPUTS < 3 ? 3 : 2) : 2;
 
+/* A thread's tile of every input. */
+template <class Formula, class real, bool PLAIN>
+struct Tiles {
+  Index<PLAIN> unit;
+  Span<TILE<real>, PLAIN> span;
+  unsigned kept;
+  real inputs[Formula::INPUTS][TILE<real>];
+
+  __device__ __forceinline__ Tiles(const gl_plan &plan, Index<PLAIN> unit)
+      : unit(unit), span(span_of_unit<real, PLAIN>(plan, unit)), kept(kept_bits<real>(plan, span)) {
+    load_tiles<Formula::INPUTS>(plan, plan.inputs, span, inputs);
+  }
+};
+
+template <class Formula>
+struct TermTotal {
+  double sum = 0;
+  std::conditional_t<Formula::WEIGHTED, double, int64_t> count = 0;
+};
+
+template <class Formula, class real, bool PLAIN>
+GL_INLINE void add_terms(const gl_plan &plan, bool reduced,
+                         const Tiles<Formula, real, PLAIN> &tiles, TermTotal<Formula> &total) {
+  const unsigned kept = tiles.kept;
+  real terms[TILE<real>];
+  apply_formula<Formula, PLAIN>(plan, TERM, tiles.inputs, terms);
+  if (has_weight<Formula>(plan)) {
+    const real weight = scale_by(plan, plan.inputs[Formula::INPUTS], tiles.span, terms, kept);
+    total.count += plan.counts_weights ? weight : (real)__popc(kept);
+  } else {
+    total.count += __popc(kept);
+  }
+  fill_except(terms, kept, (real)0);
+  if (!reduced) store_tile(plan, plan.output, tiles.span, terms);
+  const real sum = sum_of(terms);
+  const bool retry = (REAL_IS_FLOAT || Formula::CHECKED) && !isfinite(sum);
+  total.sum +=
+      retry ? retry_terms<Formula, real, PLAIN>(plan, opaque(tiles.unit), kept) : (double)sum;
+}
+
 template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(GL_BLOCK, (TERM_BLOCKS<Formula, PLAIN>)) void pointwise_forward(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
-  double sum = 0;
-  std::conditional_t<Formula::WEIGHTED, double, int64_t> count = 0;
-  FOR_EACH_UNIT(PLAIN, plan, unit) {
-    const auto span = span_of_unit<real, PLAIN>(plan, unit);
-    const unsigned kept = kept_bits<real>(plan, span);
-    real tiles[Formula::INPUTS][TILE<real>], terms[TILE<real>];
-    load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
-    apply_formula<Formula, PLAIN>(plan, TERM, tiles, terms);
-    if (has_weight<Formula>(plan)) {
-      const real weight = scale_by(plan, plan.inputs[Formula::INPUTS], span, terms, kept);
-      count += plan.counts_weights ? weight : (real)__popc(kept);
-    } else {
-      count += __popc(kept);
-    }
-    fill_except(terms, kept, (real)0);
-    if (plan.reduction == GPULOSS_NONE) store_tile(plan, plan.output, span, terms);
-    const real tile_sum = sum_of(terms);
-    const bool retry = (REAL_IS_FLOAT || Formula::CHECKED) && !isfinite(tile_sum);
-    sum += retry ? retry_terms<Formula, real, PLAIN>(plan, opaque(unit), kept) : (double)tile_sum;
-  }
-  if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, sum, (double)count);
+  const bool reduced = plan.reduction != GPULOSS_NONE;
+  TermTotal<Formula> total;
+  FOR_EACH_UNIT(PLAIN, plan, unit)
+    add_terms(plan, reduced, Tiles<Formula, real, PLAIN>(plan, unit), total);
+  if (reduced) finish_sum(plan, slot, total.sum, (double)total.count);
 }
 
 template <class Formula, bool PLAIN>
@@ -150,43 +160,60 @@ GL_INLINE void retry_gradients(const gl_plan &plan, Index<PLAIN> unit, unsigned 
 }
 
 template <class Formula, class real, bool PLAIN>
+GL_INLINE void write_slopes(const gl_plan &plan, bool reduced, real reduced_upstream,
+                            const Tiles<Formula, real, PLAIN> &tiles) {
+  const auto span = tiles.span;
+  real zero_if_finite = 0;
+#pragma unroll
+  for (int input = 0; input < Formula::INPUTS + Formula::WEIGHTED; input++) {
+    if (plan.gradients[input].dtype == GPULOSS_ABSENT) continue;
+    real gradient[TILE<real>];
+    if (input == Formula::INPUTS) {
+      const real mean = (real)gl_saved_mean_term(&plan);
+      apply_formula<Formula, PLAIN>(plan, TERM, tiles.inputs, gradient);
+#pragma unroll
+      for (int e = 0; e < TILE<real>; e++) gradient[e] -= mean;
+    } else {
+      apply_formula<Formula, PLAIN>(plan, input, tiles.inputs, gradient);
+      if (has_weight<Formula>(plan)) scale_by(plan, plan.inputs[Formula::INPUTS], span, gradient);
+    }
+    if (reduced) {
+#pragma unroll
+      for (int e = 0; e < TILE<real>; e++) gradient[e] *= reduced_upstream;
+    } else {
+      scale_by(plan, plan.output, span, gradient);
+    }
+    fill_except(gradient, tiles.kept, (real)0);
+    store_tile(plan, plan.gradients[input], span, gradient);
+#pragma unroll
+    for (int e = 0; e < TILE<real>; e++) zero_if_finite += gradient[e] * 0;
+  }
+  if (REAL_IS_FLOAT && zero_if_finite != 0)
+    retry_gradients<Formula, PLAIN>(plan, opaque(tiles.unit), tiles.kept);
+}
+
+template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(
     GL_BLOCK,
     (SLOPE_BLOCKS<Formula, PLAIN>)) void pointwise_backward(const __grid_constant__ gl_plan plan) {
+  if (has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
-  const real reduced_upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
-  FOR_EACH_UNIT(PLAIN, plan, unit) {
-    const auto span = span_of_unit<real, PLAIN>(plan, unit);
-    const unsigned kept = kept_bits<real>(plan, span);
-    real tiles[Formula::INPUTS][TILE<real>], zero_if_finite = 0;
-    load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
-#pragma unroll
-    for (int input = 0; input < Formula::INPUTS + Formula::WEIGHTED; input++) {
-      if (plan.gradients[input].dtype == GPULOSS_ABSENT) continue;
-      real gradient[TILE<real>];
-      if (input == Formula::INPUTS) {
-        const real mean = (real)gl_saved_mean_term(&plan);
-        apply_formula<Formula, PLAIN>(plan, TERM, tiles, gradient);
-#pragma unroll
-        for (int e = 0; e < TILE<real>; e++) gradient[e] -= mean;
-      } else {
-        apply_formula<Formula, PLAIN>(plan, input, tiles, gradient);
-        if (has_weight<Formula>(plan)) scale_by(plan, plan.inputs[Formula::INPUTS], span, gradient);
-      }
-      if (reduced) {
-#pragma unroll
-        for (int e = 0; e < TILE<real>; e++) gradient[e] *= reduced_upstream;
-      } else {
-        scale_by(plan, plan.output, span, gradient);
-      }
-      fill_except(gradient, kept, (real)0);
-      store_tile(plan, plan.gradients[input], span, gradient);
-#pragma unroll
-      for (int e = 0; e < TILE<real>; e++) zero_if_finite += gradient[e] * 0;
-    }
-    if (REAL_IS_FLOAT && zero_if_finite != 0)
-      retry_gradients<Formula, PLAIN>(plan, opaque(unit), kept);
+  const real upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
+  FOR_EACH_UNIT(PLAIN, plan, unit)
+    write_slopes(plan, reduced, upstream, Tiles<Formula, real, PLAIN>(plan, unit));
+}
+
+template <class Formula>
+static __global__ __launch_bounds__(GL_BLOCK, (SLOPE_BLOCKS<Formula, true>)) void pointwise_step(
+    const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
+  const float upstream = (float)gl_reduced_upstream(&plan);
+  TermTotal<Formula> total;
+  FOR_EACH_UNIT(true, plan, unit) {
+    const Tiles<Formula, float, true> tiles(plan, unit);
+    add_terms(plan, true, tiles, total);
+    write_slopes(plan, true, upstream, tiles);
   }
+  finish_sum(plan, slot, total.sum, (double)total.count);
 }
 
 /* Without code for a weight, the plain kernels keep their tiles in registers. */
@@ -195,22 +222,33 @@ struct Unweighted : Formula {
   static constexpr bool WEIGHTED = false;
 };
 
-template <class Formula>
-static gpuloss_status launch(Pointwise, gl_plan *plan, bool backward, gl_gpu gpu,
-                             const gl_context *context) {
-  gl_variants forward = GL_VARIANTS(pointwise_forward, Formula),
-              gradients = GL_VARIANTS(pointwise_backward, Formula);
-  if constexpr (Formula::WEIGHTED) {
-    if (plan->input_count == Formula::INPUTS) {
-      forward.plain = (const void *)pointwise_forward<Unweighted<Formula>, float, true>;
-      gradients.plain = (const void *)pointwise_backward<Unweighted<Formula>, float, true>;
-    }
+template <class Formula, class Plain>
+static gpuloss_status launch_pointwise(gl_plan *plan, gl_pass pass, gl_gpu gpu,
+                                       const gl_context *context) {
+  if (pass == GL_STEP) {
+    /* The gradient of the weights that a mean divides by needs that mean. */
+    if (plan->counts_weights && plan->gradients[Formula::INPUTS].dtype != GPULOSS_ABSENT)
+      return GPULOSS_UNSUPPORTED;
+    gl_launch_step_by_chunk(plan, {gpu.multiprocessors, SLOPE_BLOCKS<Formula, true>, 1, GL_TILE});
+    return gl_launch_step((const void *)pointwise_step<Plain>, plan, GL_ELEMENTS, gpu, context);
   }
+  static const gl_variants forward = GL_VARIANTS(pointwise_forward, Plain, Formula),
+                           gradients = GL_VARIANTS(pointwise_backward, Plain, Formula);
   gl_launch_by_chunk(
-      plan, backward,
+      plan, pass == GL_BACKWARD,
       {gpu.multiprocessors, TERM_BLOCKS<Formula, true>, TERM_BLOCKS<Formula, false>, GL_TILE});
-  return backward ? gl_launch_plan(&gradients, plan, nullptr, 0, context)
-                  : gl_launch_forward(&forward, plan, gpu, 0, context);
+  return pass == GL_BACKWARD ? gl_launch_plan(&gradients, plan, nullptr, context)
+                             : gl_launch_forward(&forward, plan, gpu, context);
+}
+
+template <class Formula>
+static gpuloss_status launch(Pointwise, gl_plan *plan, gl_pass pass, gl_gpu gpu,
+                             const gl_context *context) {
+  if constexpr (Formula::WEIGHTED) {
+    if (plan->input_count == Formula::INPUTS)
+      return launch_pointwise<Formula, Unweighted<Formula>>(plan, pass, gpu, context);
+  }
+  return launch_pointwise<Formula, Formula>(plan, pass, gpu, context);
 }
 
 #endif

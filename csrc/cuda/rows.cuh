@@ -26,14 +26,34 @@ GL_INLINE real load_real(const gl_operand &operand, int64_t index) {
   return (real)gl_load(operand.data, operand.dtype, index);
 }
 
-/* A block takes as many rows at a time as it has teams. All its threads loop alike, so that they
- * meet every barrier; a team past the last row idles. */
-GL_INLINE bool block_has_rows(const gl_plan &plan, int64_t own_row) {
-  return own_row - (threadIdx.x >> plan.launch.team_log2) < plan.rows;
+GL_INLINE void store_real(const gl_operand &operand, int64_t index, float value) {
+  if (operand.dtype == GPULOSS_FLOAT32) {
+    ((float *)operand.data)[index] = value;
+  } else {
+    ((uint16_t *)operand.data)[index] = operand.dtype == GPULOSS_FLOAT16
+                                            ? __half_as_ushort(__float2half(value))
+                                            : __bfloat16_as_ushort(__float2bfloat16(value));
+  }
 }
 
-#define FOR_EACH_ROW_OF_TEAM(plan, index) \
-  for (int64_t index = team_index(plan); block_has_rows(plan, index); index += team_count(plan))
+/* Where one of a row's outputs is. */
+template <bool PLAIN>
+GL_INLINE int64_t output_at(const gl_plan &plan, gl_row row, int output) {
+  return offset_of<PLAIN>(plan, plan.output, row) + output * plan.output_step;
+}
+
+/* A block takes as many rows at a time as it has teams. All its threads loop alike, so that they
+ * meet every barrier; a team past the last row idles. */
+#define FOR_EACH_ROW_OF_TEAM(PLAIN, plan, index)                                     \
+  for (Index<PLAIN> index = team_index(plan);                                        \
+       index - (threadIdx.x >> (plan).launch.team_log2) < (Index<PLAIN>)(plan).rows; \
+       index += team_count(plan))
+
+/* Which of the blocks that share a row this is. They take its chunks in turn. */
+GL_INLINE uint32_t own_part() { return gridDim.y - 1 - blockIdx.y; }
+
+/* The last part has the fewest chunks, so it does the rest of the work. */
+GL_INLINE bool records_rows() { return blockIdx.y == 0; }
 
 template <class real>
 GL_INLINE RowState<real> blank_state(const gl_plan &plan) {
@@ -94,20 +114,9 @@ GL_INLINE void pick(const gl_plan &plan, int64_t offset, OpenRow<real> &row) {
     row.state.picked = load_real<real>(input, offset + row.label * input.column_stride);
 }
 
-/* A dropped row is an empty span: it is not read, but its threads still meet the barriers. */
-template <int COUNT, bool PLAIN>
-GL_INLINE Span<COUNT, PLAIN> span_if(bool kept, const gl_plan &plan, gl_row row, int64_t chunk) {
-  auto span = span_of<COUNT, PLAIN>(plan, row, chunk);
-  if (!kept) span.inside = 0;
-  return span;
-}
-
-/* The bit of this thread's tile that holds the row's class, or 0. */
-template <class Formula, int COUNT, bool PLAIN>
-GL_INLINE unsigned label_bit(const gl_plan &plan, int64_t label, Index<PLAIN> chunk) {
-  if constexpr (!HAS_CLASS<Formula>) return 0;
-  const Seat seat = seat_of<COUNT, PLAIN>(plan, (Index<PLAIN>)label, chunk);
-  return seat.lane == team_lane(plan) ? seat.bit : 0;
+template <class real>
+GL_INLINE real count_of(const gl_plan &plan, const OpenRow<real> &row) {
+  return !row.kept ? 0 : plan.counts_weights ? row.state.weight : 1;
 }
 
 /* `index` counts in groups of COUNT numbers. Each moves in the widest pieces that divide it. */
@@ -147,11 +156,37 @@ GL_INLINE void record_term(const gl_plan &plan, gl_row place, double term, doubl
   total.sum += term;
   total.count += count;
   if (plan.reduction == GPULOSS_NONE)
-    gl_store(plan.output.data, plan.output.dtype, offset_of<PLAIN>(plan, plan.output, place), term);
+    gl_store(plan.output.data, plan.output.dtype, output_at<PLAIN>(plan, place, 0), term);
 }
 
+/* The whole team calls this. */
+template <class Formula, bool PLAIN, class real>
+GL_INLINE void record_row(const gl_plan &plan, int64_t index, gl_row place,
+                          const OpenRow<real> &row, double term, Total &total) {
+  if (team_lane(plan) != 0 || index >= plan.rows || !records_rows()) return;
+  record_term<PLAIN>(plan, place, term, count_of(plan, row), total);
+  write_saved<Formula::SAVED>(plan, index, row.state.saved);
+#pragma unroll
+  for (int i = 1; i < Formula::OUTPUTS; i++)
+    gl_store(plan.output.data, plan.output.dtype, output_at<PLAIN>(plan, place, i),
+             row.state.saved[Formula::SAVED + i - 1]);
+}
+
+template <int MOST_THREADS = GL_BLOCK>
 GL_INLINE void finish_rows(const gl_plan &plan, gl_sum_slot *slot, Total total) {
-  if (plan.reduction != GPULOSS_NONE) finish_sum(plan, slot, total.sum, total.count);
+  if (plan.reduction != GPULOSS_NONE && records_rows())
+    finish_sum<MOST_THREADS>(plan, slot, total.sum, total.count);
+}
+
+/* For a kernel that has only a PLAIN instance. */
+template <class Formula>
+static gpuloss_status launch_plain_rows(const void *kernel, gl_plan *plan, gl_pass pass, gl_gpu gpu,
+                                        const gl_context *context) {
+  const gl_variants variants = {kernel};
+  if (pass == GL_FORWARD) return gl_launch_forward(&variants, plan, gpu, context);
+  if (pass == GL_BACKWARD) return gl_launch_plan(&variants, plan, nullptr, context);
+  const gl_counted counted = Formula::LABEL == GL_CLASS_OR_IGNORED ? GL_ROWS_NOT_IGNORED : GL_ROWS;
+  return gl_launch_step(kernel, plan, counted, gpu, context);
 }
 
 #endif

@@ -4,11 +4,15 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
+
 #include "core/backend.h"
+
+enum { GL_MAX_GPUS = 64 };
 
 struct gl_gpu {
   int index, multiprocessors, major_version;
-  int shared_bytes; /* the most that a block can ask for */
+  int shared_bytes; /* of a multiprocessor */
 };
 
 /* Where the blocks of one launch meet to finish a sum. `arrivals` is zero between launches. */
@@ -18,11 +22,32 @@ struct gl_sum_slot {
 };
 static_assert(sizeof(gl_sum_slot) == GL_SUM_WORKSPACE_BYTES, "the workspace holds one slot");
 
+/* Where a block leaves its sums for those that share its row. See merging.cuh. */
+enum {
+  GL_MAILBOXES = 4,
+  GL_MAILBOX_WORDS = 18,
+  GL_MOST_SHARING_BLOCKS = 3 /* per multiprocessor */
+};
+struct gl_mailboxes {
+  uint64_t boxes[GL_MAILBOXES][GL_MAILBOX_WORDS];
+};
+
 gpuloss_status gl_check_cuda(cudaError_t error, const gl_context *context);
 
 gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu);
 
-/* Finds a slot that no concurrent launch uses, or NULL if this plan's forward pass needs none. */
+/* What is known of a kernel on each GPU: the shared memory that a block takes before staging. */
+struct gl_kernel_record {
+  std::atomic<int> own_bytes[GL_MAX_GPUS];
+};
+
+/* The most that each of a multiprocessor's `blocks` of a kernel can stage. It is 0 if the code that
+ * this GPU runs was compiled for one before Ampere. */
+gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, int blocks,
+                                    gl_gpu gpu, const gl_context *context, int *bytes);
+
+/* Finds a slot that no concurrent launch uses, or NULL if this plan's forward pass needs none. If
+ * blocks share rows, each one's empty mailboxes follow it. */
 gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_context *context,
                                 gl_sum_slot **slot);
 
@@ -38,31 +63,43 @@ static inline gpuloss_status gl_launch_kernel(const void *kernel, unsigned block
 struct gl_variants {
   const void *plain, *general, *wide;
 };
-#define GL_VARIANTS(kernel, formula)                                                        \
-  {(const void *)kernel<formula, float, true>, (const void *)kernel<formula, float, false>, \
+#define GL_VARIANTS(kernel, plain_formula, formula)                                               \
+  {(const void *)kernel<plain_formula, float, true>, (const void *)kernel<formula, float, false>, \
    (const void *)kernel<formula, double, false>}
 
-/* Kernels take the plan, and those that sum also the slot. */
-static inline gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan,
-                                            gl_sum_slot *slot, size_t shared_bytes,
-                                            const gl_context *context) {
-  const void *narrow = plan->launch.plain ? variants->plain : variants->general;
-  void *arguments[] = {plan, &slot};
-  return gl_launch_kernel(plan->wide ? variants->wide : narrow, plan->launch.blocks,
-                          plan->launch.threads, arguments, shared_bytes, context);
-}
+/* Kernels take the plan, and those that sum also the slot. Returns GPULOSS_UNSUPPORTED if the
+ * blocks share rows and cannot all run at once, as where other processes own a part of the GPU. */
+gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan, gl_sum_slot *slot,
+                              const gl_context *context);
 
 static inline gpuloss_status gl_launch_forward(const gl_variants *variants, gl_plan *plan,
-                                               gl_gpu gpu, size_t shared_bytes,
-                                               const gl_context *context) {
+                                               gl_gpu gpu, const gl_context *context) {
   gl_sum_slot *slot;
   GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));
-  return gl_launch_plan(variants, plan, slot, shared_bytes, context);
+  return gl_launch_plan(variants, plan, slot, context);
+}
+
+/* What a mean counts. */
+enum gl_counted { GL_ELEMENTS, GL_ROWS, GL_ROWS_NOT_IGNORED };
+
+gpuloss_status gl_cuda_save_guess(const gl_plan *plan, const gl_context *context);
+gpuloss_status gl_prepare_step(const gl_plan *plan, gl_counted counted, gl_sum_slot *slot,
+                               const gl_context *context);
+
+/* Only plain plans have a kernel for a step. */
+static inline gpuloss_status gl_launch_step(const void *kernel, gl_plan *plan, gl_counted counted,
+                                            gl_gpu gpu, const gl_context *context) {
+  if (!plan->launch.plain) return GPULOSS_UNSUPPORTED;
+  const gl_variants variants = {kernel};
+  gl_sum_slot *slot;
+  GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));
+  GL_TRY(gl_prepare_step(plan, counted, slot, context));
+  return gl_launch_plan(&variants, plan, slot, context);
 }
 
 /* Plans and launches one formula's kernel. instance.cu defines it. */
 #define GL_LAUNCHER(name) \
-  gpuloss_status gl_cuda_##name(gl_plan *plan, bool backward, const gl_context *context)
+  gpuloss_status gl_cuda_##name(gl_plan *plan, gl_pass pass, const gl_context *context)
 
 gpuloss_status gl_cuda_normalize(const gl_fast_ap *loss, bool backward, const gl_context *context);
 gpuloss_status gl_cuda_rank(const gl_fast_ap *loss, const gl_strip *strip,

@@ -19,13 +19,17 @@ constexpr int TILE = sizeof(real) == sizeof(float) ? FLOATS : GL_PACKET;
 template <int COUNT>
 constexpr unsigned WHOLE = ~0u >> (32 - COUNT);
 
-/* Element e is at column + e / GL_PACKET * GL_PACKET * team + e % GL_PACKET * element_step. */
+/* Element e is at column + e / GL_PACKET * GL_PACKET * team + e % GL_PACKET * element_step,
+ * or with packets of `eights`, at column + e / 8 * 8 * team + e % 8. */
 template <int COUNT, bool PLAIN>
 struct Span {
   gl_row row;
   Index<PLAIN> column;
   int element_step, team;
   unsigned inside; /* a bit per element that lies within the row */
+  bool eights = false;
+  int alike = GPULOSS_ABSENT; /* see gl_launch */
+  bool any_phase = false;     /* an input's packets may be unaligned */
 };
 
 GL_INLINE bool has_bit(unsigned bits, int index) { return (bits >> index & 1) != 0; }
@@ -44,12 +48,16 @@ GL_INLINE int64_t team_count(const gl_plan &plan) {
 
 template <bool PLAIN>
 GL_INLINE gl_row row_at(const gl_plan &plan, int64_t index) {
-  return PLAIN ? gl_row{(uint32_t)index, 0} : gl_split_row(&plan, index);
+  if (!PLAIN) return gl_split_row(&plan, index);
+  const uint32_t outer =
+      __umulhi(2 * (uint32_t)index, plan.launch.row_inverse) >> plan.launch.row_log2;
+  return {(uint32_t)index - outer * (uint32_t)plan.row_sizes[0], outer};
 }
 
 template <bool PLAIN>
 GL_INLINE int64_t offset_of(const gl_plan &plan, const gl_operand &operand, gl_row row) {
-  return PLAIN ? row.inner * operand.row_strides[0] : gl_row_offset(&plan, &operand, row);
+  if (!PLAIN) return gl_row_offset(&plan, &operand, row);
+  return row.inner * operand.row_strides[0] + row.outer * operand.row_strides[1];
 }
 
 template <int COUNT, bool PLAIN>
@@ -90,24 +98,37 @@ struct Unit {
 };
 
 template <bool PLAIN>
-GL_INLINE Unit<PLAIN> unit_at(const gl_plan &plan, Index<PLAIN> index) {
+GL_INLINE Unit<PLAIN> unit_at(const gl_plan &plan, Index<PLAIN> index, Index<PLAIN> chunks) {
   if (plan.rows == 1) return {0, index};
   using Unsigned = std::make_unsigned_t<Index<PLAIN>>;
-  const Index<PLAIN> chunks = plan.launch.chunks, row = (Unsigned)index / (Unsigned)chunks;
+  const Index<PLAIN> row = (Unsigned)index / (Unsigned)chunks;
   return {row, index - row * chunks};
+}
+
+/* Of a pointwise plan, which is PLAIN only with one row axis. */
+template <class real, bool PLAIN>
+GL_INLINE Span<TILE<real>, PLAIN> span_of_unit(const gl_plan &plan, Index<PLAIN> index) {
+  const auto unit = unit_at<PLAIN>(plan, index, plan.launch.chunks);
+  const gl_row row = PLAIN ? gl_row{(int64_t)unit.row, 0} : gl_split_row(&plan, unit.row);
+  return span_of<TILE<real>, PLAIN>(plan, row, unit.chunk);
 }
 
 #define FOR_EACH_UNIT(PLAIN, plan, unit)     \
   for (Index<PLAIN> unit = team_index(plan); \
        unit < (Index<PLAIN>)((plan).rows * (plan).launch.chunks); unit += team_count(plan))
 
+template <int COUNT, bool PLAIN>
+GL_INLINE Index<PLAIN> column_of(Span<COUNT, PLAIN> span, int e) {
+  const int within = span.eights ? e % 8 : e % GL_PACKET;
+  return span.column + ((e - within) * span.team + within * span.element_step);
+}
+
 /* The index in `operand` of a span's element e, for code that takes them one at a time. */
 template <int COUNT, bool PLAIN>
 GL_INLINE int64_t index_of(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
                            int e) {
-  const Index<PLAIN> column =
-      span.column + (e / GL_PACKET * GL_PACKET * span.team + e % GL_PACKET * span.element_step);
-  return offset_of<PLAIN>(plan, operand, span.row) + column * (Index<PLAIN>)operand.column_stride;
+  return offset_of<PLAIN>(plan, operand, span.row) +
+         column_of(span, e) * (Index<PLAIN>)operand.column_stride;
 }
 
 #endif

@@ -1,79 +1,87 @@
-/* Rowwise losses that need one pass. A team of threads reads a row a chunk at a time, and merges
- * its sums once at the end. */
+/* The rowwise engine's usual forward kernel, and the choice among all its kernels. A team of
+ * threads reads a row a chunk at a time, and merges its sums at the end. */
 #ifndef GL_CUDA_SUMMED_ROWS_CUH
 #define GL_CUDA_SUMMED_ROWS_CUH
 
 #include "cuda/across_rows.cuh"
 #include "cuda/narrow_rows.cuh"
-#include "cuda/row_gradients.cuh"
-
-template <class Formula, bool PLAIN>
-constexpr int SUMMING_BLOCKS = !PLAIN                ? 2
-                               : Formula::INPUTS < 3 ? 4
-                                                     : 3;
+#include "cuda/register_rows.cuh"
+#include "cuda/resident_rows.cuh"
 
 template <bool PLAIN, class Formula, class real>
-GL_INLINE void sum_own_share(const gl_plan &plan, gl_row place, RunningSums<Formula, real> &sums) {
+GL_INLINE void sum_own_share(const gl_plan &plan, const Line<PLAIN> &line,
+                             RunningSums<Formula, real> &sums) {
   constexpr int COUNT = TILE_OF<Formula, real, PLAIN>;
-  const Index<PLAIN> whole_chunks = plan.width / COUNT >> plan.launch.team_log2;
-  for (Index<PLAIN> chunk = 0; chunk < (Index<PLAIN>)plan.launch.chunks; chunk++) {
-    const auto span = span_of<COUNT, PLAIN>(plan, place, chunk);
-    const unsigned at_label = label_bit<Formula, COUNT, PLAIN>(plan, sums.row.label, chunk);
+  for (Index<PLAIN> chunk = own_part(); chunk < (Index<PLAIN>)plan.launch.chunks;
+       chunk += gridDim.y) {
+    const auto span = line.template span<COUNT>(plan, chunk);
+    const unsigned at_label = label_bit<Formula>(plan, sums.row.label, span, chunk);
     real tiles[Formula::INPUTS][COUNT];
-    load_tiles<Formula::INPUTS>(plan, plan.inputs, span, tiles);
-    if (PLAIN && chunk < whole_chunks) {
-      sums.add(tiles, WHOLE<COUNT>, at_label);
-    } else {
-      sums.add(tiles, opaque(span.inside), at_label);
-    }
+    load_tiles<Formula::INPUTS, SHIFTS<Formula> ? 1 : Formula::INPUTS>(plan, plan.inputs, span,
+                                                                       tiles);
+    sums.add_tile(tiles, span, PLAIN && line.template is_whole<COUNT>(plan, chunk), at_label);
   }
+  if (!records_rows()) return;
+  line.for_each_edge(plan, [&](uint32_t column) {
+    real edge[Formula::INPUTS][1];
+    load_edge<Formula>(plan, line.row, column, edge);
+    sums.add_tile(edge, Span<1, PLAIN>{line.row, column, 1, 1, 1}, true, column == sums.row.label);
+  });
 }
 
-/* Each of the two steps has a buffer, which the other step's barrier frees for the next row. */
-template <class Formula, class real>
-GL_INLINE void merge_team(const gl_plan &plan, RunningSums<Formula, real> &sums) {
-  __shared__ real peak_exchange[Formula::PEAKS + 1][WARP];
-  __shared__ std::conditional_t<Formula::CANCELS, double, real> sum_exchange[Formula::SUMS][WARP];
-  const int team_log2 = plan.launch.team_log2;
-  if (team_log2 == 0 && !Formula::CANCELS) return;
-  real peak[GL_MAX_SUMS] = {};
-#pragma unroll
-  for (int i = 0; i < Formula::PEAKS; i++) peak[i] = sums.row.state.peak[i];
-  combine_team<LARGEST, Formula::PEAKS>(peak, team_log2, peak_exchange);
-  sums.raise_peaks(peak);
-  RowState<real> &state = sums.row.state;
-  if constexpr (Formula::CANCELS) {
-#pragma unroll
-    for (int i = 0; i < Formula::SUMS; i++)
-      state.wide_sum[i] = (double)state.sum[i] - sums.excess[i];
-    combine_team<ADD, Formula::SUMS>(state.wide_sum, team_log2, sum_exchange);
-  } else {
-    combine_team<ADD, Formula::SUMS>(state.sum, team_log2, sum_exchange);
+/* One pass. Returns the term, which only the first warp has, and its saved numbers. */
+template <class Formula, bool PLAIN, class real>
+GL_INLINE double sum_row(const gl_plan &plan, gl_sum_slot *slot, unsigned &merges,
+                         Index<PLAIN> index, OpenRow<real> &row) {
+  RunningSums<Formula, real> sums;
+  sums.start(row);
+  /* Where only the term needs the class's element, it waits until the cache has it. */
+  constexpr bool EARLY = Formula::LABEL == GL_CLASS;
+  const Line<PLAIN> line(plan, index);
+  if (EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], line.row), sums.row);
+  if constexpr (Formula::SUMS > 0) {
+    if (row.kept) sum_own_share(plan, line, sums);
   }
+  if (!EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], line.row), sums.row);
+  if constexpr (Formula::SUMS > 0) merge_team(plan, slot, merges, sums);
+  return finish_row(plan, sums, row);
 }
 
+/* A divergence that cannot stay resident is read twice. */
 template <class Formula, class real, bool PLAIN>
-static __global__ __launch_bounds__(GL_BLOCK, (SUMMING_BLOCKS<Formula, PLAIN>)) void rowwise_summed(
+static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, PLAIN>)) void rowwise_summed(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
   Total total = {0, 0};
-  FOR_EACH_ROW_OF_TEAM(plan, index) {
-    const gl_row place = row_at<PLAIN>(plan, index);
-    RunningSums<Formula, real> sums;
-    sums.start(open_row<Formula, real, PLAIN>(plan, place, index < plan.rows));
-    /* Where only the term needs the class's element, it waits until the cache has it. */
-    constexpr bool EARLY = Formula::LABEL == GL_CLASS;
-    if (EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], place), sums.row);
-    if constexpr (Formula::SUMS > 0) {
-      if (sums.row.kept) sum_own_share<PLAIN>(plan, place, sums);
+  unsigned merges = 0;
+  FOR_EACH_ROW_OF_TEAM(PLAIN, plan, index) {
+    auto row = open_row<Formula, real, PLAIN>(plan, row_at<PLAIN>(plan, index), index < plan.rows);
+    if constexpr (Formula::PASSES > 1) {
+      sum_row<softmaxes_formula, PLAIN>(plan, slot, merges, index, row);
+      share_saved<softmaxes_formula>(plan, row.kept, row.state.saved);
     }
-    if (!EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], place), sums.row);
-    if constexpr (Formula::SUMS > 0) merge_team(plan, sums);
-    if (team_lane(plan) != 0 || index >= plan.rows) continue;
-    real saved[GL_MAX_SAVED] = {};
-    record_term<PLAIN>(plan, place, sums.finish(saved), sums.count(plan), total);
-    write_saved<Formula::SAVED>(plan, index, saved);
+    const double term = sum_row<Formula, PLAIN>(plan, slot, merges, index, row);
+    record_row<Formula, PLAIN>(plan, index, row_at<PLAIN>(plan, opaque(index)), row, term, total);
   }
   finish_rows(plan, slot, total);
+}
+
+template <class Formula>
+static gpuloss_status launch_summed_rows(gl_plan plan, bool may_share, gl_gpu gpu,
+                                         const gl_context *context) {
+  constexpr bool PLAIN = Formula::PASSES == 1;
+  static_assert(ROW_BLOCKS<Formula, true> <= GL_MOST_SHARING_BLOCKS, "too few mailboxes");
+  using Any = typename General<Formula>::Type;
+  static const gl_variants kernels = {(const void *)rowwise_summed<Formula, float, PLAIN>,
+                                      (const void *)rowwise_summed<Any, float, false>,
+                                      (const void *)rowwise_summed<Any, double, false>};
+  const gl_capacity capacity = {gpu.multiprocessors, PLAIN ? ROW_BLOCKS<Formula, true> : 0,
+                                ROW_BLOCKS<Formula, false>, PLAIN_TILE<Formula>, SHIFTS<Formula>};
+  if (Formula::SUMS > 0) {
+    gl_launch_by_row(&plan, capacity, may_share);
+  } else {
+    gl_launch_by_thread(&plan, capacity);
+  }
+  return gl_launch_forward(&kernels, &plan, gpu, context);
 }
 
 /* A formula whose weight is absent, and so needs neither a tile nor arithmetic. */
@@ -108,28 +116,38 @@ struct WeightOfOne : Formula {
 };
 
 template <class Formula>
-static gpuloss_status launch(Summed, gl_plan *plan, bool backward, gl_gpu gpu,
+static gpuloss_status launch(Summed, gl_plan *plan, gl_pass pass, gl_gpu gpu,
                              const gl_context *context) {
   if constexpr (Formula::LABEL == GL_NO_LABEL && Formula::WEIGHTED) {
     if (plan->input_count < Formula::INPUTS)
-      return launch<WeightOfOne<Formula>>(Summed{}, plan, backward, gpu, context);
+      return launch<WeightOfOne<Formula>>(Summed{}, plan, pass, gpu, context);
   }
   if constexpr (TAKES_IMAGES<Formula>) {
-    const gl_capacity capacity = {gpu.multiprocessors, ACROSS_BLOCKS};
-    if ((backward || Formula::SUMS > 0) && gl_launch_across_rows(plan, backward, capacity))
-      return launch_across_rows<Formula>(plan, backward, gpu, context);
+    if (pass == GL_BACKWARD || Formula::SUMS > 0) {
+      if (gl_launch_across_rows(plan, pass, {gpu.multiprocessors, ACROSS_BLOCKS}))
+        return launch_plain_rows<Formula>(across_kernel<Formula>(pass), plan, pass, gpu, context);
+      if constexpr (HAS_CLASS<Formula>) {
+        if (gl_launch_narrow_rows(plan, pass, {gpu.multiprocessors, NARROW_BLOCKS}))
+          return launch_plain_rows<Formula>(narrow_kernel<Formula>(pass), plan, pass, gpu, context);
+      }
+    }
   }
-  if constexpr (Formula::LABEL == GL_CLASS_OR_IGNORED) {
-    const gl_capacity capacity = {gpu.multiprocessors, NARROW_BLOCKS};
-    if ((backward || Formula::SUMS > 0) && gl_launch_narrow_rows(plan, backward, capacity))
-      return launch_narrow_rows<Formula>(plan, backward, gpu, context);
+  if (pass == GL_BACKWARD) return launch_row_gradients<Formula>(plan, gpu, context);
+  gpuloss_status status = GPULOSS_UNSUPPORTED;
+  if constexpr (Formula::PASSES > 1) {
+    if (pass == GL_FORWARD) status = launch_register_rows<Formula>(*plan, gpu, context);
   }
-  if (backward) return launch_row_gradients<Formula>(plan, gpu, context);
-  static const gl_variants kernels = GL_VARIANTS(rowwise_summed, Formula);
-  const gl_capacity capacity = {gpu.multiprocessors, SUMMING_BLOCKS<Formula, true>,
-                                SUMMING_BLOCKS<Formula, false>, PLAIN_TILE<Formula>};
-  (Formula::SUMS > 0 ? gl_launch_by_row : gl_launch_by_thread)(plan, capacity);
-  return gl_launch_forward(&kernels, plan, gpu, 0, context);
+  /* Without sums no row is read twice, and several outputs are never reduced. */
+  if constexpr (Formula::SUMS > 0 && Formula::OUTPUTS == 1) {
+    if (pass == GL_STEP || (Formula::PASSES > 1 && status == GPULOSS_UNSUPPORTED))
+      status = launch_resident_rows<Formula>(*plan, pass, gpu, context);
+  }
+  if (pass == GL_STEP) return status;
+  for (const bool may_share : {true, false}) {
+    if (status == GPULOSS_UNSUPPORTED)
+      status = launch_summed_rows<Formula>(*plan, may_share, gpu, context);
+  }
+  return status;
 }
 
 #endif

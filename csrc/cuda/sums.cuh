@@ -37,16 +37,16 @@ GL_INLINE void combine_lanes(real *values, int lanes_log2) {
 }
 
 /* The two halves of combine_team, for a caller that has a barrier of its own to put between. */
-template <Combine HOW, int COUNT, class real>
-GL_INLINE void offer_to_team(real *values, int team_log2, real (*exchange)[WARP]) {
+template <Combine HOW, int COUNT, class real, int WARPS>
+GL_INLINE void offer_to_team(real *values, int team_log2, real (*exchange)[WARPS]) {
   combine_lanes<HOW, COUNT>(values, team_log2);
   if (team_log2 <= WARP_LOG2 || threadIdx.x % WARP != 0) return;
 #pragma unroll
   for (int i = 0; i < COUNT; i++) exchange[i][threadIdx.x / WARP] = values[i];
 }
 
-template <Combine HOW, int COUNT, class real>
-GL_INLINE void collect_from_team(real *values, int team_log2, const real (*exchange)[WARP]) {
+template <Combine HOW, int COUNT, class real, int WARPS>
+GL_INLINE void collect_from_team(real *values, int team_log2, const real (*exchange)[WARPS]) {
   if (team_log2 <= WARP_LOG2) return;
   const unsigned warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
   const unsigned others = (1u << (team_log2 - WARP_LOG2)) - 1;
@@ -59,8 +59,8 @@ GL_INLINE void collect_from_team(real *values, int team_log2, const real (*excha
 
 /* Combines each value over teams of any size. The whole block calls it, and passes a barrier before
  * it passes the same `exchange` again. */
-template <Combine HOW, int COUNT, class real>
-GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARP]) {
+template <Combine HOW, int COUNT, class real, int WARPS>
+GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARPS]) {
   offer_to_team<HOW, COUNT>(values, team_log2, exchange);
   if (team_log2 <= WARP_LOG2) return;
   __syncthreads(); /* every warp's value is written before any is read */
@@ -69,8 +69,9 @@ GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARP])
 
 /* Adds every thread's sum and count and writes the loss. The block that arrives last adds the
  * blocks' partial sums by index, so the order of arrival does not matter. */
+template <int MOST_THREADS = GL_BLOCK>
 GL_INLINE void finish_sum(const gl_plan &plan, gl_sum_slot *slot, double sum, double kept) {
-  __shared__ double exchange[2][WARP];
+  __shared__ double exchange[2][MOST_THREADS / WARP];
   const int block_log2 = 31 - __clz(blockDim.x);
   double totals[2] = {sum, kept};
   combine_team<ADD, 2>(totals, block_log2, exchange);

@@ -22,10 +22,10 @@ GL_INLINE Packet *packet_at(char *start, Span<COUNT, PLAIN> span, int e) {
 
 /* Past the row's end this reads the span's last packet again, which is cheaper than not reading.
  * So the span must not be empty. */
-template <class Packet, int COUNT, bool PLAIN>
+template <class Packet, unsigned SIZE = GL_PACKET, int COUNT, bool PLAIN>
 GL_INLINE Packet load_packet(char *start, Span<COUNT, PLAIN> span, int e) {
-  const unsigned last = (unsigned)__popc(span.inside) / GL_PACKET - 1;
-  return __ldg((const Packet *)start + min((unsigned)e / GL_PACKET, last) * span.team);
+  const unsigned last = (unsigned)__popc(span.inside) / SIZE - 1;
+  return __ldg((const Packet *)start + min((unsigned)e / SIZE, last) * span.team);
 }
 
 /* Hides a value from the optimiser. It would otherwise compute what every rare path needs ahead of
@@ -95,33 +95,51 @@ GL_INLINE int gather(char *start, const gl_operand &operand, Span<COUNT, false> 
   return GPULOSS_FLOAT32;
 }
 
-/* `read(packet, e)` fills a float4 or a float2 with the packet that starts at element e. */
-template <int COUNT, class Read>
-GL_INLINE int unpack(const gl_operand &operand, float *tile, Read read) {
+template <int COUNT, bool PLAIN>
+GL_INLINE int fetch_packets(char *start, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                            float *tile) {
   if (operand.bytes == 4) {
 #pragma unroll
     for (int e = 0; e < COUNT; e += GL_PACKET) {
-      float4 packet;
-      read(packet, e);
+      const float4 packet = load_packet<float4>(start, span, e);
       tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = packet.z, tile[e + 3] = packet.w;
     }
     return GPULOSS_FLOAT32;
   }
 #pragma unroll
   for (int e = 0; e < COUNT; e += GL_PACKET) {
-    float2 packet;
-    read(packet, e);
+    const float2 packet = load_packet<float2>(start, span, e);
     tile[e] = packet.x, tile[e + 1] = packet.y, tile[e + 2] = tile[e + 3] = 0;
   }
   return operand.dtype + TWO_PER_WORD;
 }
 
-template <int COUNT, bool PLAIN>
-GL_INLINE int fetch_packets(char *start, const gl_operand &operand, Span<COUNT, PLAIN> span,
-                            float *tile) {
-  return unpack<COUNT>(operand, tile, [&](auto &packet, int e) {
-    packet = load_packet<std::decay_t<decltype(packet)>>(start, span, e);
-  });
+/* For an input that is out of phase with the operand that the row was cut for. It takes a word at a
+ * time, and the cache makes whole packets of those. */
+template <int COUNT>
+GL_INLINE int fetch_words(char *start, const gl_operand &operand, Span<COUNT, true> span,
+                          float *tile) {
+  const int last = __popc(opaque(span.inside)) - GL_PACKET, odd = (uintptr_t)start & 2;
+  span.eights = false, span.column = 0, span.team = opaque(span.team);
+  if (operand.bytes == 4) {
+#pragma unroll
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
+      const float *words = (const float *)start + column_of(span, min(e, last));
+#pragma unroll
+      for (int i = 0; i < GL_PACKET; i++) tile[e + i] = __ldg(words + i);
+    }
+    return GPULOSS_FLOAT32;
+  }
+#pragma unroll
+  for (int e = 0; e < COUNT; e += GL_PACKET) {
+    const uint32_t *words = (const uint32_t *)(start - odd) + column_of(span, min(e, last)) / 2;
+    const uint32_t low = __ldg(words), middle = __ldg(words + 1);
+    const uint32_t high = odd ? __ldg((const uint16_t *)(words + 2)) : 0;
+    tile[e] = __uint_as_float(__funnelshift_r(low, middle, 8 * odd));
+    tile[e + 1] = __uint_as_float(__funnelshift_r(middle, high, 8 * odd));
+    tile[e + 2] = tile[e + 3] = 0;
+  }
+  return operand.dtype + TWO_PER_WORD;
 }
 
 /* Elements outside the row hold anything. */
@@ -129,8 +147,14 @@ template <int COUNT, bool PLAIN>
 GL_INLINE int fetch(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
                     float *tile) {
   char *start = start_of(plan, operand, span);
-  if (span.inside && moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype)))
+  if (span.inside && moves_in_packets(operand, span) && (PLAIN || gl_is_floating(operand.dtype))) {
+    if constexpr (PLAIN) {
+      const unsigned within = operand.bytes * GL_PACKET - 1;
+      if (span.any_phase && ((uintptr_t)start & within) != 0)
+        return fetch_words(start, operand, span, tile);
+    }
     return fetch_packets(start, operand, span, tile);
+  }
   if constexpr (!PLAIN) {
     if (operand.column_stride != 0) return gather(start, operand, span, tile);
   }
@@ -171,17 +195,69 @@ GL_INLINE void decode(int encoding, float *tile) {
   }
 }
 
-template <int OPERANDS, int COUNT, bool PLAIN>
+/* From two halves per word. */
+template <int COUNT>
+GL_INLINE void widen(int dtype, const uint32_t *words, float *tile) {
+  if (dtype == GPULOSS_BFLOAT16) {
+#pragma unroll
+    for (int e = 0; e < COUNT; e++)
+      tile[e] = __uint_as_float(e % 2 ? words[e / 2] & 0xffff0000u : words[e / 2] << 16);
+  } else {
+#pragma unroll
+    for (int e = 0; e < COUNT; e++) tile[e] = float16_in(words[e / 2] >> e % 2 * 16);
+  }
+}
+
+/* The usual case, in 16-byte packets. No branch lies between the loads: the compiler would move
+ * their registers there, and so wait for one input before it asks for the next. */
+template <int OPERANDS, int BYTES, int COUNT>
+GL_INLINE void load_alike(const gl_plan &plan, const gl_operand *operands, Span<COUNT, true> span,
+                          uint32_t (*words)[COUNT * BYTES / 4]) {
+  constexpr int SIZE = 16 / BYTES;
+#pragma unroll
+  for (int i = 0; i < OPERANDS; i++) {
+    const int64_t index = offset_of<true>(plan, operands[i], span.row) + span.column;
+#pragma unroll
+    for (int e = 0; e < COUNT; e += SIZE) {
+      const uint4 packet =
+          load_packet<uint4, SIZE>((char *)operands[i].data + index * BYTES, span, e);
+      memcpy(words[i] + e * BYTES / 4, &packet, sizeof packet);
+    }
+  }
+}
+
+/* The first IN_PHASE operands are known to be. */
+template <int OPERANDS, int IN_PHASE = 0, int COUNT, bool PLAIN>
 GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands, Span<COUNT, PLAIN> span,
                           float (*tiles)[COUNT]) {
+  if constexpr (PLAIN) {
+    if (span.inside && span.alike == GPULOSS_FLOAT32) {
+      uint32_t words[OPERANDS][COUNT];
+      load_alike<OPERANDS, 4>(plan, operands, span, words);
+      memcpy(tiles, words, sizeof words);
+      return;
+    }
+    if (span.inside && span.eights) {
+      uint32_t words[OPERANDS][COUNT / 2];
+      load_alike<OPERANDS, 2>(plan, operands, span, words);
+#pragma unroll
+      for (int i = 0; i < OPERANDS; i++) widen<COUNT>(span.alike, words[i], tiles[i]);
+      return;
+    }
+    span.eights = false;
+  }
   int encodings[OPERANDS];
 #pragma unroll
-  for (int i = 0; i < OPERANDS; i++) encodings[i] = fetch(plan, operands[i], span, tiles[i]);
+  for (int i = 0; i < OPERANDS; i++) {
+    auto own = span;
+    own.any_phase &= i >= IN_PHASE;
+    encodings[i] = fetch(plan, operands[i], own, tiles[i]);
+  }
 #pragma unroll
   for (int i = 0; i < OPERANDS; i++) decode<COUNT, PLAIN>(encodings[i], tiles[i]);
 }
 
-template <int OPERANDS>
+template <int OPERANDS, int IN_PHASE = 0>
 GL_INLINE void load_tiles(const gl_plan &plan, const gl_operand *operands,
                           Span<GL_PACKET, false> span, double (*tiles)[GL_PACKET]) {
 #pragma unroll
@@ -219,6 +295,14 @@ GL_INLINE void fill_except(real (&tile)[COUNT], unsigned bits, real value) {
   bits = opaque(bits);
 #pragma unroll
   for (int e = 0; e < COUNT; e++) tile[e] = has_bit(bits, e) ? tile[e] : value;
+}
+
+template <class real, int COUNT>
+GL_INLINE real sum_of(const real (&tile)[COUNT]) {
+  real sum = 0;
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) sum += tile[e];
+  return sum;
 }
 
 /* A bit per element that is inside the row and not masked. */
@@ -284,7 +368,14 @@ GL_INLINE void store_tile_at(char *start, const gl_operand &operand, Span<COUNT,
   }
   uint32_t words[COUNT / 2];
   pack_halves<COUNT>(operand.dtype, tile, words);
-  if (packets) {
+  if (span.eights) {
+#pragma unroll
+    for (int e = 0; e < COUNT; e += 8) {
+      const uint32_t *own = words + e / 2;
+      if (has_bit(span.inside, e))
+        __stwb(packet_at<uint4>(start, span, e / 2), make_uint4(own[0], own[1], own[2], own[3]));
+    }
+  } else if (packets) {
 #pragma unroll
     for (int e = 0; e < COUNT; e += GL_PACKET) {
       const uint2 packet = make_uint2(words[e / 2], words[e / 2 + 1]);

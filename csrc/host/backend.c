@@ -1,4 +1,13 @@
 #include "host/engines.h"
 
-const gl_backend gl_host_backend = {gl_host_pointwise, gl_host_rowwise, gl_host_normalize,
-                                    gl_host_rank, NULL};
+static gpuloss_status save_guess(const gl_plan *plan, const gl_context *context) {
+  (void)context;
+  gl_save_guess(plan);
+  return GPULOSS_OK;
+}
+
+const gl_backend gl_host_backend = {.pointwise = gl_host_pointwise,
+                                    .rowwise = gl_host_rowwise,
+                                    .save_guess = save_guess,
+                                    .normalize = gl_host_normalize,
+                                    .rank = gl_host_rank};

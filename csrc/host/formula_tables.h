@@ -36,23 +36,34 @@ static reals narrow(const double *values, int count) {
     return (double)name##_derivative(input, element.at, plan->PARAMETERS);                \
   }
 
-#define ROW_FUNCTION(name, engine, type, ...)                                         \
+#define ROW_FUNCTION(name, engine)                                                    \
   static gpuloss_status name##_row(const gl_plan *plan, int64_t index, bool backward, \
                                    gl_row_result *result, gpuloss_report *report) {   \
-    static const type formula = {name##_term, name##_derivative, __VA_ARGS__};        \
-    return engine(&formula, plan, index, backward, result, report);                   \
+    return engine(&name##_formula, plan, index, backward, result, report);            \
   }
-#define SUMMED_ROW(name, inputs, parameters, label, weight, peaks, sums, saved, cancels)          \
-  ROW_FUNCTION(name, run_row, row_formula, name##_accumulate, name##_peaks, name##_rebase, label, \
-               0, peaks, sums, saved)
-#define SOFTMAX_ROW(name, inputs, parameters, softmaxes, sums, term_sums, saved)                  \
-  ROW_FUNCTION(name, run_row, row_formula, name##_accumulate, NULL, NULL, GL_NO_LABEL, softmaxes, \
-               0, sums, saved)
-#define LIST_ROW(name, inputs) ROW_FUNCTION(name, run_list_row, list_formula, )
+#define ROW_FORMULA(name, ...)                                                                   \
+  static const row_formula name##_formula = {name##_term,  name##_derivative, name##_accumulate, \
+                                             name##_peaks, name##_rebase,     __VA_ARGS__};
+
+#define FIRST_PASS(name, inputs, parameters, label, weight, peaks, sums, saved, cancels) \
+  ROW_FORMULA(name, label, peaks, sums, saved, 1, NULL)
+#define SUMMED_ROW(name, ...) FIRST_PASS(name, __VA_ARGS__) ROW_FUNCTION(name, run_row)
+#define STATISTICS_ROW(name, inputs, parameters, peaks, sums, saved, outputs) \
+  ROW_FORMULA(name, GL_CLASS_OR_IGNORED, peaks, sums, saved, outputs, NULL)   \
+  ROW_FUNCTION(name, run_row)
+#define SECOND_PASS(name, inputs, parameters, label, weight, peaks, sums, saved, cancels) \
+  ROW_FORMULA(name, label, peaks, sums, saved, 1, &softmaxes_formula) ROW_FUNCTION(name, run_row)
+#define DIVERGENCE_ROW(name, inputs, parameters, takes_logs) \
+  GL_SECOND_PASS(SECOND_PASS, name, inputs, parameters)
+#define LIST_ROW(name, inputs)                                                 \
+  static const list_formula name##_formula = {name##_term, name##_derivative}; \
+  ROW_FUNCTION(name, run_list_row)
 
 GL_POINTWISE_FORMULAS(POINTWISE_WRAPPERS)
 GL_SUMMED_FORMULAS(SUMMED_ROW)
-GL_SOFTMAX_LOSSES(SOFTMAX_ROW)
+GL_STATISTICS(STATISTICS_ROW)
+GL_FIRST_PASS(FIRST_PASS)
+GL_DIVERGENCE_FORMULAS(DIVERGENCE_ROW)
 GL_LIST_LOSSES(LIST_ROW)
 
 #define POINTWISE_ENTRY(name, inputs, ...) \
@@ -60,5 +71,5 @@ GL_LIST_LOSSES(LIST_ROW)
 #define ROW_ENTRY(name, ...) [GL_FORMULA_##name] = name##_row,
 
 static const gl_pointwise_formula pointwise[] = {GL_POINTWISE_FORMULAS(POINTWISE_ENTRY)};
-static const gl_row_function rows[] = {GL_SUMMED_FORMULAS(ROW_ENTRY) GL_SOFTMAX_LOSSES(ROW_ENTRY)
-                                           GL_LIST_LOSSES(ROW_ENTRY)};
+static const gl_row_function rows[] = {GL_SUMMED_FORMULAS(ROW_ENTRY) GL_STATISTICS(
+    ROW_ENTRY) GL_DIVERGENCE_FORMULAS(ROW_ENTRY) GL_LIST_LOSSES(ROW_ENTRY)};

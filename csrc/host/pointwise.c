@@ -88,6 +88,6 @@ static void differentiate(const gl_plan *plan) {
 
 gpuloss_status gl_host_pointwise(gl_plan *plan, bool backward, const gl_context *context) {
   if (!backward) return forward(plan, context->report);
-  differentiate(plan);
+  if (!gl_guess_was_right(plan, true)) differentiate(plan);
   return GPULOSS_OK;
 }

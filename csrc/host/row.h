@@ -7,36 +7,20 @@ typedef struct row_formula {
   void (*find_peaks)(const real *x, const row_state *row, real *peak);
   void (*rebase)(const row_state *row, const real *peak, real *sum);
   gl_label_kind label;
-  int softmaxes, peaks, sums, saved;
+  int peaks, sums, saved, outputs;
+  const struct row_formula *first_pass; /* or NULL */
 } row_formula;
 
 typedef struct open_row {
   const row_formula *formula;
   const gl_plan *plan;
   gl_line inputs[GPULOSS_MAX_INPUTS];
-  int64_t label;                         /* -1 without a class */
-  real softmaxes[GPULOSS_MAX_INPUTS][2]; /* the largest logit and 1 / sum */
+  int64_t label; /* -1 without a class */
   row_state state;
 } open_row;
 
 static void read_element(const open_row *row, int64_t column, real *x) {
-  for (int i = 0; i < GPULOSS_MAX_INPUTS; i++) {
-    double value = gl_read(row->inputs[i], column);
-    if (i < row->formula->softmaxes)
-      value = exp(value - (double)row->softmaxes[i][0]) * (double)row->softmaxes[i][1];
-    x[i] = (real)value;
-  }
-}
-
-static void measure_softmax(const gl_plan *plan, gl_line logits, real *softmax) {
-  real largest = -(real)INFINITY;
-  for (int64_t column = 0; column < plan->width; column++)
-    largest = fmax(largest, (real)gl_read(logits, column));
-  gl_sum sum = {0, 0};
-  for (int64_t column = 0; column < plan->width; column++)
-    gl_add(&sum, exp(gl_read(logits, column) - (double)largest));
-  softmax[0] = largest;
-  softmax[1] = (real)(1 / gl_total(sum));
+  for (int i = 0; i < GPULOSS_MAX_INPUTS; i++) x[i] = (real)gl_read(row->inputs[i], column);
 }
 
 /* Sums columns `first` to `end` against their own peaks, which it leaves in the row's state.
@@ -83,46 +67,66 @@ static void sum_row(open_row *row) {
 }
 
 static real *statistics_of(const open_row *row, int64_t index) {
-  const int count = 2 * row->formula->softmaxes + row->formula->saved;
-  return (real *)row->plan->row_statistics + index * count;
+  return (real *)row->plan->row_statistics + index * row->formula->saved;
 }
 
-static double row_term(open_row *row, int64_t index, bool kept) {
+/* One of a row's several outputs. */
+static gl_line output_line(const gl_plan *plan, gl_row place, int output) {
+  gl_line line = gl_line_of(plan, &plan->output, place);
+  line.offset += output * plan->output_step;
+  return line;
+}
+
+static int64_t column_of_peak(const open_row *row) {
+  real x[GPULOSS_MAX_INPUTS], peak[GL_MAX_SUMS];
+  for (int64_t column = 0; column < row->plan->width; column++) {
+    read_element(row, column, x);
+    row->formula->find_peaks(x, &row->state, peak);
+    if (peak[0] == row->state.peak[0]) return column;
+  }
+  return 0;
+}
+
+static double run_pass(open_row row, const row_formula *formula, real *saved) {
+  row.formula = formula;
+  sum_row(&row);
+  const double term = formula->term(&row.state, saved);
+  if (formula->outputs > 1)
+    saved[formula->saved + formula->outputs - 2] = (real)column_of_peak(&row);
+  return term;
+}
+
+static double row_term(open_row *row, int64_t index, gl_row place, bool kept) {
   const row_formula *formula = row->formula;
-  double term = 0;
   real saved[GL_MAX_SAVED] = {0};
-  if (kept) {
-    for (int i = 0; i < formula->softmaxes; i++)
-      measure_softmax(row->plan, row->inputs[i], row->softmaxes[i]);
-    sum_row(row);
-    term = formula->term(&row->state, saved);
-  }
-  if (row->plan->row_statistics) {
-    real *next = statistics_of(row, index);
-    for (int i = 0; i < 2 * formula->softmaxes; i++) *next++ = row->softmaxes[i / 2][i % 2];
-    for (int i = 0; i < formula->saved; i++) *next++ = saved[i];
-  }
+  if (kept && formula->first_pass) run_pass(*row, formula->first_pass, row->state.saved);
+  const double term = kept ? run_pass(*row, formula, saved) : 0;
+  for (int i = 0; row->plan->row_statistics && i < formula->saved; i++)
+    statistics_of(row, index)[i] = saved[i];
+  for (int output = 1; output < formula->outputs; output++)
+    gl_write(output_line(row->plan, place, output), 0, (double)saved[formula->saved + output - 1]);
   return term;
 }
 
 static void differentiate_row(open_row *row, int64_t index, gl_row place, bool kept) {
   const row_formula *formula = row->formula;
   const gl_plan *plan = row->plan;
-  if (plan->row_statistics) {
-    const real *next = statistics_of(row, index);
-    for (int i = 0; i < 2 * formula->softmaxes; i++) row->softmaxes[i / 2][i % 2] = *next++;
-    for (int i = 0; i < formula->saved; i++) row->state.saved[i] = *next++;
-  }
-  const double upstream = gl_row_upstream(plan, place);
-  for (int i = 0; i < plan->input_count; i++) {
-    const gl_line gradient = gl_line_of(plan, &plan->gradients[i], place);
-    for (int64_t column = 0; gl_line_exists(gradient) && column < plan->width; column++) {
-      real x[GPULOSS_MAX_INPUTS];
-      read_element(row, column, x);
-      const bool at_label = column == row->label;
-      const bool reached = kept && (formula->sums > 0 || at_label);
+  for (int i = 0; i < formula->saved; i++) row->state.saved[i] = statistics_of(row, index)[i];
+  for (int i = 0; formula->outputs > 1 && i < formula->outputs; i++)
+    row->state.upstream[i] = (real)gl_read(output_line(plan, place, i), 0);
+  const double upstream = formula->outputs > 1 ? 1 : gl_row_upstream(plan, place);
+  gl_line gradients[GPULOSS_MAX_INPUTS];
+  for (int i = 0; i < GPULOSS_MAX_INPUTS; i++)
+    gradients[i] = gl_line_of(plan, &plan->gradients[i], place);
+  for (int64_t column = 0; column < plan->width; column++) {
+    real x[GPULOSS_MAX_INPUTS];
+    read_element(row, column, x); /* once, since a gradient may replace its input */
+    const bool at_label = column == row->label;
+    const bool reached = kept && (formula->sums > 0 || at_label);
+    for (int i = 0; i < GPULOSS_MAX_INPUTS; i++) {
+      if (!gl_line_exists(gradients[i])) continue;
       const real slope = formula->derivative(i, x, at_label, &row->state);
-      gl_write(gradient, column, reached ? upstream * (double)slope : 0);
+      gl_write(gradients[i], column, reached ? upstream * (double)slope : 0);
     }
   }
 }
@@ -153,7 +157,7 @@ static gpuloss_status run_row(const row_formula *formula, const gl_plan *plan, i
     differentiate_row(&row, index, place, kept);
   } else {
     const double count = plan->counts_weights ? (double)row.state.weight : 1;
-    *result = (gl_row_result){row_term(&row, index, kept), kept ? count : 0};
+    *result = (gl_row_result){row_term(&row, index, place, kept), kept ? count : 0};
   }
   return GPULOSS_OK;
 }

@@ -19,20 +19,28 @@
  *
  *   rowwise
  *   "nll"                       input, class, class weight?           ignore_index
- *   "cross_entropy"             logits, class, class weight?          ignore_index, smoothing
- *   "soft_cross_entropy"        logits, probabilities, weight?        smoothing
+ *   "cross_entropy"             logits, class, class weight?          ignore_index, options
+ *   "soft_cross_entropy"        logits, probabilities, weight?        options
  *   "multilabel_soft_margin"    input, target, weight?                a factor, usually 1
  *   "multi_margin"              input, class, class weight?           p (1 or 2), margin
  *   "multilabel_margin"         input, list of classes
  *   "cosine_embedding"          input1, input2, label                 margin
  *   "triplet_margin"            anchor, positive, negative            margin, p, eps, swap*
- *   "chi_square"                p logits, q logits                    eps
+ *   "token_stats"               logits, class                         ignore_index, scale
+ *   "chi_square"                p logits, q logits                    scale, eps
+ *   "js_divergence"             p logits, q logits                    scale, beta in (0, 1)
+ *   "kl_divergence", "total_variation", "hellinger"
+ *                               p logits, q logits                    scale
  *
  *   strips
  *   "fast_ap"                   embeddings [N, D], labels [N]         num_bins, centers*
  *
- * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. Chi-square needs a
- * float64 output if eps is below 1e-15.
+ * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. A scale is positive,
+ * and multiplies the logits. The options are four: smoothing, z_loss, scale, and a softcap or 0.
+ * Chi-square needs a float64 output if eps is below 1e-15.
+ *
+ * "token_stats" is never reduced. Its output has a first axis of 4, for the log-probability, the
+ * entropy, logsumexp and the argmax, so it is float32 up to 2^24 classes, or float64.
  *
  * Inputs broadcast together, with these exceptions, none of which has a gradient. A class or label
  * broadcasts to the terms, a list of classes has the input's shape, and a class weight is a vector
@@ -102,7 +110,10 @@ typedef enum gpuloss_engine {
 typedef enum gpuloss_flag {
   /* `multiply` takes float16 and bfloat16 factors with a float32 result. Large float32 products
    * then run on tensor cores, as sums of products of high and low halves. */
-  GPULOSS_SPLIT_PRODUCTS = 1
+  GPULOSS_SPLIT_PRODUCTS = 1,
+  /* For backward: `gradients` still hold what forward wrote for its expected upstream gradient.
+   * They are left as they are if that was right, which is found on the device. */
+  GPULOSS_GRADIENTS_WRITTEN = 2
 } gpuloss_flag;
 
 /* A strided view. `data` is on the call's device; `sizes` and `strides` (in elements) are on the
@@ -144,8 +155,9 @@ typedef struct gpuloss_call {
   /* Floating, with the terms' shape for GPULOSS_NONE and 0-d otherwise. Forward writes the loss
    * here; backward reads the upstream gradient from here. */
   gpuloss_tensor output;
-  /* Backward only, written: one per input, GPULOSS_ABSENT where it is not wanted. Each is floating
-   * and has the broadcast shape of the inputs (for a strips loss, its input's shape). */
+  /* Written by backward: one per input, GPULOSS_ABSENT where it is not wanted. Each is floating
+   * and has the broadcast shape of the inputs (for a strips loss, its input's shape). In the
+   * backward pass of a cross-entropy, the first may be the logits themselves. */
   const gpuloss_tensor *gradients;
 
   /* Written by forward and read by backward, 16-byte aligned. Pass NULL to forward if no backward
@@ -159,6 +171,12 @@ typedef struct gpuloss_call {
 
   gpuloss_multiply multiply; /* strips only */
   void *multiply_context;
+
+  /* Optional, read by a reduced pointwise or rowwise forward pass: the upstream gradient that the
+   * caller expects, as a 0-d tensor or from host memory. Forward rounds it to the output's dtype,
+   * and then writes `gradients` too. It needs `saved`. */
+  gpuloss_tensor expected;
+  const double *host_expected;
 } gpuloss_call;
 
 /* Filled in when a call does not return GPULOSS_OK. */
@@ -171,7 +189,8 @@ typedef struct gpuloss_report {
 /* `saved` holds this many numbers of the arithmetic's type:
  *   pointwise: two for a mean with a mask or a weight;
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
- *   strips:    if reduced, one for each element of the first input, and one more. */
+ *   strips:    if reduced, one for each element of the first input, and one more.
+ * An expected upstream gradient adds one. */
 typedef struct gpuloss_loss_info {
   const char *name;
   int32_t engine;      /* a gpuloss_engine */
@@ -180,6 +199,7 @@ typedef struct gpuloss_loss_info {
   int32_t saved_per_row;
   int32_t label_input;  /* the index of the classes or labels, or 0 if there are none */
   int32_t takes_weight; /* 1 if a weight may follow the other inputs */
+  int32_t outputs;      /* per term; if more than 1, the size of the output's first axis */
 } gpuloss_loss_info;
 
 /* Returns NULL for an unknown name. */

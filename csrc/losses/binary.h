@@ -6,7 +6,7 @@ FORMULA const char *not_a_probability(const real *x) {
 }
 
 /* The logarithms of the smaller and the larger of p and 1 - p. The smaller is always exact. */
-FORMULA real log_of_unlikely(real p) { return small_log(fmin(p, 1 - p)); }
+FORMULA real log_of_unlikely(real p) { return rough_log(fmin(p, 1 - p)); }
 FORMULA real log_of_likely(real p) {
   return -unit_log1p(fmin(p, 1 - p) * reciprocal(fmax(p, 1 - p)));
 }

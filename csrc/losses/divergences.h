@@ -12,35 +12,65 @@ FORMULA real kl_div_derivative(int input, const real *x, const real *parameter) 
   return input == 0 ? -x[1] : x[1] == 0 ? (real)NAN : log(x[1]) - x[0] + 1;
 }
 
-/* Rowwise. x: p, q. parameter: eps. With f = (p - q)^2 / (q + eps), the sums are of f, and half
- * those of p df/dp and of q df/dq. The last two are saved: they carry the gradient back through
- * the softmaxes. */
+/* Rowwise, as softmaxes.h describes. Every share but the total variation's is of second order in p
+ * - q, so an error in a softmax's sum hardly reaches the value. */
 
-FORMULA real chi_square_ratio(const real *x, const row_state *row) {
-  const real gap = x[0] - x[1];
+/* parameter: eps. The ratio is never squared on its own, which could overflow. */
+FORMULA class_share chi_square_share(class_pair pair, const real *parameter) {
+  const real gap = pair.p - pair.q;
   /* A class that both sides rule out adds 0 even without eps, which only float64 takes. */
-  return !REAL_IS_FLOAT && gap == 0 ? 0 : gap * reciprocal(x[1] + row->parameter[0]);
+  const real ratio = !REAL_IS_FLOAT && gap == 0 ? 0 : gap * reciprocal(pair.q + parameter[0]);
+  const class_share share = {gap * ratio, 2 * pair.p * ratio, pair.q * ratio * (-2 - ratio)};
+  return share;
 }
 
-/* Half of x[input] df/dx[input], ordered so that the ratio is never squared on its own. */
-FORMULA real chi_square_weighted_slope(int input, const real *x, real ratio) {
-  return input == 0 ? x[0] * ratio : x[1] * ratio * (-1 - (real)0.5 * ratio);
+/* p log(p / q) - (p - q), whose second part sums to 0. */
+FORMULA class_share kl_divergence_share(class_pair pair, const real *parameter) {
+  const real by_p = pair.p * (pair.p == 0 ? 0 : pair.log_ratio);
+  const class_share share = {by_p - pair.difference, by_p, -pair.difference};
+  return share;
 }
 
-FORMULA void chi_square_accumulate(const real *x, bool at_label, const row_state *row, real *sum) {
-  const real ratio = chi_square_ratio(x, row);
-  sum[0] += (x[0] - x[1]) * ratio;
-  sum[1] += chi_square_weighted_slope(0, x, ratio);
-  sum[2] += chi_square_weighted_slope(1, x, ratio);
+/* Jensen-Shannon, with m the mixture. One of log(p / m) and log(q / m) is found by log1p, and the
+ * other from log(p / q). That is made finite, so that a probability of 0 cancels it. */
+FORMULA class_share mixture_share(real by_p, real by_q) {
+  const class_share share = {by_p + by_q, by_p, by_q};
+  return share;
 }
 
-FORMULA double chi_square_term(const row_state *row, real *saved) {
-  saved[0] = row->sum[1];
-  saved[1] = row->sum[2];
-  return (double)row->sum[0];
+/* parameter: beta, best at most 1/2. The side that makes up most of m has the smaller logarithm. */
+FORMULA class_share js_divergence_share(class_pair pair, const real *parameter) {
+  const real beta = parameter[0], p_part = beta * pair.p, q_part = (1 - beta) * pair.q;
+  const real m = p_part + q_part, m_less_q = beta * pair.difference;
+  const bool from_p = m_less_q > pair.q, q_below_m = m_less_q > 0 && !from_p;
+  const real lead = from_p ? (1 - beta) * pair.difference : fabs(m_less_q);
+  const real excess = lead * reciprocal((q_below_m ? pair.q : m) + REAL_MIN);
+  const real near = unit_log1p(excess), far = normal_log(1 + excess);
+  const real size = excess <= 1 ? near : far, found = q_below_m ? -size : size;
+  const real log_ratio = fmin(fmax(pair.log_ratio, -REAL_MAX), REAL_MAX);
+  return mixture_share(p_part * (from_p ? found : found + log_ratio),
+                       q_part * (from_p ? found - log_ratio : found));
 }
 
-FORMULA real chi_square_derivative(int input, const real *x, bool at_label, const row_state *row) {
-  const real ratio = chi_square_ratio(x, row);
-  return 2 * (chi_square_weighted_slope(input, x, ratio) - x[input] * row->saved[input]);
+/* The same for a beta of 1/2. */
+FORMULA class_share symmetric_js_share(class_pair pair, const real *parameter) {
+  const real larger = unit_log1p(fabs(pair.difference) * reciprocal(pair.p + pair.q + REAL_MIN));
+  const real smaller = larger - fmin(fabs(pair.log_ratio), REAL_MAX);
+  return mixture_share((real)0.5 * pair.p * (pair.difference > 0 ? larger : smaller),
+                       (real)0.5 * pair.q * (pair.difference > 0 ? smaller : larger));
 }
+
+FORMULA class_share total_variation_share(class_pair pair, const real *parameter) {
+  const real half = (real)0.5 * sign_of(pair.difference);
+  const class_share share = {half * pair.difference, half * pair.p, -half * pair.q};
+  return share;
+}
+
+FORMULA class_share hellinger_share(class_pair pair, const real *parameter) {
+  const real first = rough_sqrt(pair.p), second = rough_sqrt(pair.q);
+  const real gap = pair.difference * reciprocal(first + second + REAL_MIN), half = (real)0.5 * gap;
+  const class_share share = {half * gap, half * first, -half * second};
+  return share;
+}
+
+GL_DIVERGENCE_FORMULAS(DIVERGENCE)

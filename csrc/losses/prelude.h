@@ -13,13 +13,33 @@
 
 #define FORMULA static __device__ __forceinline__
 
-/* Two instructions for expf's nine. Its extra error is that of rounding logit - max once more. */
-FORMULA float softmax_exp(float x) {
+/* exp(x * scale), in two instructions for expf's nine. Its extra error is that of rounding
+ * logit - max once more. */
+FORMULA float softmax_exp(float x, float scale) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * (scale * 1.4426950408889634f)));
   return result;
 }
-FORMULA double softmax_exp(double x) { return exp(x); }
+FORMULA double softmax_exp(double x, double scale) { return exp(x * scale); }
+
+/* Never fused into a later subtraction, so that equal products cancel. */
+FORMULA float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+FORMULA double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+/* exp(x) - 1 for x within 1/4 of zero, by a minimax polynomial with a relative error of 9e-8. */
+FORMULA float small_expm1(float x) {
+  const float tail = 0.499998359f + x * (0.166667105f + x * (0.0417741919f + x * 0.00833593887f));
+  return x * (1 + x * tail);
+}
+FORMULA double small_expm1(double x) { return expm1(x); }
+
+/* Within one unit in the last place, for normal numbers. */
+FORMULA float rough_sqrt(float x) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+FORMULA double rough_sqrt(double x) { return sqrt(x); }
 
 /* Within one unit in the last place, for normal numbers. */
 FORMULA float reciprocal(float x) {
@@ -41,9 +61,17 @@ FORMULA float unit_log1p(float x) {
 }
 FORMULA double unit_log1p(double x) { return log1p(x); }
 
-/* Within a few units in the last place for x up to 1/2, but not near 1. */
-FORMULA float small_log(float x) { return __logf(x); }
-FORMULA double small_log(double x) { return log(x); }
+/* Within a few units in the last place for x up to 1/2 and from 2 on, but not near 1. */
+FORMULA float rough_log(float x) { return __logf(x); }
+FORMULA double rough_log(double x) { return log(x); }
+
+/* The same, for normal numbers alone. */
+FORMULA float normal_log(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result * 0.6931471805599453f;
+}
+FORMULA double normal_log(double x) { return log(x); }
 
 /* For x >= 0. The error grows with the result's logarithm, so it suits results near 1. */
 FORMULA float rough_pow(float x, float exponent) {
@@ -71,10 +99,14 @@ FORMULA double binary_scale(double x) {
 #include <tgmath.h>
 
 #define FORMULA static inline
-#define softmax_exp(x) exp(x)
+#define softmax_exp(x, scale) exp((x) * (scale))
+#define rounded_product(a, b) ((a) * (b))
+#define small_expm1(x) expm1(x)
+#define rough_sqrt(x) sqrt(x)
 #define reciprocal(x) (1 / (x))
 #define unit_log1p(x) log1p(x)
-#define small_log(x) log(x)
+#define rough_log(x) log(x)
+#define normal_log(x) log(x)
 #define rough_pow(x, exponent) pow(x, exponent)
 #define binary_scale(x) ldexp((real)1, -ilogb(fmin(fmax(x, REAL_MIN), 1 / REAL_MIN)))
 

@@ -45,16 +45,30 @@ typedef enum gl_weight_kind {
  * a term that `cancels` is a small difference of sums, which it therefore gets in float64. */
 #define GL_SUMMED_LOSSES(X)                                                   \
   X(nll, 1, 1, GL_CLASS_OR_IGNORED, GL_LABEL_WEIGHT, 0, 0, 0, 0)              \
-  X(cross_entropy, 1, 2, GL_CLASS_OR_IGNORED, GL_LABEL_WEIGHT, 1, 3, 2, 0)    \
-  X(soft_cross_entropy, 2, 1, GL_NO_LABEL, GL_ELEMENT_WEIGHT, 1, 3, 3, 0)     \
+  X(cross_entropy, 1, 5, GL_CLASS_OR_IGNORED, GL_LABEL_WEIGHT, 1, 3, 2, 0)    \
+  X(soft_cross_entropy, 2, 4, GL_NO_LABEL, GL_ELEMENT_WEIGHT, 1, 3, 3, 0)     \
   X(multilabel_soft_margin, 2, 1, GL_NO_LABEL, GL_ELEMENT_WEIGHT, 0, 1, 0, 0) \
   X(multi_margin, 1, 2, GL_CLASS, GL_LABEL_WEIGHT, 0, 2, 2, 0)                \
   X(cosine_embedding, 2, 1, GL_NUMBER, GL_NO_WEIGHT, 2, 3, 4, 0)              \
   X(triplet_margin, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)
 
-/* Rowwise, of probabilities. X(name, inputs, parameters, softmaxes, sums, term_sums, saved): the
- * first `softmaxes` inputs are logits. The term's value needs only the first `term_sums` sums. */
-#define GL_SOFTMAX_LOSSES(X) X(chi_square, 2, 1, 2, 3, 1, 2)
+/* Rowwise, of logits and a class, with several outputs per row. The last is the first column that
+ * holds the first peak. X(name, inputs, parameters, peaks, sums, saved, outputs) */
+#define GL_STATISTICS(X) X(token_stats, 1, 2, 1, 2, 3, 4)
+
+/* Rowwise, of two softmaxes, in two passes. X(name, inputs, parameters, takes_logs): the last is 0
+ * if it reads only the two probabilities of a pair. */
+#define GL_DIVERGENCES(X)     \
+  X(chi_square, 2, 2, 0)      \
+  X(kl_divergence, 2, 1, 1)   \
+  X(js_divergence, 2, 2, 1)   \
+  X(total_variation, 2, 1, 1) \
+  X(hellinger, 2, 1, 1)
+
+/* Their passes, as lines of GL_SUMMED_LOSSES. The second keeps what the first saves. */
+#define GL_FIRST_PASS(AS) AS(softmaxes, 2, 1, GL_NO_LABEL, GL_NO_WEIGHT, 2, 2, 5, 0)
+#define GL_SECOND_PASS(AS, name, inputs, parameters) \
+  AS(name, inputs, parameters, GL_NO_LABEL, GL_NO_WEIGHT, 0, 3, 7, 0)
 
 /* Rowwise, of each listed class against each other class. X(name, inputs) */
 #define GL_LIST_LOSSES(X) X(multilabel_margin, 1)
@@ -64,15 +78,22 @@ typedef enum gl_weight_kind {
 #define GL_POINTWISE_FORMULAS(X) \
   GL_POINTWISE_LOSSES(X)         \
   X(precomputed, 1, 0, 0, GL_NO_WEIGHT, no_fault)
-#define GL_SUMMED_FORMULAS(X)                                                   \
-  GL_SUMMED_LOSSES(X)                                                           \
-  X(weighted_smoothing, 1, 2, GL_CLASS_OR_IGNORED, GL_CLASS_WEIGHT, 1, 3, 2, 0) \
-  X(euclidean_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)             \
-  X(manhattan_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 0, 3, 6, 1)             \
+#define GL_SUMMED_FORMULAS(X)                                                          \
+  GL_SUMMED_LOSSES(X)                                                                  \
+  X(weighted_smoothing, 1, 5, GL_CLASS_OR_IGNORED, GL_CLASS_WEIGHT, 1, 3, 2, 0)        \
+  X(capped_cross_entropy, 1, 5, GL_CLASS_OR_IGNORED, GL_LABEL_WEIGHT, 1, 3, 2, 0)      \
+  X(capped_weighted_smoothing, 1, 5, GL_CLASS_OR_IGNORED, GL_CLASS_WEIGHT, 1, 3, 2, 0) \
+  X(capped_soft_cross_entropy, 2, 4, GL_NO_LABEL, GL_ELEMENT_WEIGHT, 1, 3, 3, 0)       \
+  X(euclidean_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)                    \
+  X(manhattan_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 0, 3, 6, 1)                    \
   X(power_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 2, 2, 6, 1)
+#define GL_DIVERGENCE_FORMULAS(X) \
+  GL_DIVERGENCES(X)               \
+  X(symmetric_js, 2, 2, 1)
 
-#define GL_FORMULAS(X) \
-  GL_POINTWISE_FORMULAS(X) GL_SUMMED_FORMULAS(X) GL_SOFTMAX_LOSSES(X) GL_LIST_LOSSES(X)
+#define GL_FORMULAS(X)     \
+  GL_POINTWISE_FORMULAS(X) \
+  GL_SUMMED_FORMULAS(X) GL_STATISTICS(X) GL_DIVERGENCE_FORMULAS(X) GL_LIST_LOSSES(X)
 
 #define GL_FORMULA_INDEX(name, ...) GL_FORMULA_##name,
 enum { GL_FORMULAS(GL_FORMULA_INDEX) };

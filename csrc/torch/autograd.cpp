@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "ops.h"
+#include "hints.h"
 
 namespace gpuloss {
 namespace {
@@ -36,6 +36,35 @@ OptionalTensor if_defined(const at::Tensor &tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
+std::string gradient_key(size_t input) { return "gradient " + std::to_string(input); }
+
+// The gradients stay out of the saved tensors, so that the first backward can give them away.
+std::vector<at::Tensor> forward_with_gradients(AutogradContext *context, GPULOSS_PARAMETERS,
+                                               const Hints &hints) {
+  int64_t wanted = 0;
+  for (size_t i = 0; i < inputs.size(); i++) wanted |= int64_t{inputs[i].requires_grad()} << i;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  Gradients gradients;
+  std::vector<at::Tensor> outputs = forward_expecting(GPULOSS_ARGUMENTS, hints, wanted, gradients);
+  for (size_t i = 0; i < inputs.size(); i++) {
+    if (gradients[i].defined()) context->saved_data[gradient_key(i)] = std::move(gradients[i]);
+  }
+  return outputs;
+}
+
+// Returns whether forward left any.
+bool take_gradients(AutogradContext *context, Gradients &gradients) {
+  bool any = false;
+  for (size_t i = 0; i < gradients.size(); i++) {
+    const auto found = context->saved_data.find(gradient_key(i));
+    if (found == context->saved_data.end()) continue;
+    gradients[i] = found->second.toTensor();
+    context->saved_data.erase(found);
+    any = true;
+  }
+  return any;
+}
+
 }  // namespace
 
 // Users see this name in grad_fn and in profiles.
@@ -44,13 +73,17 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
 
   // Autograd wants a gradient slot per argument, with a list counting as its tensors. The inputs
   // come first here, so that their slots do.
-  static constexpr size_t kOtherArguments = 8;
+  static constexpr size_t kOtherArguments = 9;
 
   static at::Tensor forward(AutogradContext *context, at::TensorList inputs, std::string_view name,
                             at::ArrayRef<double> parameters, int64_t dim, int64_t reduction,
                             const OptionalTensor &mask, const OptionalTensor &divisor,
-                            std::optional<double> host_divisor, at::ScalarType dtype) {
-    std::vector<at::Tensor> outputs = call_forward(GPULOSS_ARGUMENTS, /*save=*/true);
+                            std::optional<double> host_divisor, at::ScalarType dtype,
+                            const Hints &hints) {
+    std::vector<at::Tensor> outputs =
+        hints.expects() ? forward_with_gradients(context, GPULOSS_ARGUMENTS, hints)
+                        : call_forward(GPULOSS_ARGUMENTS, /*save=*/true);
+    if (hints.overwrites) context->saved_data["overwrites"] = true;
     variable_list tensors;
     tensors.reserve(inputs.size() + 3);
     tensors.insert(tensors.end(), inputs.begin(), inputs.end());
@@ -90,6 +123,19 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
     std::vector<at::Tensor> gradients;
     if (needs_reference(upstreams[0])) {
       gradients = python_hooks().reference_backward(GPULOSS_ARGUMENTS, upstreams[0], saved, wanted);
+    } else if (context->saved_data.size() > 1 && are_ordinary(upstreams) && are_ordinary(tensors)) {
+      Gradients targets;
+      const bool written = take_gradients(context, targets);
+      if (context->saved_data.count("overwrites") && wanted & 1) {
+        // Whatever else saved this input, and this node too, now raises if it asks for it.
+        torch::autograd::impl::bump_version(inputs[0]);
+        if (may_overwrite(inputs[0], at::TensorList(tensors).slice(1)) &&
+            !upstreams[0].is_alias_of(inputs[0]))
+          targets[0] = inputs[0].detach();
+      }
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      gradients = backward_into(GPULOSS_ARGUMENTS, upstreams[0], saved, wanted, std::move(targets),
+                                written);
     } else {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       gradients = op<Backward>("gpuloss::loss_backward")
@@ -109,7 +155,7 @@ at::Tensor loss_without_autograd(GPULOSS_PARAMETERS) {
   return std::move(call_forward(GPULOSS_ARGUMENTS, /*save=*/false)[0]);
 }
 
-at::Tensor loss_with_autograd(GPULOSS_PARAMETERS) {
+at::Tensor record_loss(GPULOSS_PARAMETERS, const Hints &hints) {
   const bool recording = at::GradMode::is_enabled();
   bool differentiate = false, dual = false;
   for (const at::Tensor &input : inputs) {
@@ -120,13 +166,24 @@ at::Tensor loss_with_autograd(GPULOSS_PARAMETERS) {
     return python_hooks().reference(GPULOSS_ARGUMENTS);
   if (!differentiate) return loss_without_autograd(GPULOSS_ARGUMENTS);
   return FusedLoss::apply(inputs, name, parameters, dim, reduction, mask, divisor, host_divisor,
-                          dtype);
+                          dtype, hints);
 }
+
+at::Tensor loss_with_autograd(GPULOSS_PARAMETERS) { return record_loss(GPULOSS_ARGUMENTS, {}); }
 
 }  // namespace
 
 at::Tensor call_loss(GPULOSS_PARAMETERS) {
   return op<Loss>("gpuloss::loss").call(GPULOSS_ARGUMENTS);
+}
+
+at::Tensor call_loss_with_hints(GPULOSS_PARAMETERS, const Hints &hints) {
+  const at::Tensor none;
+  const bool heeded =
+      at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled() && !hooks_saved_tensors() &&
+      are_ordinary(inputs) &&
+      are_ordinary({mask.value_or(none), divisor.value_or(none), hints.expected.value_or(none)});
+  return heeded ? record_loss(GPULOSS_ARGUMENTS, hints) : call_loss(GPULOSS_ARGUMENTS);
 }
 
 PythonHooks &python_hooks() {

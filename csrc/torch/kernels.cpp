@@ -11,7 +11,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
 
-#include "ops.h"
+#include "hints.h"
 
 namespace gpuloss {
 namespace {
@@ -91,6 +91,26 @@ class Shapes {
     return empty(full, dtype);
   }
 
+  at::Tensor empty_output(int64_t reduction, at::ScalarType dtype) const {
+    if (reduction != GPULOSS_NONE) return empty({}, dtype);
+    if (info->engine == GPULOSS_POINTWISE) return empty_full(dtype);
+    at::SymDimVector sizes = terms;
+    if (info->outputs > 1) sizes.insert(sizes.begin(), static_cast<int64_t>(info->outputs));
+    return empty(sizes, dtype);
+  }
+
+  // Leaves exactly the `wanted` gradients defined, and keeps those that are.
+  void allocate(at::TensorList inputs, int64_t wanted, Gradients &gradients) const {
+    for (size_t i = 0; i < inputs.size(); i++) {
+      if (!(wanted >> i & 1)) {
+        gradients[i].reset();
+      } else if (!gradients[i].defined()) {
+        // A broadcast input's gradient is summed afterwards, so it must not be rounded yet.
+        gradients[i] = empty_full(is_full(inputs[i]) ? inputs[i].scalar_type() : real);
+      }
+    }
+  }
+
   // The size that gpuloss.h states for `saved`, if the call has one.
   std::optional<c10::SymInt> saved_numbers(int64_t reduction, bool masked) const {
     const int64_t reduced = reduction != GPULOSS_NONE;
@@ -161,6 +181,13 @@ class CoreCall {
     return describe(*source, const_cast<void *>(source->const_data_ptr()));
   }
 
+  void write_to(const Gradients &gradients) {
+    for (size_t i = 0; i < gradients.size(); i++) {
+      if (gradients[i].defined()) gradients_[i] = written(gradients[i]);
+    }
+    call.gradients = gradients_;
+  }
+
   void run(decltype(gpuloss_forward) entry, const at::Tensor &saved) {
     if (saved.defined()) {
       call.saved = const_cast<void *>(saved.const_data_ptr());
@@ -225,7 +252,7 @@ class CoreCall {
 
   const Shapes &shapes_;
   c10::DeviceGuard guard_;
-  gpuloss_tensor inputs_[GPULOSS_MAX_INPUTS] = {};
+  gpuloss_tensor inputs_[GPULOSS_MAX_INPUTS] = {}, gradients_[GPULOSS_MAX_INPUTS] = {};
   std::vector<at::Tensor> temporaries_;
   std::exception_ptr multiply_error_;
 };
@@ -233,14 +260,7 @@ class CoreCall {
 template <bool kRun>
 std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, bool save) {
   const Shapes shapes(name, inputs, dim, dtype);
-  at::Tensor output, saved;
-  if (reduction != GPULOSS_NONE) {
-    output = shapes.empty({}, dtype);
-  } else if (shapes.info->engine == GPULOSS_POINTWISE) {
-    output = shapes.empty_full(dtype);
-  } else {
-    output = shapes.empty(shapes.terms, dtype);
-  }
+  at::Tensor output = shapes.empty_output(reduction, dtype), saved;
   if (const auto count = shapes.saved_numbers(reduction, mask.has_value()); save && count)
     saved = shapes.empty({*count}, shapes.real);
   if constexpr (kRun) {
@@ -253,24 +273,16 @@ std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, bool save) {
 }
 
 template <bool kRun>
-std::vector<at::Tensor> backward(GPULOSS_PARAMETERS, const at::Tensor &upstream,
-                                 const OptionalTensor &saved, int64_t wanted) {
+std::vector<at::Tensor> differentiate(GPULOSS_PARAMETERS, const at::Tensor &upstream,
+                                      const OptionalTensor &saved, int64_t wanted,
+                                      Gradients &gradients, uint32_t flags) {
   const Shapes shapes(name, inputs, dim, dtype);
-  at::Tensor gradients[GPULOSS_MAX_INPUTS];
-  for (size_t i = 0; i < inputs.size(); i++) {
-    // A broadcast input's gradient is summed afterwards, so it must not be rounded yet.
-    if (wanted >> i & 1)
-      gradients[i] =
-          shapes.empty_full(shapes.is_full(inputs[i]) ? inputs[i].scalar_type() : shapes.real);
-  }
+  shapes.allocate(inputs, wanted, gradients);
   if constexpr (kRun) {
     CoreCall core(shapes, inputs, parameters, dim, reduction, mask, divisor, host_divisor);
-    gpuloss_tensor targets[GPULOSS_MAX_INPUTS] = {};
-    for (size_t i = 0; i < inputs.size(); i++) {
-      if (gradients[i].defined()) targets[i] = written(gradients[i]);
-    }
-    core.call.gradients = targets;
-    core.call.output = core.read(upstream, shapes.terms);
+    core.write_to(gradients);
+    core.call.flags |= flags;
+    core.call.output = core.read(upstream, upstream.sym_sizes());
     const at::Tensor dense = saved ? saved->contiguous() : at::Tensor();
     TORCH_CHECK(!saved || (dense.device() == shapes.device && dense.scalar_type() == shapes.real),
                 "gpuloss: the tensor saved by forward came back with another device or dtype");
@@ -290,12 +302,42 @@ std::vector<at::Tensor> backward(GPULOSS_PARAMETERS, const at::Tensor &upstream,
 }
 
 template <bool kRun>
+std::vector<at::Tensor> backward(GPULOSS_PARAMETERS, const at::Tensor &upstream,
+                                 const OptionalTensor &saved, int64_t wanted) {
+  Gradients fresh;
+  return differentiate<kRun>(GPULOSS_ARGUMENTS, upstream, saved, wanted, fresh, 0);
+}
+
+template <bool kRun>
 void register_kernels(torch::Library &library) {
   library.impl("loss_forward", TORCH_FN(forward<kRun>));
   library.impl("loss_backward", TORCH_FN(backward<kRun>));
 }
 
 }  // namespace
+
+std::vector<at::Tensor> forward_expecting(GPULOSS_PARAMETERS, const Hints &hints, int64_t wanted,
+                                          Gradients &gradients) {
+  const Shapes shapes(name, inputs, dim, dtype);
+  at::Tensor output = shapes.empty_output(reduction, dtype);
+  at::Tensor saved = shapes.empty(
+      {shapes.saved_numbers(reduction, mask.has_value()).value_or(0) + 1}, shapes.real);
+  shapes.allocate(inputs, wanted, gradients);
+  CoreCall core(shapes, inputs, parameters, dim, reduction, mask, divisor, host_divisor);
+  core.call.output = written(output);
+  core.write_to(gradients);
+  if (hints.expected) core.call.expected = core.read(*hints.expected, {});
+  if (hints.host_expected) core.call.host_expected = &*hints.host_expected;
+  core.run(gpuloss_forward, saved);
+  return {std::move(output), std::move(saved)};
+}
+
+std::vector<at::Tensor> backward_into(GPULOSS_PARAMETERS, const at::Tensor &upstream,
+                                      const OptionalTensor &saved, int64_t wanted,
+                                      Gradients gradients, bool written) {
+  return differentiate<true>(GPULOSS_ARGUMENTS, upstream, saved, wanted, gradients,
+                             written ? GPULOSS_GRADIENTS_WRITTEN : 0);
+}
 
 TORCH_LIBRARY_IMPL(gpuloss, CPU, library) { register_kernels<true>(library); }
 TORCH_LIBRARY_IMPL(gpuloss, CUDA, library) { register_kernels<true>(library); }

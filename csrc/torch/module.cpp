@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "ops.h"
+#include "hints.h"
 #include "shortcuts.h"
 
 namespace gpuloss {
@@ -59,10 +59,23 @@ at::Tensor loss(std::string_view name, const std::vector<at::Tensor> &inputs,
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+at::Tensor loss_with_hints(std::string_view name, const std::vector<at::Tensor> &inputs,
+                           const std::vector<double> &parameters, int64_t dim, int64_t reduction,
+                           const OptionalTensor &mask, const OptionalTensor &divisor,
+                           std::optional<double> host_divisor, at::ScalarType dtype,
+                           const OptionalTensor &expected, std::optional<double> host_expected,
+                           bool overwrites) {
+  HANDLE_TH_ERRORS
+  const py::gil_scoped_release release;
+  return call_loss_with_hints(GPULOSS_ARGUMENTS, {expected, host_expected, overwrites});
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.def("loss", loss);
+  module.def("loss_with_hints", loss_with_hints);
   define_shortcuts(module);
   module.def("set_hooks", set_hooks);
   module.attr("HAS_CUDA") = gpuloss_has_cuda() != 0;

@@ -3,6 +3,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuloss._public import OWN_KEYWORDS, is_unused
+
 
 class DropIn(nn.Module):
     """Comes before torch's class among the bases of one that replaces it."""
@@ -14,9 +16,19 @@ class DropIn(nn.Module):
         ours: Any = next(base for base in type(self).__mro__ if base.__module__ == "gpuloss")
         if type(self).forward is not ours.forward:
             return self  # a user's own forward must not be dropped
-        if self.out_dtype is not None:
-            raise RuntimeError("torch.jit.script cannot take a gpuloss module with an out_dtype")
         twin: nn.Module = object.__new__(getattr(nn, ours.__name__))
-        vars(twin).update(vars(self))
-        vars(twin).pop("out_dtype", None)
+        for name, value in vars(self).items():
+            if name not in OWN_KEYWORDS or not hasattr(ours, name):
+                vars(twin)[name] = value
+            elif not is_unused(name, value):
+                raise RuntimeError(f"torch.jit.script cannot take a gpuloss module with {name} set")
         return twin
+
+
+class OwnLoss(nn.Module):
+    """The base of a loss that torch lacks."""
+
+    def __init__(self, reduction: str, out_dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.reduction = reduction
+        self.out_dtype = out_dtype

@@ -33,6 +33,7 @@ class NLLLoss(DropIn, nn.NLLLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.nll_loss(
             input,
@@ -43,6 +44,7 @@ class NLLLoss(DropIn, nn.NLLLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -60,6 +62,11 @@ with warnings.catch_warnings():
 class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
     """torch's class, fused. See `gpuloss.functional.cross_entropy`."""
 
+    softcap: float | None = None
+    logit_scale: float = 1.0
+    z_loss: float = 0.0
+    inplace: bool = False
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -69,9 +76,17 @@ class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         *,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        z_loss: float = 0.0,
+        inplace: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.softcap = softcap
+        self.logit_scale = logit_scale
+        self.z_loss = z_loss
+        self.inplace = inplace
         self.out_dtype = out_dtype
 
     def forward(
@@ -81,6 +96,7 @@ class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.cross_entropy(
             input,
@@ -89,9 +105,14 @@ class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
+            softcap=self.softcap,
+            logit_scale=self.logit_scale,
+            z_loss=self.z_loss,
+            inplace=self.inplace,
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -119,6 +140,7 @@ class MultiMarginLoss(DropIn, nn.MultiMarginLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.multi_margin_loss(
             input,
@@ -130,6 +152,7 @@ class MultiMarginLoss(DropIn, nn.MultiMarginLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -154,6 +177,7 @@ class MultiLabelMarginLoss(DropIn, nn.MultiLabelMarginLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.multilabel_margin_loss(
             input,
@@ -162,4 +186,5 @@ class MultiLabelMarginLoss(DropIn, nn.MultiLabelMarginLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )

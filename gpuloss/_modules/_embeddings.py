@@ -31,6 +31,7 @@ class HingeEmbeddingLoss(DropIn, nn.HingeEmbeddingLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.hinge_embedding_loss(
             input,
@@ -40,6 +41,7 @@ class HingeEmbeddingLoss(DropIn, nn.HingeEmbeddingLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -66,6 +68,7 @@ class MarginRankingLoss(DropIn, nn.MarginRankingLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.margin_ranking_loss(
             input1,
@@ -76,6 +79,7 @@ class MarginRankingLoss(DropIn, nn.MarginRankingLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -102,6 +106,7 @@ class CosineEmbeddingLoss(DropIn, nn.CosineEmbeddingLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.cosine_embedding_loss(
             input1,
@@ -112,6 +117,7 @@ class CosineEmbeddingLoss(DropIn, nn.CosineEmbeddingLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -141,6 +147,7 @@ class TripletMarginLoss(DropIn, nn.TripletMarginLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.triplet_margin_loss(
             anchor,
@@ -154,6 +161,7 @@ class TripletMarginLoss(DropIn, nn.TripletMarginLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -182,6 +190,7 @@ class TripletMarginWithDistanceLoss(DropIn, nn.TripletMarginWithDistanceLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.triplet_margin_with_distance_loss(
             anchor,
@@ -194,4 +203,5 @@ class TripletMarginWithDistanceLoss(DropIn, nn.TripletMarginWithDistanceLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )

@@ -1,19 +1,13 @@
-"""The losses that torch lacks."""
+"""The value loss and FastAP."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpuloss import functional
+from gpuloss._modules._base import OwnLoss
 
 
-class _Loss(nn.Module):
-    def __init__(self, reduction: str, out_dtype: torch.dtype | None) -> None:
-        super().__init__()
-        self.reduction = reduction
-        self.out_dtype = out_dtype
-
-
-class ValueLoss(_Loss):
+class ValueLoss(OwnLoss):
     """The squared error of a value function. See `gpuloss.functional.value_loss`."""
 
     def __init__(self, *, reduction: str = "mean", out_dtype: torch.dtype | None = None) -> None:
@@ -26,6 +20,7 @@ class ValueLoss(_Loss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.value_loss(
             values,
@@ -34,45 +29,11 @@ class ValueLoss(_Loss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
-class ChiSquareDivergence(_Loss):
-    """A divergence of two softmaxes. See `gpuloss.functional.chi_square_divergence`."""
-
-    def __init__(
-        self,
-        eps: float = 1e-8,
-        *,
-        dim: int = -1,
-        reduction: str = "mean",
-        out_dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(reduction, out_dtype)
-        self.eps = eps
-        self.dim = dim
-
-    def forward(
-        self,
-        p_logits: Tensor,
-        q_logits: Tensor,
-        *,
-        mask: Tensor | None = None,
-        divisor: Tensor | float | None = None,
-    ) -> Tensor:
-        return functional.chi_square_divergence(
-            p_logits,
-            q_logits,
-            self.eps,
-            dim=self.dim,
-            reduction=self.reduction,
-            mask=mask,
-            divisor=divisor,
-            out_dtype=self.out_dtype,
-        )
-
-
-class FastAPLoss(_Loss):
+class FastAPLoss(OwnLoss):
     """A smooth 1 - average precision for metric learning. See `gpuloss.functional.fast_ap_loss`."""
 
     def __init__(

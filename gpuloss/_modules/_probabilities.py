@@ -29,6 +29,7 @@ class BCELoss(DropIn, nn.BCELoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.binary_cross_entropy(
             input,
@@ -38,6 +39,7 @@ class BCELoss(DropIn, nn.BCELoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -64,6 +66,7 @@ class BCEWithLogitsLoss(DropIn, nn.BCEWithLogitsLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.binary_cross_entropy_with_logits(
             input,
@@ -74,6 +77,7 @@ class BCEWithLogitsLoss(DropIn, nn.BCEWithLogitsLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -98,6 +102,7 @@ class SoftMarginLoss(DropIn, nn.SoftMarginLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.soft_margin_loss(
             input,
@@ -106,6 +111,7 @@ class SoftMarginLoss(DropIn, nn.SoftMarginLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -131,6 +137,7 @@ class MultiLabelSoftMarginLoss(DropIn, nn.MultiLabelSoftMarginLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.multilabel_soft_margin_loss(
             input,
@@ -140,6 +147,7 @@ class MultiLabelSoftMarginLoss(DropIn, nn.MultiLabelSoftMarginLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -165,6 +173,7 @@ class KLDivLoss(DropIn, nn.KLDivLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.kl_div(
             input,
@@ -174,4 +183,5 @@ class KLDivLoss(DropIn, nn.KLDivLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )

@@ -28,6 +28,7 @@ class L1Loss(DropIn, nn.L1Loss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.l1_loss(
             input,
@@ -36,6 +37,7 @@ class L1Loss(DropIn, nn.L1Loss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -60,6 +62,7 @@ class MSELoss(DropIn, nn.MSELoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.mse_loss(
             input,
@@ -68,6 +71,7 @@ class MSELoss(DropIn, nn.MSELoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -93,6 +97,7 @@ class SmoothL1Loss(DropIn, nn.SmoothL1Loss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.smooth_l1_loss(
             input,
@@ -102,6 +107,7 @@ class SmoothL1Loss(DropIn, nn.SmoothL1Loss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -121,6 +127,7 @@ class HuberLoss(DropIn, nn.HuberLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.huber_loss(
             input,
@@ -130,6 +137,7 @@ class HuberLoss(DropIn, nn.HuberLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -155,6 +163,7 @@ class GaussianNLLLoss(DropIn, nn.GaussianNLLLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.gaussian_nll_loss(
             input,
@@ -166,6 +175,7 @@ class GaussianNLLLoss(DropIn, nn.GaussianNLLLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )
 
 
@@ -193,6 +203,7 @@ class PoissonNLLLoss(DropIn, nn.PoissonNLLLoss):
         *,
         mask: Tensor | None = None,
         divisor: Tensor | float | None = None,
+        expect_grad: Tensor | float | None = None,
     ) -> Tensor:
         return functional.poisson_nll_loss(
             log_input,
@@ -204,4 +215,5 @@ class PoissonNLLLoss(DropIn, nn.PoissonNLLLoss):
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,
+            expect_grad=expect_grad,
         )

@@ -1,11 +1,13 @@
 """A function per loss, named as in torch.nn.functional.
 
-Each fused one also takes three keywords:
+Each fused one also takes these keywords:
 
 - mask: bool or 0/1, broadcastable to the unreduced loss. Dropped terms are 0, even where NaN.
   "mean" divides by the kept terms, and is 0 if there are none.
 - divisor: a number or 0-d tensor that replaces the denominator of "mean".
 - out_dtype: the result's dtype.
+- expect_grad (but for FastAP): the upstream gradient that a reduced loss will probably get. Forward
+  then writes the gradients too. The result is the same if the guess is wrong.
 """
 
 from gpuloss.functional._binary import (
@@ -20,7 +22,13 @@ from gpuloss.functional._classes import (
     multilabel_margin_loss,
     nll_loss,
 )
-from gpuloss.functional._divergences import chi_square_divergence, kl_div
+from gpuloss.functional._divergences import (
+    chi_square_divergence,
+    distillation_loss,
+    f_divergence,
+    js_divergence,
+    kl_div,
+)
 from gpuloss.functional._embeddings import (
     cosine_embedding_loss,
     hinge_embedding_loss,
@@ -39,6 +47,7 @@ from gpuloss.functional._regression import (
 )
 from gpuloss.functional._sequences import ctc_loss
 from gpuloss.functional._strips import fast_ap_loss
+from gpuloss.functional._tokens import token_stats
 
 __all__ = [
     "binary_cross_entropy",
@@ -47,10 +56,13 @@ __all__ = [
     "cosine_embedding_loss",
     "cross_entropy",
     "ctc_loss",
+    "distillation_loss",
+    "f_divergence",
     "fast_ap_loss",
     "gaussian_nll_loss",
     "hinge_embedding_loss",
     "huber_loss",
+    "js_divergence",
     "kl_div",
     "l1_loss",
     "margin_ranking_loss",
@@ -62,6 +74,7 @@ __all__ = [
     "poisson_nll_loss",
     "smooth_l1_loss",
     "soft_margin_loss",
+    "token_stats",
     "triplet_margin_loss",
     "triplet_margin_with_distance_loss",
     "value_loss",

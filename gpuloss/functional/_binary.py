@@ -43,6 +43,7 @@ def binary_cross_entropy(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """The cross-entropy of probabilities, with torch's floor of -100 on each logarithm."""
     code = _checks.reduction(reduction, size_average, reduce)
@@ -52,7 +53,7 @@ def binary_cross_entropy(
             "As in torch, binary_cross_entropy and BCELoss are unsafe to autocast: half "
             "probabilities round to 0 and 1. Pass the logits to binary_cross_entropy_with_logits."
         )
-    return run(BCE, inputs, (), code, mask, divisor, out_dtype)
+    return run(BCE, inputs, (), code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -68,6 +69,7 @@ def binary_cross_entropy_with_logits(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """The cross-entropy of sigmoid(input), as in torch. The result has the target's dtype."""
     code = _checks.reduction(reduction, size_average, reduce)
@@ -76,7 +78,7 @@ def binary_cross_entropy_with_logits(
     else:
         loss = BALANCED_BCE_WITH_LOGITS
         inputs = _weighted_pair(loss, input, target, pos_weight, weight)
-    return run(loss, inputs, (), code, mask, divisor, out_dtype)
+    return run(loss, inputs, (), code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -90,12 +92,13 @@ def soft_margin_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """log(1 + exp(-target * input)), as in torch."""
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _checks.tensors(SOFT_MARGIN, input, target)
     _checks.broadcasts_to_input("target", target, input)
-    return run(SOFT_MARGIN, inputs, (), code, mask, divisor, out_dtype)
+    return run(SOFT_MARGIN, inputs, (), code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -110,6 +113,7 @@ def multilabel_soft_margin_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """The mean over the last axis of the cross-entropy of sigmoid(input), as in torch."""
     code = _checks.reduction(reduction, size_average, reduce)
@@ -126,4 +130,4 @@ def multilabel_soft_margin_loss(
         dim = input.dim() - 1 - len(shape)
         if shape[dim] != input.shape[-1]:
             factor = shape[dim] / input.shape[-1] if input.shape[-1] else math.nan
-    return run(loss, inputs, (factor,), code, mask, divisor, out_dtype, dim)
+    return run(loss, inputs, (factor,), code, mask, divisor, out_dtype, expect_grad, dim)

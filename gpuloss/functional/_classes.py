@@ -1,5 +1,7 @@
 """Losses of scores against class indices or class probabilities."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -59,6 +61,16 @@ def _is_symbolic(number: int) -> bool:
     return not has_static_value(number)
 
 
+def ignoring(target: Tensor, ignore_index: int) -> tuple[Tensor, float]:
+    """Returns the classes and ignore_index as the core takes them."""
+    if target.dtype != torch.int64 and target.dtype != torch.uint8:
+        raise _not_indices(target)
+    # As a parameter, a symbolic one would compile again for each value, and a huge one would round.
+    if _is_symbolic(ignore_index) or abs(ignore_index) > 2**53:
+        return torch.where(target == ignore_index, _FAR_INDEX, target.long()), float(_FAR_INDEX)
+    return target, float(ignore_index)
+
+
 def _index_inputs(
     inputs: tuple[Tensor, ...], ignore_index: int
 ) -> tuple[tuple[Tensor, ...], float, int]:
@@ -66,18 +78,13 @@ def _index_inputs(
     input, target = inputs[0], inputs[1]
     shape = input.shape
     if len(shape) != 2 or target.shape != (shape[0],):
-        inputs = (input, _fitted_target(input, target), *inputs[2:])
-    if target.dtype != torch.int64 and target.dtype != torch.uint8:
-        raise _not_indices(target)
+        target = _fitted_target(input, target)
+    target, ignored = ignoring(target, ignore_index)
     dim = 1 - len(shape) or -1
     if len(inputs) > 2:
         _check_class_weight(inputs[2], shape[dim])
         _checks.constant("weight", inputs[2])
-    # As a parameter, a symbolic one would compile again for each value, and a huge one would round.
-    if _is_symbolic(ignore_index) or abs(ignore_index) > 2**53:
-        marked = torch.where(inputs[1] == ignore_index, _FAR_INDEX, inputs[1].long())
-        return (input, marked, *inputs[2:]), float(_FAR_INDEX), dim
-    return inputs, float(ignore_index), dim
+    return (input, target, *inputs[2:]), ignored, dim
 
 
 @public
@@ -93,6 +100,7 @@ def nll_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """-weight[target] * input[target] along axis 1, as in torch.
 
@@ -101,7 +109,7 @@ def nll_loss(
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _checks.tensors(NLL, input, target, weight)
     inputs, ignored, dim = _index_inputs(inputs, _checks.integer("ignore_index", ignore_index))
-    return run(NLL, inputs, (ignored,), code, mask, divisor, out_dtype, dim)
+    return run(NLL, inputs, (ignored,), code, mask, divisor, out_dtype, expect_grad, dim)
 
 
 def _probability_inputs(
@@ -124,6 +132,31 @@ def _probability_inputs(
     return (input, target, weight if dim == -1 else weight[(..., *[None] * (-1 - dim))]), dim
 
 
+def _is_in_a_parameter(tensor: Tensor) -> bool:
+    return not is_compiling() and any(
+        isinstance(x, torch.nn.Parameter) for x in (tensor, tensor._base)
+    )
+
+
+def _cross_entropy_options(
+    label_smoothing: float, z_loss: float, logit_scale: float, softcap: float | None
+) -> tuple[float, ...]:
+    smoothing, z_loss = (
+        _checks.number("label_smoothing", label_smoothing),
+        _checks.number("z_loss", z_loss),
+    )
+    if smoothing > 1:
+        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"z_loss must be finite and not negative, but is {z_loss}")
+    return (
+        smoothing if smoothing > 0 else 0.0,  # torch ignores a negative one
+        z_loss,
+        _checks.positive("logit_scale", logit_scale),
+        0.0 if softcap is None else _checks.positive("softcap", softcap),
+    )
+
+
 @public
 def cross_entropy(
     input: Tensor,
@@ -135,39 +168,57 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     *,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
+    inplace: bool = False,
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """The cross-entropy of softmax(input) along axis 1, as in torch.
 
     `target` holds class indices, or probabilities in the input's shape. With indices, "mean"
     divides by the weights of the targets that are not ignored.
+
+    The logits are multiplied by `logit_scale`, and then capped by softcap * tanh(x / softcap).
+    Each kept row adds z_loss * logsumexp^2. `inplace` lets backward overwrite `input` with its
+    gradient.
     """
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _checks.tensors(CROSS_ENTROPY, input, target, weight)
     ignore_index = _checks.integer("ignore_index", ignore_index)
-    smoothing = _checks.number("label_smoothing", label_smoothing)
-    if smoothing > 1:
-        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
-    if not smoothing > 0:
-        smoothing = 0.0  # torch ignores a negative one
-    if not _checks.same_shape(target.shape, input.shape):
-        inputs, ignored, dim = _index_inputs(inputs, ignore_index)
-        return run(
-            CROSS_ENTROPY,
-            inputs,
-            (ignored, smoothing),
-            code,
-            mask,
-            divisor,
-            out_dtype,
-            dim,
+    parameters = _cross_entropy_options(label_smoothing, z_loss, logit_scale, softcap)
+    if inplace and expect_grad is not None:
+        raise ValueError(
+            "inplace=True cannot go with expect_grad: a wrong guess needs the logits again"
         )
-    inputs, dim = _probability_inputs(input, target, weight, ignore_index)
-    if input.shape[dim] == 0 and code == MEAN and divisor is None:
-        divisor = 0  # torch's mean over no classes is NaN
-    return run(SOFT_CROSS_ENTROPY, inputs, (smoothing,), code, mask, divisor, out_dtype, dim)
+    if inplace and _is_in_a_parameter(input):
+        raise ValueError(
+            "inplace=True would overwrite input, which is a Parameter or a view of one"
+        )
+    if _checks.same_shape(target.shape, input.shape):
+        loss = SOFT_CROSS_ENTROPY
+        inputs, dim = _probability_inputs(input, target, weight, ignore_index)
+        if input.shape[dim] == 0 and code == MEAN and divisor is None:
+            divisor = 0  # torch's mean over no classes is NaN
+    else:
+        loss = CROSS_ENTROPY
+        inputs, ignored, dim = _index_inputs(inputs, ignore_index)
+        parameters = (ignored, *parameters)
+    return run(
+        loss,
+        inputs,
+        parameters,
+        code,
+        mask,
+        divisor,
+        out_dtype,
+        expect_grad,
+        dim,
+        inplace=bool(inplace),
+    )
 
 
 def _check_scores(shape: torch.Size) -> None:
@@ -192,6 +243,7 @@ def multi_margin_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """sum(max(0, margin - input[target] + input[i])^p) / C over the other classes, as in torch."""
     code = _checks.reduction(reduction, size_average, reduce)
@@ -222,7 +274,7 @@ def multi_margin_loss(
     if target.dtype != torch.int64:
         raise _not_indices(target)
     parameters = (float(p), _checks.number("margin", margin))
-    return run(MULTI_MARGIN, inputs, parameters, code, mask, divisor, out_dtype)
+    return run(MULTI_MARGIN, inputs, parameters, code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -236,6 +288,7 @@ def multilabel_margin_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """sum(max(0, 1 - input[j] + input[i])) / C over listed j and unlisted i, as in torch.
 
@@ -253,4 +306,4 @@ def multilabel_margin_loss(
         )
     if target.dtype != torch.int64:
         raise _not_indices(target)
-    return run(MULTILABEL_MARGIN, inputs, (), code, mask, divisor, out_dtype)
+    return run(MULTILABEL_MARGIN, inputs, (), code, mask, divisor, out_dtype, expect_grad)

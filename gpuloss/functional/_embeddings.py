@@ -33,12 +33,13 @@ def hinge_embedding_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """`input` where the target is 1, and max(0, margin - input) where it is -1, as in torch."""
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _checks.tensors(HINGE_EMBEDDING, input, target)
     parameters = (_checks.number("margin", margin),)
-    return run(HINGE_EMBEDDING, inputs, parameters, code, mask, divisor, out_dtype)
+    return run(HINGE_EMBEDDING, inputs, parameters, code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -54,6 +55,7 @@ def margin_ranking_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """max(0, margin - target * (input1 - input2)), as in torch."""
     code = _checks.reduction(reduction, size_average, reduce)
@@ -65,7 +67,14 @@ def margin_ranking_loss(
             f"target {list(target.shape)}"
         )
     return run(
-        MARGIN_RANKING, inputs, (_checks.number("margin", margin),), code, mask, divisor, out_dtype
+        MARGIN_RANKING,
+        inputs,
+        (_checks.number("margin", margin),),
+        code,
+        mask,
+        divisor,
+        out_dtype,
+        expect_grad,
     )
 
 
@@ -82,6 +91,7 @@ def cosine_embedding_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """1 - cos where the target is 1, max(0, cos - margin) where it is -1, else 0, as in torch."""
     code = _checks.reduction(reduction, size_average, reduce)
@@ -103,7 +113,9 @@ def cosine_embedding_loss(
     inputs = (input1, input2, target.detach() if target.requires_grad else target)
     gap = _BROADCAST_FEATURES if shape[-1] != input2.shape[-1] else None
     parameters = (_checks.number("margin", margin),)
-    return run(COSINE_EMBEDDING, inputs, parameters, code, mask, divisor, out_dtype, gap=gap)
+    return run(
+        COSINE_EMBEDDING, inputs, parameters, code, mask, divisor, out_dtype, expect_grad, gap=gap
+    )
 
 
 def _check_triplet(anchor: Tensor, positive: Tensor, negative: Tensor, margin: float) -> None:
@@ -126,12 +138,13 @@ def _run_triplet(
     mask: Tensor | None,
     divisor: Tensor | float | None,
     out_dtype: torch.dtype | None,
+    expect_grad: Tensor | float | None,
 ) -> Tensor:
     if inputs[0].dim() == 0:
         inputs = tuple(tensor[None] for tensor in inputs)
     widths = [tensor.shape[-1] for tensor in inputs]
     gap = _BROADCAST_FEATURES if widths.count(1) == 2 else None
-    return run(loss, inputs, parameters, code, mask, divisor, out_dtype, gap=gap)
+    return run(loss, inputs, parameters, code, mask, divisor, out_dtype, expect_grad, gap=gap)
 
 
 @public
@@ -150,6 +163,7 @@ def triplet_margin_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """max(0, margin + d(anchor, positive) - d(anchor, negative)), as in torch.
 
@@ -161,7 +175,14 @@ def triplet_margin_loss(
     _check_triplet(anchor, positive, negative, margin)
     parameters = (margin, _checks.number("p", p), _checks.number("eps", eps), 1.0 if swap else 0.0)
     return _run_triplet(
-        TRIPLET_MARGIN, (anchor, positive, negative), parameters, code, mask, divisor, out_dtype
+        TRIPLET_MARGIN,
+        (anchor, positive, negative),
+        parameters,
+        code,
+        mask,
+        divisor,
+        out_dtype,
+        expect_grad,
     )
 
 
@@ -188,6 +209,7 @@ def triplet_margin_with_distance_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """`triplet_margin_loss` with any distance. It is fused for torch's pairwise distance."""
     code = _checks.reduction(reduction)
@@ -198,7 +220,7 @@ def triplet_margin_with_distance_loss(
     if norm is not None and not learned:
         inputs, parameters = (anchor, positive, negative), (margin, *norm, 1.0 if swap else 0.0)
         return _run_triplet(
-            TRIPLET_WITH_DISTANCE, inputs, parameters, code, mask, divisor, out_dtype
+            TRIPLET_WITH_DISTANCE, inputs, parameters, code, mask, divisor, out_dtype, expect_grad
         )
 
     reason = "its margin is a tensor" if learned else "it has its own distance_function"
@@ -209,4 +231,4 @@ def triplet_margin_with_distance_loss(
     terms = triplet_hinge(
         near, far, distance_function(positive, negative) if swap else None, margin
     )
-    return reduce_terms(terms, code, mask, divisor, out_dtype)
+    return reduce_terms(terms, code, mask, divisor, out_dtype, expect_grad)

@@ -60,12 +60,13 @@ def l1_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """|input - target|, as in torch. With a `weight`, "mean" divides by the weights' sum."""
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _distance_inputs(L1, input, target, weight)
     loss = L1 if weight is None else WEIGHTED_L1_TERMS if code == NONE else WEIGHTED_L1
-    return run(loss, inputs, (), code, mask, divisor, out_dtype)
+    return run(loss, inputs, (), code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -80,11 +81,21 @@ def mse_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """(input - target)^2, as in torch. With a `weight`, "mean" divides by the weights' sum."""
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _distance_inputs(MSE, input, target, weight)
-    return run(MSE if weight is None else WEIGHTED_MSE, inputs, (), code, mask, divisor, out_dtype)
+    return run(
+        MSE if weight is None else WEIGHTED_MSE,
+        inputs,
+        (),
+        code,
+        mask,
+        divisor,
+        out_dtype,
+        expect_grad,
+    )
 
 
 @public
@@ -99,16 +110,17 @@ def smooth_l1_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """Huber's loss divided by `beta`, as in torch. With beta=0 it is the L1 loss."""
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _distance_inputs(SMOOTH_L1, input, target)
     beta = _checks.number("beta", beta)
     if beta == 0:
-        return run(L1, inputs, (), code, mask, divisor, out_dtype)
+        return run(L1, inputs, (), code, mask, divisor, out_dtype, expect_grad)
     if not beta > 0:
         raise RuntimeError(f"smooth_l1_loss does not support negative values for beta. Got {beta}")
-    return run(SMOOTH_L1, inputs, (beta,), code, mask, divisor, out_dtype)
+    return run(SMOOTH_L1, inputs, (beta,), code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -122,6 +134,7 @@ def huber_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """Half the squared error up to `delta` and linear beyond, as in torch.
 
@@ -134,7 +147,7 @@ def huber_loss(
         raise RuntimeError(
             f"huber_loss does not support non-positive values for delta. Got {delta}"
         )
-    return run(HUBER, inputs, (delta,), code, mask, divisor, out_dtype)
+    return run(HUBER, inputs, (delta,), code, mask, divisor, out_dtype, expect_grad)
 
 
 @public
@@ -146,6 +159,7 @@ def value_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """(values - returns)^2, with no factor of one half.
 
@@ -162,7 +176,7 @@ def value_loss(
             )
         if returns.dim() > 0:  # a 0-d tensor has its own rules for dtype and device
             inputs = (values, returns.reshape(values.shape))
-    return run(VALUE, inputs, (), code, mask, divisor, out_dtype)
+    return run(VALUE, inputs, (), code, mask, divisor, out_dtype, expect_grad)
 
 
 def _aligned_variance(var: Tensor, input: Tensor) -> Tensor:
@@ -195,6 +209,7 @@ def gaussian_nll_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """(log(v) + (input - target)^2 / v) / 2 with v = max(var, eps), as in torch.
 
@@ -212,7 +227,9 @@ def gaussian_nll_loss(
     elif not _checks.same_shape(var.shape, input.shape):
         var = _aligned_variance(var, input)
     parameters = (1.0 if full else 0.0, _checks.number("eps", eps))
-    return run(GAUSSIAN_NLL, (input, target, var), parameters, code, mask, divisor, out_dtype)
+    return run(
+        GAUSSIAN_NLL, (input, target, var), parameters, code, mask, divisor, out_dtype, expect_grad
+    )
 
 
 @public
@@ -229,6 +246,7 @@ def poisson_nll_loss(
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
 ) -> Tensor:
     """exp(input) - target * input, as in torch.
 
@@ -238,4 +256,4 @@ def poisson_nll_loss(
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _checks.tensors(POISSON_NLL, input, target)
     parameters = (1.0 if log_input else 0.0, 1.0 if full else 0.0, _checks.number("eps", eps))
-    return run(POISSON_NLL, inputs, parameters, code, mask, divisor, out_dtype)
+    return run(POISSON_NLL, inputs, parameters, code, mask, divisor, out_dtype, expect_grad)

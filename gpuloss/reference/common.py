@@ -19,6 +19,17 @@ def hinge(shortfall: Tensor) -> Tensor:
     return torch.where(shortfall >= 0, shortfall, shortfall.detach().clamp_min(0))
 
 
+def largest_of(logits: Tensor) -> Tensor:
+    """Each row's, as a constant that broadcasts. An empty row's is 0."""
+    rows = logits.detach()
+    return rows.amax(-1, keepdim=True) if rows.shape[-1] else rows.sum(-1, keepdim=True)
+
+
+def below_largest(logits: Tensor) -> Tensor:
+    """The same softmax, from logits that can be scaled without losing their differences."""
+    return logits - largest_of(logits)
+
+
 def reject(bad: Tensor, error: type[Exception], message: str) -> None:
     """Raises on the CPU. Elsewhere, and in traced code, it asserts without waiting."""
     if torch.compiler.is_compiling():

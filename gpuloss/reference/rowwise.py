@@ -3,15 +3,8 @@ import math
 import torch
 from torch import Tensor
 
-from gpuloss.reference.common import hinge, product, reject
+from gpuloss.reference.common import below_largest, hinge, largest_of, product, reject
 from gpuloss.reference.pointwise import bce_with_logits
-
-
-def chi_square(p_logits: Tensor, q_logits: Tensor, eps: float) -> Tensor:
-    p, q = p_logits.softmax(-1), q_logits.softmax(-1)
-    # Without eps, a class that both sides rule out would be 0 / 0.
-    denominator = q + eps if eps > 0 else torch.where((p == 0) & (q == 0), 1.0, q)
-    return ((p - q).square() / denominator).sum(-1)
 
 
 def _check_classes(classes: Tensor, width: int, error: type[Exception]) -> None:
@@ -39,27 +32,61 @@ def nll(
     return torch.where(kept, product(weights, terms), 0.0), weights
 
 
+def _log_softmax_and_z_loss(
+    logits: Tensor, z_loss: float, scale: float, softcap: float
+) -> tuple[Tensor, Tensor | float]:
+    if softcap != 0:
+        logits, scale = (logits * (scale / softcap)).tanh(), softcap
+    log_p = (logits if scale == 1 else below_largest(logits) * scale).log_softmax(-1)
+    return log_p, 0.0 if z_loss == 0 else z_loss * _logsumexp(logits, scale).square()
+
+
+def _logsumexp(logits: Tensor, scale: float) -> Tensor:
+    """torch's takes its gradient from the rounded result, which is coarse for huge logits."""
+    largest = largest_of(logits)
+    return largest.squeeze(-1) * scale + ((logits - largest) * scale).logsumexp(-1)
+
+
 def cross_entropy(
-    logits: Tensor, classes: Tensor, weight: Tensor | None, ignore_index: float, smoothing: float
+    logits: Tensor,
+    classes: Tensor,
+    weight: Tensor | None,
+    ignore_index: float,
+    smoothing: float,
+    *options: float,
 ) -> tuple[Tensor, Tensor]:
     kept = classes.long() != int(ignore_index)
-    log_p = torch.where(kept.unsqueeze(-1), logits, 0.0).log_softmax(-1)
+    log_p, rest = _log_softmax_and_z_loss(torch.where(kept.unsqueeze(-1), logits, 0.0), *options)
     terms, counts = nll(log_p, classes, weight, ignore_index)
-    if smoothing == 0:
-        return terms, counts
-    shares = -log_p if weight is None else product(weight, -log_p)
-    spread = torch.where(kept, (shares * (smoothing / logits.shape[-1])).sum(-1), 0.0)
-    return spread + (1 - smoothing) * terms if smoothing < 1 else spread, counts
+    if smoothing != 0:
+        shares = -log_p if weight is None else product(weight, -log_p)
+        rest = rest + (shares * (smoothing / logits.shape[-1])).sum(-1)
+    if smoothing < 1:
+        rest = rest + (1 - smoothing) * terms
+    return torch.where(kept, rest, 0.0), counts
 
 
 def soft_cross_entropy(
-    logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float
+    logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, *options: float
 ) -> Tensor:
     if smoothing != 0:
         target = target * (1 - smoothing) + smoothing / max(logits.shape[-1], 1)
-    return product(
-        target if weight is None else product(target, weight), -logits.log_softmax(-1)
-    ).sum(-1)
+    log_p, z_term = _log_softmax_and_z_loss(logits, *options)
+    return product(target if weight is None else product(target, weight), -log_p).sum(-1) + z_term
+
+
+def token_stats(logits: Tensor, classes: Tensor, ignore_index: float, scale: float) -> Tensor:
+    kept = classes.long() != int(ignore_index)
+    logits = torch.where(kept.unsqueeze(-1), logits, 0.0)
+    log_p = (below_largest(logits) * scale).log_softmax(-1)
+    p = log_p.exp()
+    stats = (
+        -nll(log_p, classes, None, ignore_index)[0],
+        -(p * torch.where(p == 0, 0.0, log_p)).sum(-1),
+        _logsumexp(logits, scale),
+        logits.argmax(-1).to(logits.dtype),
+    )
+    return torch.where(kept, torch.stack(stats), 0.0)
 
 
 def multilabel_soft_margin(

@@ -1,0 +1,120 @@
+/* Launches in which a team takes whole rows, or shares them with other blocks. */
+#include "core/launch.h"
+
+enum {
+  BYTES_PER_MERGE = 512,
+  ROWS_PER_TEAM = 3,   /* so that an uneven last round costs little */
+  ROWS_PER_BLOCK = 4,  /* likewise, where blocks share rows */
+  CHUNKS_TO_SHARE = 16 /* a shorter row takes less time than it does to set up sharing */
+};
+
+static void set_teams_of_rows(gl_plan *plan, int tile, int team_log2, gl_capacity capacity) {
+  plan->launch.team_log2 = team_log2;
+  plan->launch.chunks = divide_up(plan->width, chunk_length(plan, tile, team_log2));
+  set_blocks(plan, plan->rows, resident_blocks(plan, capacity));
+}
+
+void gl_launch_by_thread(gl_plan *plan, gl_capacity capacity) {
+  set_teams_of_rows(plan, gl_choose_row_tile(plan, capacity), 0, capacity);
+}
+
+void gl_launch_by_warp(gl_plan *plan, bool backward, gl_capacity capacity) {
+  set_teams_of_rows(plan, gl_choose_tile(plan, backward, capacity), WARP_LOG2, capacity);
+}
+
+static int64_t bytes_per_row(const gl_plan *plan) {
+  int64_t bytes = 0;
+  for (int i = 0; i < plan->input_count; i++) {
+    const gl_operand *input = &plan->inputs[i];
+    if (i == 0 || input->row_strides[0] != 0) bytes += plan->width * input->bytes;
+  }
+  return bytes;
+}
+
+/* Blocks share rows that are too few to fill the GPU, and rows of which one can hold only `held`
+ * chunks. */
+static int64_t parts_per_row(const gl_plan *plan, int64_t held, gl_capacity capacity) {
+  const int64_t resident = resident_blocks(plan, capacity), chunks = plan->launch.chunks;
+  int64_t parts = divide_up(chunks, held);
+  if (chunks >= CHUNKS_TO_SHARE) {
+    const int64_t to_fill = smaller(resident / plan->rows, chunks / 2);
+    const int64_t to_even =
+        smaller(divide_up(ROWS_PER_BLOCK * resident, plan->rows), chunks / CHUNKS_TO_SHARE);
+    parts = larger(parts, larger(to_fill, to_even));
+  }
+  return smaller(parts, resident);
+}
+
+/* `width` is what the chunks must cover, of which a thread can hold `held`. */
+static void set_row_teams(gl_plan *plan, int tile, int64_t width, int64_t held, bool may_share,
+                          gl_capacity capacity) {
+  gl_launch *launch = &plan->launch;
+  const int64_t resident = resident_blocks(plan, capacity), bytes = bytes_per_row(plan);
+  const int64_t enough = plan->inputs[0].bytes == 2 ? 2 * BYTES_PER_MERGE : BYTES_PER_MERGE;
+  /* Smaller teams, until a thread reads enough to pay for merging, while there are rows for all. */
+  int team_log2 = covering_team_log2(plan, tile, width, GL_BLOCK_LOG2);
+  while (team_log2 > WARP_LOG2 && bytes >> team_log2 < enough &&
+         width <= held * chunk_length(plan, tile, team_log2 - 1) &&
+         plan->rows >= ROWS_PER_TEAM * (resident * GL_BLOCK >> (team_log2 - 1)))
+    team_log2--;
+  launch->team_log2 = team_log2;
+  launch->chunks = divide_up(width, chunk_length(plan, tile, team_log2));
+  const bool shares = may_share && team_log2 == GL_BLOCK_LOG2 && plan->rows > 0;
+  const int64_t parts = shares ? parts_per_row(plan, held, capacity) : 1;
+  set_blocks(plan, plan->rows, resident / parts);
+  launch->parts = (uint32_t)parts;
+}
+
+void gl_launch_by_row(gl_plan *plan, gl_capacity capacity, bool may_share) {
+  set_row_teams(plan, gl_choose_row_tile(plan, capacity), plan->width, INT32_MAX, may_share,
+                capacity);
+}
+
+static void lay_out_slot(gl_plan *plan, int elements) {
+  for (int i = 0; i < plan->input_count; i++) {
+    plan->launch.slot_offsets[i] = plan->launch.slot_bytes;
+    plan->launch.slot_bytes += (uint32_t)elements * plan->inputs[i].bytes;
+  }
+}
+
+/* From the aligned address before a row. */
+static int64_t staged_width(const gl_plan *plan) {
+  return plan->width + (plan->launch.ragged ? (GL_PACKET << plan->launch.eights) - 1 : 0);
+}
+
+bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes) {
+  gl_launch *launch = &plan->launch;
+  for (int i = 0; i < plan->input_count; i++) {
+    if (!moves_along_rows(&plan->inputs[i])) return false;
+  }
+  if (plan->width <= GL_TILE || !gl_choose_row_packets(plan, plan->input_count, 0)) return false;
+  launch->team_log2 = covering_team_log2(plan, GL_ROW_TILE, staged_width(plan), GL_MAX_TEAM_LOG2);
+  if (chunk_length(plan, GL_ROW_TILE, launch->team_log2) < staged_width(plan)) return false;
+  const int blocks_each = launch->team_log2 > GL_BLOCK_LOG2 ? 1 : GL_MAX_TEAM / GL_BLOCK;
+  set_blocks(plan, plan->rows,
+             smaller((int64_t)multiprocessors * blocks_each, GL_MAX_PARTIAL_SUMS));
+  lay_out_slot(plan, launch->threads * GL_ROW_TILE);
+  launch->staged_bytes = launch->slot_bytes;
+  launch->most_shared_bytes = (uint32_t)shared_bytes;
+  return launch->staged_bytes <= launch->most_shared_bytes;
+}
+
+bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes) {
+  gl_launch *launch = &plan->launch;
+  const int tile = capacity.plain_tile;
+  if (plan->width == 0 || !moves_along_rows(plan->inputs) || !gl_choose_row_packets(plan, 1, 0))
+    return false;
+  lay_out_slot(plan, GL_BLOCK * tile);
+  launch->most_shared_bytes = (uint32_t)shared_bytes;
+  const int64_t held = launch->most_shared_bytes / launch->slot_bytes;
+  if (held == 0) return false;
+  set_row_teams(plan, tile, staged_width(plan), held, true, capacity);
+  const int64_t slots = divide_up(launch->chunks, launch->parts);
+  if (slots > held) return false;
+  launch->staged_bytes = (uint32_t)slots * launch->slot_bytes;
+  launch->middle_slot = (uint32_t)(slots - 1) / 2 * launch->slot_bytes;
+  launch->leap = (uint32_t)(launch->parts * chunk_length(plan, tile, launch->team_log2));
+  for (int i = 0; i < plan->input_count; i++)
+    launch->leap_bytes[i] = plan->inputs[i].packed * launch->leap * plan->inputs[i].bytes;
+  return true;
+}

@@ -1,0 +1,113 @@
+"""Rows that start anywhere in a packet, that blocks share, or that are read more than once."""
+
+import functools
+
+import pytest
+import torch
+from compare import assert_accurate, assert_same_bits, value_and_gradients
+from table import BY_NAME, cases
+
+single_and_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+KINDS = ["ce", "ce_both", "ce_soft", "multi_margin", "cosine", "triplet", "js", "distillation"]
+kinds = pytest.mark.parametrize("case", [BY_NAME[name] for name in KINDS], ids=KINDS)
+
+
+def sliced(x, before, after):
+    """The same values inside a larger tensor, which is NaN around them along every axis."""
+    if not x.is_floating_point():
+        return x
+    margins = [1] * (x.dim() - 1)
+    shape = [*(size + 1 for size in x.shape[:-1]), before + x.shape[-1] + after]
+    inside = [
+        slice(start, start + size) for start, size in zip([*margins, before], x.shape, strict=True)
+    ]
+    return torch.full(shape, torch.nan, dtype=x.dtype, device=x.device)[tuple(inside)].copy_(x)
+
+
+def assert_accurate_in_one_pass_and_two(case, inputs, **keywords):
+    assert_accurate(case, inputs, reduction="none", **keywords)
+    assert_accurate(case, inputs, functools.partial(case, expect_grad=1.75), **keywords)
+
+
+@kinds
+@single_and_half
+@pytest.mark.parametrize("width", [64, 67, 1024, 1029, 8203])
+def test_slices_in_every_phase(case, dtype, width, device):
+    made = case.inputs((9, width), dtype, device)
+    for before, after in [(0, 0), (0, -width % 8), (1, 0), (2, 3), (7, 2)]:
+        for others in [lambda x: x, functools.partial(sliced, before=before, after=after)]:
+            inputs = [sliced(made[0], before, after), *map(others, made[1:])]
+            assert_accurate_in_one_pass_and_two(case, inputs)
+
+
+@cases("rowwise", without="matrix")
+@single_and_half
+def test_sequences_without_their_last_token(case, dtype, device):
+    inputs = [x[:, :-1] if x.dim() > 1 else x for x in case.inputs((3, 6, 1027), dtype, device)]
+    mask = torch.tensor([[True], [False], [True]], device=device)
+    assert_accurate_in_one_pass_and_two(case, inputs)
+    assert_accurate_in_one_pass_and_two(case, inputs, mask=mask)
+
+
+@pytest.mark.parametrize("name", ["ce", "multi_margin"])
+@single_and_half
+def test_a_class_in_every_column(name, dtype, device):
+    case = BY_NAME[name]
+    for width in (67, 1031):
+        inputs = [case.inputs((width, width), dtype, device)[0], torch.arange(width, device=device)]
+        assert_accurate(case, inputs, reduction="none")
+
+
+@cases("rowwise", only="sample")
+@pytest.mark.cuda
+@single_and_half
+@pytest.mark.parametrize("width", [2, 3, 4, 8, 13, 16, 17, 24, 33])
+def test_many_short_rows(case, dtype, width):
+    assert_accurate_in_one_pass_and_two(case, case.inputs((9001, width), dtype, "cuda"))
+
+
+@cases("rowwise")
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_few_very_long_rows(case, dtype):
+    if case.name == "multilabel_margin":
+        pytest.skip("one warp takes each of its rows")
+    if case.name == "triplet_p1" and dtype == torch.float64:
+        pytest.skip("a difference of long 1-norms leaves the oracle too few digits")
+    for shape in [(3, 262_144), (4, 150_001)]:
+        assert_accurate_in_one_pass_and_two(case, case.inputs(shape, dtype, "cuda"))
+
+
+@kinds
+@pytest.mark.cuda
+@single_and_half
+@pytest.mark.parametrize("shape", [(1, 5_000_003), (150, 131_072), (700, 50_257)], ids=str)
+def test_blocks_share_row_after_row(case, dtype, shape):
+    inputs = case.inputs(shape, dtype, "cuda")
+    mask = torch.rand(shape[0], device="cuda") < 0.7
+    mask[0] = True
+    assert_accurate_in_one_pass_and_two(case, inputs, mask=mask)
+    first, *repeats = (value_and_gradients(case, inputs, expect_grad=1.75) for _ in range(4))
+    for repeat in repeats:
+        assert_same_bits(first, repeat)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["ce", "js"])
+def test_shared_rows_on_several_streams_and_in_graphs(name):
+    case, streams = BY_NAME[name], [torch.cuda.Stream() for _ in range(4)]
+    inputs, step = (
+        case.inputs((200, 131_072), device="cuda"),
+        functools.partial(case, expect_grad=1.75),
+    )
+    want, graph, results = value_and_gradients(step, inputs), torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        captured = value_and_gradients(step, inputs)
+    torch.cuda.synchronize()
+    for stream in streams * 2:
+        graph.replay()
+        with torch.cuda.stream(stream):
+            results.append(value_and_gradients(step, inputs))
+    torch.cuda.synchronize()
+    for got in [captured, *results]:
+        assert_same_bits(got, want)
