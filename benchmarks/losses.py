@@ -1,14 +1,15 @@
 """Each loss's random inputs, and its value by gpuloss, in torch ops and by peers."""
 
-import importlib.util
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import peers
 from gpuloss import functional as G
 
 Function = Callable[..., Tensor]
@@ -87,6 +88,32 @@ def _chi_square(p: Tensor, q: Tensor, reduction: str = "mean") -> Tensor:
     return terms.mean() if reduction == "mean" else terms
 
 
+def _kl(student: Tensor, teacher: Tensor) -> Tensor:
+    log_q, log_p = student.float().log_softmax(-1), teacher.float().log_softmax(-1)
+    return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+
+
+def _jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
+    log_p, log_q = first.float().log_softmax(-1), second.float().log_softmax(-1)
+    log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+    return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1).mean() / 2
+
+
+def _capped(logits: Tensor, target: Tensor) -> Tensor:
+    capped = 30 * (logits.float() / 30).tanh()
+    return F.cross_entropy(capped, target) + 1e-4 * capped.logsumexp(-1).square().mean()
+
+
+def _fused_token_stats(logits: Tensor, target: Tensor) -> Tensor:
+    stats = G.token_stats(logits, target)
+    return -(stats.log_prob + 0.01 * stats.entropy).mean()
+
+
+def _token_stats(logits: Tensor, target: Tensor) -> Tensor:
+    log_p = logits.float().log_softmax(-1)
+    return (0.01 * (log_p.exp() * log_p).sum(-1) - log_p.gather(-1, target[:, None])[:, 0]).mean()
+
+
 def _fast_ap(embeddings: Tensor, labels: Tensor, bins: int = 10) -> Tensor:
     unit = F.normalize(embeddings, dim=1)
     other = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
@@ -98,14 +125,6 @@ def _fast_ap(embeddings: Tensor, labels: Tensor, bins: int = 10) -> Tensor:
     area = (positives * positives.cumsum(0) / torch.where(seen > 0, seen, 1.0)).sum(0)
     count = same.sum(1)
     return torch.where(count > 0, 1 - area / count.clamp_min(1), 0.0).sum() / (count > 0).sum()
-
-
-def _fast_ap_peers() -> dict[str, Function]:
-    if importlib.util.find_spec("pytorch_metric_learning") is None:
-        return {}
-    from pytorch_metric_learning.losses import FastAPLoss
-
-    return {"pytorch-metric-learning": FastAPLoss(10)}
 
 
 def _drop_in(
@@ -158,5 +177,20 @@ LOSSES = {
     "triplet with distance": _drop_in(
         "triplet_margin_with_distance_loss", *_THREE, trained=(0, 1, 2)
     ),
-    "FastAP": Loss(G.fast_ap_loss, _fast_ap, (_clusters, _labels), peers=_fast_ap_peers()),
+    "FastAP": Loss(G.fast_ap_loss, _fast_ap, (_clusters, _labels), peers=peers.fast_ap()),
 }
+
+# Timed only at the sizes of language models.
+OF_TOKENS = {
+    "token cross-entropy": replace(LOSSES["cross-entropy"], peers=peers.cross_entropy()),
+    "capped cross-entropy": Loss(
+        partial(G.cross_entropy, softcap=30, z_loss=1e-4),
+        _capped,
+        (_normal, _classes),
+        peers=peers.capped_cross_entropy(30, 1e-4),
+    ),
+    "token statistics": Loss(_fused_token_stats, _token_stats, (_normal, _classes)),
+    "distillation": Loss(G.distillation_loss, _kl, _TWO),
+    "Jensen-Shannon": Loss(G.js_divergence, _jensen_shannon, _TWO, peers=peers.jensen_shannon()),
+}
+LOSSES |= OF_TOKENS

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import timing
+from benchmarks import peers, timing
 from benchmarks.losses import LOSSES, Function
 from benchmarks.workloads import Workload
 
 _WRONG_ON_CUDA = "multilabel margin"  # torch's gradient is, in some rows
 
 
-def _step(function: Function, inputs: list[Tensor], leaves: list[Tensor]) -> None:
+def step(function: Function, inputs: list[Tensor], leaves: list[Tensor]) -> None:
     function(*inputs).backward()
     for leaf in leaves:
         leaf.grad = None
@@ -27,10 +27,11 @@ def _value_and_gradients(
     return [value.detach(), *torch.autograd.grad(value, leaves)]
 
 
-def _fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
+def fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
     loss = LOSSES[workload.loss]
     read = sum(x.nbytes for index, x in enumerate(inputs) if index not in loss.unread)
-    return {"forward": read, "step": 2 * read + sum(inputs[i].nbytes for i in loss.trained)}
+    reads = 1 if workload.variant == "expect_grad" else 2
+    return {"forward": read, "step": reads * read + sum(inputs[i].nbytes for i in loss.trained)}
 
 
 def _in_float32(workload: Workload, tracked: list[Tensor]) -> list[Tensor]:
@@ -72,12 +73,19 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     leaves = [tracked[index] for index in trained]
     contenders = _contenders(workload, skipped)
     want = _in_float32(workload, tracked)
+    arguments = dict.fromkeys(contenders, (tracked, leaves))
+    if peers.OVERWRITING in contenders:
+        own = tracked[0].detach().clone().requires_grad_()
+        arguments[peers.OVERWRITING] = ([own, *tracked[1:]], [own])
     errors = {}
     for name, function in list(contenders.items()):
         try:
-            got = _value_and_gradients(function, tracked, leaves)
-        except torch.OutOfMemoryError:
-            print(f"  {name} ran out of memory", flush=True)
+            got = _value_and_gradients(function, *arguments[name])
+        except Exception as error:
+            is_peer = name in LOSSES[workload.loss].peers
+            if not (is_peer or isinstance(error, torch.OutOfMemoryError)):
+                raise
+            print(f"  {name} failed with {type(error).__name__}: {str(error)[:200]}", flush=True)
             del contenders[name]
             continue
         errors[name] = _disagreement(workload, name, got, want)
@@ -86,11 +94,11 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
         name: partial(function, *inputs) for name, function in contenders.items()
     }
     steps = {
-        name: partial(_step, function, tracked, leaves) for name, function in contenders.items()
+        name: partial(step, function, *arguments[name]) for name, function in contenders.items()
     }
-    peaks = {name: timing.peak_mebibytes(step) for name, step in steps.items()}
+    peaks = {name: timing.peak_mebibytes(call) for name, call in steps.items()}
     if workload.group == "small":
-        steps["sum"] = partial(_step, torch.sum, leaves[:1], leaves[:1])
+        steps["sum"] = partial(step, torch.sum, leaves[:1], leaves[:1])
     loops = 11 if workload.group == "small" else 5
     result = {
         "name": workload.name,
@@ -100,7 +108,7 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
         "step_peak_mib": peaks,
         "disagreement": errors,
     }
-    if workload.group == "large":
-        sizes = _fewest_bytes(workload, inputs)
+    if workload.group in ("large", "tokens"):
+        sizes = fewest_bytes(workload, inputs)
         result["limit_us"] = {name: 1e6 * size / bandwidth for name, size in sizes.items()}
     return result

@@ -60,6 +60,14 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
         "Large inputs, where memory decides",
         {"Of the limit": share_of_limit, "Peak MiB": _peaks},
     ),
+    "tokens": (
+        "Tokens of a language model",
+        {
+            "Of the limit": share_of_limit,
+            "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.1f}x",
+            "Peak MiB": _peaks,
+        },
+    ),
     "products": (
         "Products",
         {
@@ -91,7 +99,11 @@ def with_results(page: str, run: dict[str, Any]) -> str:
 def draw_chart(run: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = [r for r in run["results"] if r["group"] != "small" and r["name"].endswith("float32")]
+    results = [
+        r
+        for r in run["results"]
+        if r["group"] in ("large", "products") and r["name"].endswith("float32")
+    ]
     figure = Figure(figsize=(8, 1 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
     for contender, offset in (("eager", -0.2), ("compile", 0.2)):

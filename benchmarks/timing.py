@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-_LOOP_SECONDS = 0.02
-
 
 def _loop(call: Callable[[], object], count: int) -> float:
     torch.cuda.synchronize()
@@ -18,12 +16,14 @@ def _loop(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def microseconds(calls: Mapping[str, Callable[[], object]], loops: int) -> dict[str, float]:
+def microseconds(
+    calls: Mapping[str, Callable[[], object]], loops: int, loop_seconds: float = 0.02
+) -> dict[str, float]:
     """The median time of each call. They take turns, so a drifting host affects all alike."""
     counts = {}
     for name, call in calls.items():
         call()
-        counts[name] = max(2, round(_LOOP_SECONDS / _loop(call, 3)))
+        counts[name] = max(2, round(loop_seconds / _loop(call, 3)))
     samples = [
         {name: _loop(call, counts[name]) for name, call in calls.items()} for _ in range(loops)
     ]

@@ -1,21 +1,23 @@
 """What is timed: a loss, with a shape, a dtype and a variant."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from benchmarks.losses import LOSSES, Function, Shape
+from benchmarks.losses import LOSSES, OF_TOKENS, Function, Shape
 
 
 @dataclass(frozen=True)
 class Workload:
-    group: str  # what bounds it: "small" the host, "large" the memory, "products" the tensor cores
+    # Bound by: "small" the host, "large" and "tokens" the memory, "products" the tensor cores.
+    group: str
     loss: str
     shape: Shape
     dtype: torch.dtype = torch.float32
-    # "mask", "channels-last", "broadcast" for a second input of one row, or "mixed" for float32
-    # in all inputs but the first
+    # "mask", "channels-last", "expect_grad", "broadcast" for a second input of one row, "mixed" for
+    # float32 in all inputs but the first, or "sliced" for rows that were padded to a multiple of 64
     variant: str = ""
     # On small inputs compile's time is its own overhead, whatever the loss. For the multilabel
     # margin it asks for terabytes.
@@ -35,6 +37,9 @@ class Workload:
             inputs.append(torch.rand(self.shape, device="cuda") < 0.9)
         elif self.variant == "broadcast":
             inputs[1] = inputs[1][0].clone()
+        elif self.variant == "sliced":
+            width = self.shape[-1]
+            inputs[0] = torch.nn.functional.pad(inputs[0], (0, -width % 64))[:, :width]
         elif self.variant == "channels-last":
             inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
         return inputs
@@ -42,6 +47,8 @@ class Workload:
     def functions(self) -> tuple[Function, Function]:
         """gpuloss's and the plain one, each over `inputs()`."""
         loss = LOSSES[self.loss]
+        if self.variant == "expect_grad":
+            return partial(loss.fused, expect_grad=1.0), loss.plain
         if self.variant != "mask":
             return loss.fused, loss.plain
 
@@ -57,8 +64,9 @@ class Workload:
 
 _SQUARE, _LARGE, _IMAGES = (16384, 16384), (16384, 8192), (16, 19, 512, 1024)
 _ON_SQUARES = ("value", "Poisson", "hinge", "chi-square")
-_MEMORY_BOUND = [name for name in LOSSES if name != "FastAP"]
+_MEMORY_BOUND = [name for name in LOSSES if name not in ("FastAP", *OF_TOKENS)]
 _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-entropy")]
+_TOKENS, _ODD, _PAIRS = (8192, 131072), (8192, 50257), (4096, 131072)
 _DTYPES = (torch.float32, torch.bfloat16)
 
 WORKLOADS = [
@@ -77,11 +85,29 @@ WORKLOADS = [
         for variant in ("", "channels-last")
         for dtype in _DTYPES
     ),
+    Workload("large", "cross-entropy", _IMAGES, variant="expect_grad"),
     Workload("large", "BCE with logits", _LARGE, torch.bfloat16, "mixed"),
     Workload("large", "Poisson", _SQUARE, variant="broadcast"),
     Workload("large", "Poisson", _SQUARE, variant="mask"),
+    *(Workload("large", "Poisson", _SQUARE, dtype, "expect_grad") for dtype in _DTYPES),
     Workload("large", "chi-square", (65536, 4096)),
     Workload("large", "chi-square", (4096, 50257)),
+    *(
+        Workload("tokens", loss, shape, torch.bfloat16, variant)
+        for loss, shape, variant in [
+            ("token cross-entropy", _TOKENS, ""),
+            ("token cross-entropy", _TOKENS, "expect_grad"),
+            ("token cross-entropy", _ODD, ""),
+            ("token cross-entropy", _ODD, "expect_grad"),
+            ("token cross-entropy", _ODD, "sliced"),
+            ("capped cross-entropy", _TOKENS, ""),
+            ("token statistics", _TOKENS, ""),
+            ("distillation", _PAIRS, ""),
+            ("Jensen-Shannon", _PAIRS, ""),
+            ("Jensen-Shannon", _PAIRS, "expect_grad"),
+        ]
+    ),
+    Workload("tokens", "token cross-entropy", (32768, 4096)),
     Workload("products", "FastAP", (256, 128)),
     Workload("products", "FastAP", (4096, 512)),
     Workload("products", "FastAP", (16384, 512)),

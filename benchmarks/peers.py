@@ -1,0 +1,61 @@
+"""Other libraries' versions of a loss, as far as they are installed."""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+Peers = dict[str, Callable[..., Tensor]]
+
+# It leaves the gradient in place of the logits.
+OVERWRITING = "Liger"
+
+
+def _has(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def fast_ap() -> Peers:
+    if not _has("pytorch_metric_learning"):
+        return {}
+    from pytorch_metric_learning.losses import FastAPLoss
+
+    return {"pytorch-metric-learning": FastAPLoss(10)}
+
+
+def _liger_cross_entropy(**options: float) -> Peers:
+    if not _has("liger_kernel"):
+        return {}
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return {"Liger": partial(liger_cross_entropy, **options)}
+
+
+def cross_entropy() -> Peers:
+    if not _has("quack"):
+        return _liger_cross_entropy()
+    from quack import cross_entropy as quack_cross_entropy
+
+    def mean(logits: Tensor, target: Tensor) -> Tensor:
+        """In version 0.2.4, backward fails after its own mean."""
+        terms: Tensor = quack_cross_entropy(logits, target, reduction="none")
+        return terms.mean()
+
+    return {**_liger_cross_entropy(), "QuACK": mean}
+
+
+def capped_cross_entropy(softcap: float, z_loss: float) -> Peers:
+    return _liger_cross_entropy(softcap=softcap, lse_square_scale=z_loss)
+
+
+def jensen_shannon() -> Peers:
+    if not _has("liger_kernel"):
+        return {}
+    from liger_kernel.transformers.functional import liger_jsd
+
+    def from_logits(first: Tensor, second: Tensor) -> Tensor:
+        loss: Tensor = liger_jsd(first.float().log_softmax(-1), second.float().log_softmax(-1))
+        return loss
+
+    return {"Liger": from_logits}
