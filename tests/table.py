@@ -74,6 +74,12 @@ def class_lists(shape):
     return torch.where(torch.arange(shape[-1]) == ends, -1, lists)
 
 
+def channels_first(inputs):
+    """The same images, with axis 1 for the classes in memory."""
+    shape = inputs[0].shape
+    return [x.movedim(-1, 1).contiguous().movedim(1, -1) if x.shape == shape else x for x in inputs]
+
+
 def kept_weights(_input, target, weight=None):
     kept = target != -100
     return kept if weight is None else weight[target * kept] * kept

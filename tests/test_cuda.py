@@ -32,6 +32,12 @@ def peak_bytes(call):
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
+def require_30_gib():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+
+
 def keywords_for(case):
     mask = torch.rand(case.term_shape(SHAPE), device="cuda") < 0.8
     return {"mask": mask, "divisor": torch.tensor(77, device="cuda")}
@@ -183,9 +189,7 @@ def test_tensor_on_another_gpu(case):
     "shape", [(2**16 + 8, 2**16), (2**16 + 9, 2**16 - 1), (9, 16, 2**25)], ids=str
 )
 def test_classes_past_two_to_the_32_elements(shape):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+    require_30_gib()
     classes, last = shape[1], (-1, slice(None), -1)[: len(shape)]
     x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
     target = torch.full(x[:, 0].shape, classes - 1, device="cuda")
@@ -204,9 +208,7 @@ def test_classes_past_two_to_the_32_elements(shape):
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("width", [2**17, 2**17 - 3])
 def test_a_vocabulary_past_two_to_the_32_elements(width):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+    require_30_gib()
     rows = 2**15 + 9
     marked, target = [0, rows // 2 + 1, rows - 1], torch.full((rows,), width - 1, device="cuda")
     x = torch.zeros(rows, width, dtype=torch.bfloat16, device="cuda")
@@ -235,9 +237,7 @@ def test_a_vocabulary_past_two_to_the_32_elements(width):
     [("value", 4096), ("value", 4095), ("chi_square", 4096), ("chi_square", 65535)],
 )
 def test_past_two_to_the_32_elements(name, width):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+    require_30_gib()
     case, rows = BY_NAME[name], (2**32 // width + 8) | 1
     x, y = (torch.zeros(rows, width, dtype=torch.bfloat16, device="cuda") for _ in range(2))
     marked = [0, rows // 2 + 1, rows - 1]

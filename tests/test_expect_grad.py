@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from compare import assert_accurate, error, leaves, value_and_gradients
-from table import BY_NAME, cases
+from table import BY_NAME, cases, channels_first
 from torch.utils.checkpoint import checkpoint
 
 import gpuloss
@@ -148,9 +148,7 @@ def test_images(case, channels_last, guess, device):
     shape = (3, 81, 64 - channels_last, 19) if device.type == "cuda" else (2, 4, 6, 19)
     inputs = case.inputs(shape, device=device)
     if not channels_last:
-        inputs = [
-            x.movedim(-1, 1).contiguous().movedim(1, -1) if x.shape == shape else x for x in inputs
-        ]
+        inputs = channels_first(inputs)
     mask = torch.rand(shape[:-1], device=device) < 0.8
     assert_accurate(case, inputs, guessing(case, guess))
     assert_accurate(case, inputs, guessing(case, guess), mask=mask)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compare import assert_accurate, leaves, reductions
-from table import BY_NAME, cases, chi_square
+from table import BY_NAME, cases, channels_first, chi_square
 
 from gpuloss import functional as G
 
@@ -149,10 +149,7 @@ def test_images(case, dtype, channels_last, device):
     for shape in shapes:
         inputs = case.inputs(shape, dtype, device)
         if not channels_last:
-            inputs = [
-                x.movedim(-1, 1).contiguous().movedim(1, -1) if x.shape == shape else x
-                for x in inputs
-            ]
+            inputs = channels_first(inputs)
         mask = torch.rand(shape[:-1], device=device) < 0.8
         _, gradient, *_ = assert_accurate(case, inputs)
         assert gradient.stride() == inputs[0].stride()

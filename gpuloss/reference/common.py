@@ -30,6 +30,10 @@ def below_largest(logits: Tensor) -> Tensor:
     return logits - largest_of(logits)
 
 
+def scaled_for_softmax(logits: Tensor, scale: float) -> Tensor:
+    return logits if scale == 1 else below_largest(logits) * scale
+
+
 def reject(bad: Tensor, error: type[Exception], message: str) -> None:
     """Raises on the CPU. Elsewhere, and in traced code, it asserts without waiting."""
     if torch.compiler.is_compiling():

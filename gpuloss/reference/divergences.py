@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from gpuloss.reference.common import below_largest
+from gpuloss.reference.common import below_largest, scaled_for_softmax
 
 _NEAR = 0.25  # the largest |log(p / q)| at which p - q is taken from it
 
@@ -30,9 +30,7 @@ def _difference(first: Tensor, second: Tensor, log_ratio: Tensor) -> Tensor:
 
 
 def chi_square(p_logits: Tensor, q_logits: Tensor, scale: float, eps: float) -> Tensor:
-    p, q = (
-        (x if scale == 1 else below_largest(x) * scale).softmax(-1) for x in (p_logits, q_logits)
-    )
+    p, q = (scaled_for_softmax(x, scale).softmax(-1) for x in (p_logits, q_logits))
     # Without eps, a class that both sides rule out would be 0 / 0.
     denominator = q + eps if eps > 0 else torch.where((p == 0) & (q == 0), 1.0, q)
     return ((p - q).square() / denominator).sum(-1)
@@ -41,9 +39,8 @@ def chi_square(p_logits: Tensor, q_logits: Tensor, scale: float, eps: float) -> 
 def kl_divergence(p_logits: Tensor, q_logits: Tensor, scale: float) -> Tensor:
     log_p, log_q, log_ratio = _log_softmaxes(p_logits, q_logits, scale)
     p = log_p.exp()
-    return (p * torch.where(p == 0, 0.0, log_ratio) - _difference(p, log_q.exp(), log_ratio)).sum(
-        -1
-    )
+    shares = p * torch.where(p == 0, 0.0, log_ratio) - _difference(p, log_q.exp(), log_ratio)
+    return shares.sum(-1)
 
 
 def _log_mixture_over_own(log_ratio: Tensor, own: float, other: float) -> Tensor:

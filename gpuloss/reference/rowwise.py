@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor
 
-from gpuloss.reference.common import below_largest, hinge, largest_of, product, reject
+from gpuloss.reference.common import hinge, largest_of, product, reject, scaled_for_softmax
 from gpuloss.reference.pointwise import bce_with_logits
 
 
@@ -37,7 +37,7 @@ def _log_softmax_and_z_loss(
 ) -> tuple[Tensor, Tensor | float]:
     if softcap != 0:
         logits, scale = (logits * (scale / softcap)).tanh(), softcap
-    log_p = (logits if scale == 1 else below_largest(logits) * scale).log_softmax(-1)
+    log_p = scaled_for_softmax(logits, scale).log_softmax(-1)
     return log_p, 0.0 if z_loss == 0 else z_loss * _logsumexp(logits, scale).square()
 
 
@@ -78,7 +78,7 @@ def soft_cross_entropy(
 def token_stats(logits: Tensor, classes: Tensor, ignore_index: float, scale: float) -> Tensor:
     kept = classes.long() != int(ignore_index)
     logits = torch.where(kept.unsqueeze(-1), logits, 0.0)
-    log_p = (below_largest(logits) * scale).log_softmax(-1)
+    log_p = scaled_for_softmax(logits, scale).log_softmax(-1)
     p = log_p.exp()
     stats = (
         -nll(log_p, classes, None, ignore_index)[0],
