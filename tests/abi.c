@@ -37,10 +37,10 @@ static double *at(const gpuloss_tensor *tensor, int64_t row, int64_t column) {
 }
 
 static int multiply(void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
-                    const gpuloss_tensor *out, int accumulate) {
+                    const gpuloss_tensor *addend, const gpuloss_tensor *out) {
   for (int64_t i = 0; i < out->sizes[0]; i++) {
     for (int64_t j = 0; j < out->sizes[1]; j++) {
-      double sum = accumulate ? *at(out, i, j) : 0;
+      double sum = !addend ? 0 : addend == out ? *at(out, i, j) : ((double *)addend->data)[j];
       for (int64_t k = 0; k < a->sizes[1]; k++) sum += *at(a, i, k) * *at(b, k, j);
       *at(out, i, j) = sum;
     }
@@ -127,14 +127,74 @@ static void test_strips_ask_for_workspace(void) {
                                    {labels, sizes, strides + 1, 1, GPULOSS_INT64}};
   gpuloss_call call = call_of("fast_ap", inputs, parameters, &output);
   call.multiply = multiply;
-  call.multiply_context = &multiply_result;
+  call.callback_context = &multiply_result;
   gpuloss_report report;
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_SHORT_BUFFER && output == 0);
   call.workspace = malloc(report.workspace_bytes);
   call.workspace_bytes = report.workspace_bytes;
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_OK && fabs(output - 0.5) < 1e-9);
   multiply_result = 7;
-  CHECK(gpuloss_forward(&call, &report) == GPULOSS_MULTIPLY_FAILED);
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_CALLBACK_FAILED);
+  free(call.workspace);
+}
+
+static int fail_on_strip(void *context, int64_t first, int64_t rows) { return 3; }
+
+/* With a weight of zeros and equal biases, each of the two classes has a probability of 1/2. */
+static void test_a_head(void) {
+  double input[8] = {1, 0, NAN, 0, 0, 2, 0, 4}, weight[4] = {0}, bias[2] = {5, 5};
+  double input_gradient[8], weight_gradient[4], bias_gradient[2], output = 0, expected = 3;
+  double parameters[] = {-100, 0, 0, 1, 0};
+  int64_t classes[] = {0, -100, 1, 1};
+  int multiply_result = 0;
+  const int64_t square[] = {2, 2};
+  const gpuloss_tensor inputs[] = {matrix(input), {classes, sizes, strides + 1, 1, GPULOSS_INT64}};
+  const gpuloss_tensor gradients[2] = {matrix(input_gradient)};
+  gpuloss_head head = {.weight = {weight, square, strides, 2, GPULOSS_FLOAT64},
+                       .bias = {bias, square, strides + 1, 1, GPULOSS_FLOAT64},
+                       .weight_gradient = {weight_gradient, square, strides, 2, GPULOSS_FLOAT64},
+                       .bias_gradient = {bias_gradient, square, strides + 1, 1, GPULOSS_FLOAT64},
+                       .dtype = GPULOSS_FLOAT64};
+  gpuloss_call call = call_of("cross_entropy", inputs, parameters, &output);
+  call.heads = &head;
+  call.head_count = 1;
+  call.strip_rows = 3;
+  call.gradients = gradients;
+  call.host_expected = &expected;
+  gpuloss_report report;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "multiply"));
+  call.multiply = multiply;
+  call.callback_context = &multiply_result;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_SHORT_BUFFER && output == 0);
+  call.workspace = malloc(report.workspace_bytes);
+  call.workspace_bytes = report.workspace_bytes;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_OK && fabs(output - log(2)) < 1e-15);
+  CHECK(weight_gradient[0] == -0.5 && weight_gradient[3] == -3 && bias_gradient[0] == 0.5);
+  output = 6;
+  call.flags = GPULOSS_GRADIENTS_WRITTEN;
+  CHECK(gpuloss_backward(&call, &report) == GPULOSS_OK && weight_gradient[3] == -6);
+  output = 12;
+  call.flags = 0;
+  CHECK(gpuloss_backward(&call, &report) == GPULOSS_OK && bias_gradient[1] == -2);
+
+  expected = 0;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "not 0"));
+  call.host_expected = NULL;
+  call.on_strip = fail_on_strip;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "unreduced"));
+  call.reduction = GPULOSS_NONE;
+  double terms[4];
+  call.expected = call.output = (gpuloss_tensor){terms, sizes, strides + 1, 1, GPULOSS_FLOAT64};
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_CALLBACK_FAILED);
+  head.bias.sizes = sizes;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "bias"));
+  call.loss = "nll";
+  call.parameter_count = 1;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_UNSUPPORTED);
   free(call.workspace);
 }
 
@@ -173,6 +233,7 @@ int main(void) {
   test_classes();
   test_an_expected_gradient();
   test_strips_ask_for_workspace();
+  test_a_head();
   test_bad_calls();
   return failures != 0;
 }

@@ -11,6 +11,8 @@ extern "C" {
 
 /* The workspace of a reduced forward pass whose stream has no slot of its own. */
 enum { GL_SUM_WORKSPACE_BYTES = 16 + 16 * GL_MAX_PARTIAL_SUMS };
+/* Enough for any rowwise pass. */
+enum { GL_ROW_WORKSPACE_BYTES = 1 << 20 };
 
 typedef struct gl_context {
   void *stream;

@@ -1,5 +1,5 @@
 /* The ABI's entry points: validate, plan, and hand over to an engine. */
-#include "core/job.h"
+#include "core/heads.h"
 
 static gl_context context_of(const gl_job *job) {
   const gpuloss_call *call = job->call;
@@ -42,6 +42,8 @@ static gpuloss_status run(const gpuloss_call *call, bool backward, gpuloss_repor
   gl_job job = {.call = call, .report = report ? report : &unread, .backward = backward};
   job.report->saved_bytes = job.report->workspace_bytes = 0;
   job.report->message[0] = '\0';
+  GL_TRY(gl_check_options(&job));
+  if (call->head_count != 0) return gl_run_heads(&job);
   GL_TRY(gl_validate(&job));
   return job.loss->run(&job);
 }

@@ -1,7 +1,7 @@
 /* FastAP on the strips engine: normalise, rank each strip, and undo the normalisation. */
 #include <inttypes.h>
 
-#include "core/strips_driver.h"
+#include "core/self_product.h"
 
 /* Keeps every workspace size within 63 bits. */
 static const int64_t longest_side = INT64_C(1) << 28;
@@ -92,7 +92,7 @@ gpuloss_status gl_run_fast_ap(const gl_job *job) {
   if (loss.rows > 0) {
     const ranking work = {job->backend, &loss, &context};
     GL_TRY(job->backend->normalize(&loss, false, &context));
-    GL_TRY(gl_run_strips(job, &loss.strips, rank_strip, &work));
+    GL_TRY(gl_run_self_product(job, &loss.strips, rank_strip, &work));
     if (loss.strips.strip.wants_gradient) GL_TRY(job->backend->normalize(&loss, true, &context));
   }
   if (job->backward) return GPULOSS_OK;

@@ -25,7 +25,7 @@ struct gl_job {
   const gpuloss_call *call;
   gpuloss_report *report;
   bool backward;
-  /* The rest is derived by gl_validate. */
+  /* The rest is derived by gl_check_options and gl_validate. */
   const gl_loss *loss;
   const gl_backend *backend;
   bool wide, weighted;
@@ -44,7 +44,16 @@ static inline int gl_leading_inputs(const gl_job *job) {
 
 const gl_loss *gl_find_loss(const char *name);
 
+/* Comes before gl_validate: finds the loss, and checks the counts and the enums. */
+gpuloss_status gl_check_options(gl_job *job);
+gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                               bool floating);
+gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                              const gl_shape *shape, bool may_broadcast);
+gpuloss_status gl_check_gradients(const gl_job *job);
 gpuloss_status gl_validate(gl_job *job);
+
+#define GL_INVALID(job, ...) gl_fail((job)->report, GPULOSS_INVALID_ARGUMENT, __VA_ARGS__)
 
 /* Lays out the job's operands and fills in all of the plan but `launch`. */
 gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan);

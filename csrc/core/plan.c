@@ -185,6 +185,8 @@ static int32_t formula_for(const gl_job *job, const double *parameters) {
   const int32_t formula = job->loss->formula;
   if (formula == GL_FORMULA_cross_entropy || formula == GL_FORMULA_soft_cross_entropy)
     return cross_entropy_for(job, parameters);
+  if (formula == GL_FORMULA_shard_sums && parameters[job->call->parameter_count - 1] != 0)
+    return GL_FORMULA_capped_shard_sums;
   if (formula == GL_FORMULA_js_divergence && parameters[1] == 0.5) return GL_FORMULA_symmetric_js;
   if (formula != GL_FORMULA_triplet_margin) return formula;
   const double p = parameters[1];

@@ -10,7 +10,7 @@ enum {
   GL_MAX_PARAMETERS = 8,
   GL_MAX_SUMS = 8,
   GL_MAX_SAVED = 8,        /* per row, by a formula */
-  GL_MAX_OUTPUTS = 4,      /* per row */
+  GL_MAX_OUTPUTS = 5,      /* per row */
   GL_PACKET = 4,           /* elements in one vector load */
   GL_TILE = 4 * GL_PACKET, /* elements that a thread holds of each input; in float64, a packet */
   GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */

@@ -18,7 +18,7 @@
   LOSS(#name, GL_FORMULA_##name, GPULOSS_ROWWISE, inputs, parameters, label, weight, saved, 1, \
        gl_run_rowwise)
 
-#define STATISTICS(name, inputs, parameters, peaks, sums, saved, outputs)                  \
+#define STATISTICS(name, inputs, parameters, peaks, sums, saved, outputs, locates)         \
   LOSS(#name, GL_FORMULA_##name, GPULOSS_ROWWISE, inputs, parameters, GL_CLASS_OR_IGNORED, \
        GL_NO_WEIGHT, saved, outputs, gl_run_rowwise)
 

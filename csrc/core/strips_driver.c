@@ -1,182 +1,56 @@
 #include "core/strips_driver.h"
 
-#include "losses/table.h"
-
-enum {
-  ARENA_ALIGNMENT = 256,
-  HOST_STRIP_ROWS = 256,
-  SHORTEST_STRIP = 512,
-  TALLEST_STRIP = 2048,
-  MOST_STRIP_SCORES = 1 << 27
-};
-
-/* In multiply-adds. Below this the split's extra launches cost more than tensor cores save. */
-static const double smallest_split_product = 1 << 30;
-
-static int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+enum { ARENA_ALIGNMENT = 256 };
 
 void *gl_take(gl_arena *arena, int64_t count, size_t element_bytes) {
   char *part = arena->base ? arena->base + arena->used : NULL;
-  arena->used += (size_t)round_up(count * (int64_t)element_bytes, ARENA_ALIGNMENT);
+  arena->used += (size_t)gl_round_up(count * (int64_t)element_bytes, ARENA_ALIGNMENT);
   return part;
 }
 
-/* Taller strips pass over the right factor's gradient less often; shorter ones save memory. */
-static int64_t strip_height(const gl_job *job, int64_t rows) {
-  int64_t height = TALLEST_STRIP;
-  if (job->call->device == GPULOSS_HOST) {
-    height = HOST_STRIP_ROWS;
-  } else if (rows > height) {
-    if (rows < 8 * height) height /= 2;
-    while (height > SHORTEST_STRIP && height * rows > MOST_STRIP_SCORES) height /= 2;
-  }
-  return height < rows ? height : rows;
+gl_matrix gl_rows_of(gl_matrix matrix, gl_rows rows) {
+  if (matrix.data)
+    matrix.data =
+        (char *)matrix.data + rows.first * matrix.strides[0] * gl_dtype_bytes(matrix.dtype);
+  matrix.sizes[0] = rows.count;
+  return matrix;
 }
 
-gl_strips gl_plan_self_product(const gl_job *job, int64_t rows, int64_t depth, bool wants_gradient,
-                               gl_arena *arena) {
-  rows = round_up(rows, GL_STRIP_ALIGNMENT);
-  depth = round_up(depth > 0 ? depth : 1, GL_STRIP_ALIGNMENT);
-  const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
-  const bool split = (job->call->flags & GPULOSS_SPLIT_PRODUCTS) && !job->wide &&
-                     (double)rows * (double)rows * (double)depth >= smallest_split_product &&
-                     job->backend->multiplies_halves && job->backend->multiplies_halves();
-
-  gl_factor factor = {.rows = rows};
-  gl_strip strip = {.rows = strip_height(job, rows),
-                    .columns = rows,
-                    .score_scale = split ? 1.0f / (GL_HALF_SCALE * GL_HALF_SCALE) : 1.0f,
-                    .dtype = gl_real_dtype(job->wide),
-                    .wants_gradient = wants_gradient};
-  strip.scores = gl_take(arena, strip.rows * rows, real_bytes);
-  if (split) {
-    factor.score_halves = gl_take(arena, 4 * rows * depth, sizeof(uint16_t));
-  } else {
-    factor.values = gl_take(arena, rows * depth, real_bytes);
-  }
-  if (wants_gradient) factor.gradient = gl_take(arena, rows * depth, real_bytes);
-  if (wants_gradient && split) {
-    factor.gradient_halves = gl_take(arena, 2 * rows * depth, sizeof(uint16_t));
-    strip.gradient_halves = gl_take(arena, 2 * strip.rows * rows, sizeof(uint16_t));
-  }
-  return (gl_strips){factor, factor, strip, depth, split};
-}
-
-typedef struct matrix {
-  void *data;
-  int64_t sizes[2], strides[2];
-  int32_t dtype;
-} matrix;
-
-static matrix rows_of(void *data, int dtype, int64_t first, int64_t rows, int64_t columns) {
-  char *start = (char *)data + first * columns * gl_dtype_bytes(dtype);
-  return (matrix){start, {rows, columns}, {columns, 1}, dtype};
-}
-
-static matrix transposed(matrix m) {
-  return (matrix){m.data, {m.sizes[1], m.sizes[0]}, {m.strides[1], m.strides[0]}, m.dtype};
-}
-
-static gpuloss_tensor tensor_of(const matrix *m) {
-  return (gpuloss_tensor){m->data, m->sizes, m->strides, 2, m->dtype};
-}
-
-static gpuloss_status multiply(const gl_job *job, matrix a, matrix b, matrix out, bool accumulate) {
-  const gpuloss_tensor tensors[] = {tensor_of(&a), tensor_of(&b), tensor_of(&out)};
-  const int code = job->call->multiply(job->call->multiply_context, &tensors[0], &tensors[1],
-                                       &tensors[2], accumulate);
+gpuloss_status gl_multiply(const gl_job *job, gl_matrix a, gl_matrix b, gl_matrix out,
+                           bool accumulates, const gpuloss_tensor *bias) {
+  const gpuloss_tensor left = gl_tensor_of(&a), right = gl_tensor_of(&b),
+                       result = gl_tensor_of(&out);
+  const int code = job->call->multiply(job->call->callback_context, &left, &right,
+                                       accumulates ? &result : bias, &result);
   if (code == 0) return GPULOSS_OK;
-  return gl_fail(job->report, GPULOSS_MULTIPLY_FAILED, "multiply returned %d", code);
+  return gl_fail(job->report, GPULOSS_CALLBACK_FAILED, "multiply returned %d", code);
 }
 
-/* Split, the left factor reads [low, high, high] and the right [high, high, low]. */
-static matrix score_factor(const gl_strips *strips, const gl_factor *factor, bool right,
-                           int64_t first, int64_t rows) {
-  const int64_t depth = strips->depth;
-  if (!strips->split) return rows_of(factor->values, strips->strip.dtype, first, rows, depth);
-  matrix halves =
-      rows_of(factor->score_halves + (right ? depth : 0), GPULOSS_FLOAT16, first, rows, 4 * depth);
-  halves.sizes[1] = 3 * depth;
-  return halves;
-}
-
-/* Adds the strip's gradient, times the other factor, to the gradient of one side. */
-static gpuloss_status multiply_back(const gl_job *job, const gl_strips *strips,
-                                    const gl_strip *strip, bool to_right) {
-  const gl_factor *target = to_right ? &strips->right : &strips->left;
-  const gl_factor *other = to_right ? &strips->left : &strips->right;
-  if (!target->gradient) return GPULOSS_OK;
-  const int64_t depth = strips->depth;
-  const int64_t first = to_right ? strip->first : 0, rows = to_right ? strip->rows : other->rows;
-  const matrix out =
-      to_right ? rows_of(target->gradient, strip->dtype, 0, target->rows, depth)
-               : rows_of(target->gradient, strip->dtype, strip->first, strip->rows, depth);
-  const int dtype = strips->split ? GPULOSS_BFLOAT16 : strip->dtype;
-  void *scores = strips->split ? (void *)strip->gradient_halves : strip->scores;
-  void *values = strips->split ? (void *)other->gradient_halves : other->values;
-  /* High times high, then each low half times the other high one. */
-  for (int part = 0; part < (strips->split ? 3 : 1); part++) {
-    const matrix a =
-        rows_of(scores, dtype, part == 1 ? strip->rows : 0, strip->rows, strip->columns);
-    const matrix b = rows_of(values, dtype, first + (part == 2 ? other->rows : 0), rows, depth);
-    GL_TRY(multiply(job, to_right ? transposed(a) : a, b, out, true));
-  }
+gpuloss_status gl_run_strips(gl_strip_steps steps, const void *state, int64_t rows,
+                             int64_t height) {
+  gl_rows strip = {0, 0};
+  do {
+    strip.count = height < rows - strip.first ? height : rows - strip.first;
+    GL_TRY(steps.score(state, strip));
+    GL_TRY(steps.row_function(state, strip));
+    GL_TRY(steps.multiply_back(state, strip));
+    strip.first += strip.count;
+  } while (strip.first < rows);
   return GPULOSS_OK;
 }
 
-gpuloss_status gl_run_strips(const gl_job *job, const gl_strips *strips, gl_row_function function,
-                             const void *state) {
-  gl_strip strip = strips->strip;
-  for (; strip.first < strips->left.rows; strip.first += strip.rows) {
-    if (strip.rows > strips->left.rows - strip.first) strip.rows = strips->left.rows - strip.first;
-    const matrix left = score_factor(strips, &strips->left, false, strip.first, strip.rows);
-    const matrix right = score_factor(strips, &strips->right, true, 0, strips->right.rows);
-    const matrix scores = rows_of(strip.scores, strip.dtype, 0, strip.rows, strip.columns);
-    GL_TRY(multiply(job, left, transposed(right), scores, false));
-    GL_TRY(function(state, &strip));
-    GL_TRY(multiply_back(job, strips, &strip, false));
-    GL_TRY(multiply_back(job, strips, &strip, true));
-  }
-  return GPULOSS_OK;
-}
-
-/* Plans the job's reduction or scaling as a pointwise pass over precomputed numbers. */
-static gpuloss_status plan_precomputed(const gl_job *job, const gpuloss_tensor *numbers,
-                                       gpuloss_tensor mask, gl_plan *plan) {
+gpuloss_status gl_plan_precomputed(const gl_job *job, gpuloss_call call,
+                                   const gpuloss_tensor *numbers, gl_plan *plan) {
   static const gl_loss precomputed = {.formula = GL_FORMULA_precomputed};
-  gpuloss_call call = *job->call;
   call.inputs = numbers;
   call.input_count = 1;
   call.parameter_count = 0;
-  call.mask = mask;
   gl_job pointwise = *job;
   pointwise.call = &call;
   pointwise.loss = &precomputed;
-  pointwise.shape.ndim = numbers->ndim;
   pointwise.class_axis = -1;
+  pointwise.shape.ndim = numbers->ndim;
+  for (int axis = 0; axis < numbers->ndim; axis++)
+    pointwise.shape.sizes[axis] = numbers->sizes[axis];
   return gl_make_plan(&pointwise, plan);
-}
-
-gpuloss_status gl_reduce_terms(const gl_job *job, void *terms, uint8_t *counted,
-                               const gl_context *context) {
-  const int64_t stride = 1;
-  const gpuloss_tensor numbers = {terms, &job->term_count, &stride, 1, gl_real_dtype(job->wide)};
-  const gpuloss_tensor mask = {counted, &job->term_count, &stride, 1,
-                               counted ? GPULOSS_UINT8 : GPULOSS_ABSENT};
-  gl_plan plan;
-  GL_TRY(plan_precomputed(job, &numbers, mask, &plan));
-  return job->backend->pointwise(&plan, false, context);
-}
-
-gpuloss_status gl_scale_saved_gradient(const gl_job *job, bool counts_terms) {
-  const gpuloss_call *call = job->call;
-  const int64_t strides[] = {job->shape.sizes[1], 1};
-  const gpuloss_tensor numbers = {call->saved, job->shape.sizes, strides, 2,
-                                  gl_real_dtype(job->wide)};
-  const gl_context context = {.stream = call->stream, .report = job->report};
-  gl_plan plan;
-  GL_TRY(plan_precomputed(job, &numbers, (gpuloss_tensor){0}, &plan));
-  plan.counts_terms = counts_terms && call->reduction == GPULOSS_MEAN;
-  plan.divides_by_count = plan.counts_terms && !call->host_divisor;
-  return job->backend->pointwise(&plan, true, &context);
 }

@@ -1,8 +1,12 @@
-/* Sizing and running the strips engine; strips.h has the data that kernels see. */
+/* What every use of the strips engine shares: the workspace, matrices, and the loop over strips. */
 #ifndef GL_CORE_STRIPS_DRIVER_H
 #define GL_CORE_STRIPS_DRIVER_H
 
 #include "core/job.h"
+
+static inline int64_t gl_round_up(int64_t value, int64_t step) {
+  return (value + step - 1) / step * step;
+}
 
 /* Hands out parts of the workspace. With a NULL base it only measures. */
 typedef struct gl_arena {
@@ -12,20 +16,50 @@ typedef struct gl_arena {
 
 void *gl_take(gl_arena *arena, int64_t count, size_t element_bytes);
 
-/* Lays out the product of a [rows, depth] matrix with its own transpose. */
-gl_strips gl_plan_self_product(const gl_job *job, int64_t rows, int64_t depth, bool wants_gradient,
-                               gl_arena *arena);
+/* Unlike a gpuloss_tensor, it holds its sizes. A zeroed one is absent. */
+typedef struct gl_matrix {
+  void *data;
+  int64_t sizes[2], strides[2];
+  int32_t dtype;
+} gl_matrix;
 
-typedef gpuloss_status (*gl_row_function)(const void *state, const gl_strip *strip);
+static inline gl_matrix gl_dense(void *data, int dtype, int64_t rows, int64_t columns) {
+  return (gl_matrix){data, {rows, columns}, {columns, 1}, dtype};
+}
 
-gpuloss_status gl_run_strips(const gl_job *job, const gl_strips *strips, gl_row_function function,
-                             const void *state);
+static inline gl_matrix gl_transposed(gl_matrix m) {
+  return (gl_matrix){m.data, {m.sizes[1], m.sizes[0]}, {m.strides[1], m.strides[0]}, m.dtype};
+}
 
-/* Reduces the job's terms into its output. `counted`, if given, is the mask of those in a mean. */
-gpuloss_status gl_reduce_terms(const gl_job *job, void *terms, uint8_t *counted,
-                               const gl_context *context);
+static inline gpuloss_tensor gl_tensor_of(const gl_matrix *m) {
+  return (gpuloss_tensor){m->data, m->sizes, m->strides, 2, m->dtype};
+}
 
-/* Backward of a reduced loss: scales the gradient of the sum, which forward saved. */
-gpuloss_status gl_scale_saved_gradient(const gl_job *job, bool counts_terms);
+/* Consecutive rows of the left factor. */
+typedef struct gl_rows {
+  int64_t first, count;
+} gl_rows;
+
+gl_matrix gl_rows_of(gl_matrix matrix, gl_rows rows);
+
+/* out = a b, plus `out` if it `accumulates`, or else plus any `bias`. */
+gpuloss_status gl_multiply(const gl_job *job, gl_matrix a, gl_matrix b, gl_matrix out,
+                           bool accumulates, const gpuloss_tensor *bias);
+
+typedef gpuloss_status (*gl_strip_step)(const void *state, gl_rows rows);
+
+typedef struct gl_strip_steps {
+  gl_strip_step score;         /* multiplies the rows by the whole right factor */
+  gl_strip_step row_function;  /* turns the scores into terms, and in place into their gradient */
+  gl_strip_step multiply_back; /* multiplies that into the gradients of both factors */
+} gl_strip_steps;
+
+/* Without rows there is still one strip, so that every gradient is written. */
+gpuloss_status gl_run_strips(gl_strip_steps steps, const void *state, int64_t rows, int64_t height);
+
+/* Plans a pointwise pass over numbers that are already computed. Of `call` it reads only what
+ * concerns the reduction, the output and the gradient. */
+gpuloss_status gl_plan_precomputed(const gl_job *job, gpuloss_call call,
+                                   const gpuloss_tensor *numbers, gl_plan *plan);
 
 #endif

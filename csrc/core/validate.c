@@ -3,7 +3,7 @@
 
 #include "core/job.h"
 
-#define INVALID(...) gl_fail(job->report, GPULOSS_INVALID_ARGUMENT, __VA_ARGS__)
+#define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
 /* Leaves room to count bytes and saved numbers in 63 bits. */
 static const int64_t max_elements = INT64_C(1) << 54;
@@ -23,8 +23,8 @@ static int64_t element_count(const int64_t *sizes, int ndim) {
   return empty ? 0 : nonzero;
 }
 
-static gpuloss_status check_tensor(const gl_job *job, const gpuloss_tensor *tensor,
-                                   const char *name, bool floating) {
+gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                               bool floating) {
   if (tensor->dtype <= GPULOSS_ABSENT || tensor->dtype > GPULOSS_INT64)
     return INVALID("%s has unknown dtype %d", name, tensor->dtype);
   if (floating && !gl_is_floating(tensor->dtype))
@@ -41,8 +41,8 @@ static gpuloss_status check_tensor(const gl_job *job, const gpuloss_tensor *tens
   return GPULOSS_OK;
 }
 
-static gpuloss_status check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
-                                  const gl_shape *shape, bool may_broadcast) {
+gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                              const gl_shape *shape, bool may_broadcast) {
   const int missing = shape->ndim - tensor->ndim;
   if (missing < 0 || (missing > 0 && !may_broadcast))
     return INVALID("%s has %d axes where %d are expected", name, tensor->ndim, shape->ndim);
@@ -65,7 +65,7 @@ static gpuloss_status check_writable(const gl_job *job, const gpuloss_tensor *te
   return GPULOSS_OK;
 }
 
-static gpuloss_status check_options(gl_job *job) {
+gpuloss_status gl_check_options(gl_job *job) {
   const gpuloss_call *call = job->call;
   if (!call || call->struct_size != sizeof *call)
     return INVALID("call is NULL or its struct_size is not %zu", sizeof *call);
@@ -83,6 +83,7 @@ static gpuloss_status check_options(gl_job *job) {
     return INVALID("unknown reduction %d", call->reduction);
   if (call->flags & ~(uint32_t)(GPULOSS_SPLIT_PRODUCTS | GPULOSS_GRADIENTS_WRITTEN))
     return INVALID("unknown flags %" PRIu32, call->flags);
+  if (call->on_strip && call->head_count == 0) return INVALID("on_strip needs heads");
   if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
     return INVALID("saved and workspace must be 16-byte aligned");
   return GPULOSS_OK;
@@ -115,7 +116,7 @@ static gpuloss_status broadcast_inputs(gl_job *job) {
     for (int axis = 0; axis < input->ndim; axis++) {
       if (sizes[axis] == 1) sizes[axis] = input->sizes[axis];
     }
-    GL_TRY(check_shape(job, input, "an input", shape, true));
+    GL_TRY(gl_check_shape(job, input, "an input", shape, true));
   }
   if (element_count(shape->sizes, shape->ndim) < 0)
     return INVALID("the inputs broadcast to more than 2^54 elements");
@@ -125,7 +126,7 @@ static gpuloss_status broadcast_inputs(gl_job *job) {
 static gpuloss_status derive_shape(gl_job *job) {
   const gpuloss_call *call = job->call;
   for (int i = 0; i < call->input_count; i++) {
-    GL_TRY(check_tensor(job, &call->inputs[i], "an input", false));
+    GL_TRY(gl_check_tensor(job, &call->inputs[i], "an input", false));
     const bool is_label = job->loss->info.engine == GPULOSS_ROWWISE && i == gl_leading_inputs(job);
     job->wide |= !is_label && call->inputs[i].dtype == GPULOSS_FLOAT64;
   }
@@ -154,18 +155,18 @@ static gpuloss_status check_labels(const gl_job *job, const gl_shape *terms) {
   const gpuloss_tensor *label = &job->call->inputs[job->loss->info.label_input];
   if (kind != GL_NUMBER && label->dtype != GPULOSS_INT64 && label->dtype != GPULOSS_UINT8)
     return INVALID("classes must be int64 or uint8, but have dtype %d", label->dtype);
-  if (kind == GL_CLASS_LIST) return check_shape(job, label, "the list", &job->shape, false);
-  GL_TRY(check_shape(job, label, "the label", terms, true));
+  if (kind == GL_CLASS_LIST) return gl_check_shape(job, label, "the list", &job->shape, false);
+  GL_TRY(gl_check_shape(job, label, "the label", terms, true));
   if (!job->weighted) return GPULOSS_OK;
   const gl_shape classes = {1, {job->shape.sizes[job->class_axis]}};
-  return check_shape(job, label + 1, "the class weight", &classes, false);
+  return gl_check_shape(job, label + 1, "the class weight", &classes, false);
 }
 
-/* Several outputs per term lie along a first axis, and the last of them is a column. */
+/* Several outputs per term lie along a first axis, and the last of them may be a column. */
 static gpuloss_status check_output(const gl_job *job, const gl_shape *terms) {
   const gpuloss_call *call = job->call;
   const gpuloss_loss_info *info = &job->loss->info;
-  GL_TRY(check_tensor(job, &call->output, "output", true));
+  GL_TRY(gl_check_tensor(job, &call->output, "output", true));
   gl_shape shape = {0};
   if (info->outputs > 1) {
     if (call->reduction != GPULOSS_NONE) return INVALID("%s cannot be reduced", info->name);
@@ -178,7 +179,7 @@ static gpuloss_status check_output(const gl_job *job, const gl_shape *terms) {
   }
   for (int axis = 0; call->reduction == GPULOSS_NONE && axis < terms->ndim; axis++)
     shape.sizes[shape.ndim++] = terms->sizes[axis];
-  GL_TRY(check_shape(job, &call->output, "output", &shape, false));
+  GL_TRY(gl_check_shape(job, &call->output, "output", &shape, false));
   return job->backward ? GPULOSS_OK : check_writable(job, &call->output, "output");
 }
 
@@ -195,13 +196,13 @@ static gpuloss_status check_reduction(gl_job *job) {
 
   GL_TRY(check_output(job, &terms));
   if (call->mask.dtype != GPULOSS_ABSENT) {
-    GL_TRY(check_tensor(job, &call->mask, "mask", false));
-    GL_TRY(check_shape(job, &call->mask, "mask", &terms, true));
+    GL_TRY(gl_check_tensor(job, &call->mask, "mask", false));
+    GL_TRY(gl_check_shape(job, &call->mask, "mask", &terms, true));
   }
   const bool has_divisor = call->divisor.dtype != GPULOSS_ABSENT;
   if (has_divisor) {
-    GL_TRY(check_tensor(job, &call->divisor, "divisor", false));
-    GL_TRY(check_shape(job, &call->divisor, "divisor", &scalar, false));
+    GL_TRY(gl_check_tensor(job, &call->divisor, "divisor", false));
+    GL_TRY(gl_check_shape(job, &call->divisor, "divisor", &scalar, false));
     if (call->host_divisor) return INVALID("divisor and host_divisor are both given");
   }
   if ((has_divisor || call->host_divisor) && call->reduction != GPULOSS_MEAN)
@@ -220,19 +221,19 @@ static gpuloss_status check_expectation(gl_job *job) {
     return INVALID("an expected gradient needs a reduced pointwise or rowwise loss");
   if (written || !on_device) return GPULOSS_OK;
   if (call->host_expected) return INVALID("expected and host_expected are both given");
-  GL_TRY(check_tensor(job, &call->expected, "expected", false));
-  return check_shape(job, &call->expected, "expected", &scalar, false);
+  GL_TRY(gl_check_tensor(job, &call->expected, "expected", false));
+  return gl_check_shape(job, &call->expected, "expected", &scalar, false);
 }
 
-static gpuloss_status check_gradients(const gl_job *job) {
+gpuloss_status gl_check_gradients(const gl_job *job) {
   const gpuloss_call *call = job->call;
   if (!call->gradients) return INVALID("gradients is NULL");
   for (int i = 0; i < call->input_count; i++) {
     const gpuloss_tensor *gradient = &call->gradients[i];
     if (gradient->dtype == GPULOSS_ABSENT) continue;
     if (i >= gl_leading_inputs(job)) return INVALID("labels and class weights have no gradient");
-    GL_TRY(check_tensor(job, gradient, "a gradient", true));
-    GL_TRY(check_shape(job, gradient, "a gradient", &job->shape, false));
+    GL_TRY(gl_check_tensor(job, gradient, "a gradient", true));
+    GL_TRY(gl_check_shape(job, gradient, "a gradient", &job->shape, false));
     GL_TRY(check_writable(job, gradient, "a gradient"));
     if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide)
       return INVALID("a float64 gradient needs a float64 input or output");
@@ -268,11 +269,10 @@ static gpuloss_status check_saved(gl_job *job) {
 }
 
 gpuloss_status gl_validate(gl_job *job) {
-  GL_TRY(check_options(job));
   GL_TRY(choose_backend(job));
   GL_TRY(derive_shape(job));
   GL_TRY(check_reduction(job));
   GL_TRY(check_expectation(job));
-  if (job->backward || job->expects) GL_TRY(check_gradients(job));
+  if (job->backward || job->expects) GL_TRY(gl_check_gradients(job));
   return check_saved(job);
 }

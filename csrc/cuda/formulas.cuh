@@ -23,7 +23,7 @@ using RowState = typename Formulas<real>::row_state;
 /* The bases choose a formula's kernels. */
 struct Pointwise {};
 struct Summed {
-  static constexpr int OUTPUTS = 1, PASSES = 1;
+  static constexpr int OUTPUTS = 1, LOCATES = 0, PASSES = 1;
 };
 struct OverList {};
 
@@ -58,11 +58,11 @@ struct OverList {};
     static constexpr int __VA_ARGS__;            \
   };
 
-#define STATISTICS_TYPE(name, inputs, parameters, peaks, sums, saved, outputs)                    \
+#define STATISTICS_TYPE(name, inputs, parameters, peaks, sums, saved, outputs, locates)           \
   namespace base {                                                                                \
   SUMMED_TYPE(name, inputs, parameters, GL_CLASS_OR_IGNORED, GL_NO_WEIGHT, peaks, sums, saved, 0) \
   }                                                                                               \
-  DERIVED_TYPE(name, OUTPUTS = outputs)
+  DERIVED_TYPE(name, OUTPUTS = outputs, LOCATES = locates)
 
 #define DIVERGENCE_TYPE(name, inputs, parameters, takes_logs) \
   namespace base {                                            \
@@ -78,7 +78,7 @@ struct OverList {};
 
 GL_POINTWISE_FORMULAS(POINTWISE_TYPE)
 GL_SUMMED_FORMULAS(SUMMED_TYPE)
-GL_STATISTICS(STATISTICS_TYPE)
+GL_STATISTICS_FORMULAS(STATISTICS_TYPE)
 GL_FIRST_PASS(SUMMED_TYPE)
 GL_DIVERGENCE_FORMULAS(DIVERGENCE_TYPE)
 GL_LIST_LOSSES(LIST_TYPE)

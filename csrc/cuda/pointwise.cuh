@@ -188,7 +188,8 @@ GL_INLINE void write_slopes(const gl_plan &plan, bool reduced, real reduced_upst
 #pragma unroll
     for (int e = 0; e < TILE<real>; e++) zero_if_finite += gradient[e] * 0;
   }
-  if (REAL_IS_FLOAT && zero_if_finite != 0)
+  /* A second try reads the input again, which a precomputed gradient may have replaced. */
+  if (REAL_IS_FLOAT && !std::is_same_v<Formula, precomputed_formula> && zero_if_finite != 0)
     retry_gradients<Formula, PLAIN>(plan, opaque(tiles.unit), tiles.kept);
 }
 

@@ -65,7 +65,11 @@ GL_INLINE double sum_resident_row(const gl_plan &plan, gl_sum_slot *slot, unsign
                            sums.add_tile(tiles, span, whole || Formula::PASSES > 1,
                                          label_bit<Pass>(plan, row.label, span, 0));
                          });
-  if (!EARLY && in_first_warp(plan)) pick<Pass>(plan, offset, sums.row);
+  if (HAS_CLASS<Pass> && !EARLY && in_first_warp(plan)) {
+    pick<Pass>(plan, offset, sums.row);
+    /* This waits for the load: after the merge, another block may put a gradient in its place. */
+    sums.row.state.picked = __shfl_sync(~0u, sums.row.state.picked, 0, 1 << lanes_log2(plan));
+  }
   merge_team(plan, slot, merges, sums, !is_last);
   return finish_row(plan, sums, row);
 }

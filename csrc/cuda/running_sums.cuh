@@ -6,7 +6,7 @@
 
 /* Whether the formula's last output is the first column that holds its first peak. */
 template <class Formula>
-constexpr bool LOCATES = Formula::OUTPUTS > 1;
+constexpr bool LOCATES = Formula::LOCATES;
 
 template <class Formula, class real, bool COMPENSATED = true>
 struct RunningSums {

@@ -31,6 +31,9 @@ enum {
 struct gl_mailboxes {
   uint64_t boxes[GL_MAILBOXES][GL_MAILBOX_WORDS];
 };
+static_assert(sizeof(gl_sum_slot) + 512 * GL_MOST_SHARING_BLOCKS * sizeof(gl_mailboxes) <=
+                  GL_ROW_WORKSPACE_BYTES,
+              "enough for a GPU of 512 multiprocessors");
 
 gpuloss_status gl_check_cuda(cudaError_t error, const gl_context *context);
 

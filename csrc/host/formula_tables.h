@@ -46,13 +46,14 @@ static reals narrow(const double *values, int count) {
                                              name##_peaks, name##_rebase,     __VA_ARGS__};
 
 #define FIRST_PASS(name, inputs, parameters, label, weight, peaks, sums, saved, cancels) \
-  ROW_FORMULA(name, label, peaks, sums, saved, 1, NULL)
+  ROW_FORMULA(name, label, peaks, sums, saved, 1, false, NULL)
 #define SUMMED_ROW(name, ...) FIRST_PASS(name, __VA_ARGS__) ROW_FUNCTION(name, run_row)
-#define STATISTICS_ROW(name, inputs, parameters, peaks, sums, saved, outputs) \
-  ROW_FORMULA(name, GL_CLASS_OR_IGNORED, peaks, sums, saved, outputs, NULL)   \
+#define STATISTICS_ROW(name, inputs, parameters, peaks, sums, saved, outputs, locates) \
+  ROW_FORMULA(name, GL_CLASS_OR_IGNORED, peaks, sums, saved, outputs, locates, NULL)   \
   ROW_FUNCTION(name, run_row)
 #define SECOND_PASS(name, inputs, parameters, label, weight, peaks, sums, saved, cancels) \
-  ROW_FORMULA(name, label, peaks, sums, saved, 1, &softmaxes_formula) ROW_FUNCTION(name, run_row)
+  ROW_FORMULA(name, label, peaks, sums, saved, 1, false, &softmaxes_formula)              \
+  ROW_FUNCTION(name, run_row)
 #define DIVERGENCE_ROW(name, inputs, parameters, takes_logs) \
   GL_SECOND_PASS(SECOND_PASS, name, inputs, parameters)
 #define LIST_ROW(name, inputs)                                                 \
@@ -61,7 +62,7 @@ static reals narrow(const double *values, int count) {
 
 GL_POINTWISE_FORMULAS(POINTWISE_WRAPPERS)
 GL_SUMMED_FORMULAS(SUMMED_ROW)
-GL_STATISTICS(STATISTICS_ROW)
+GL_STATISTICS_FORMULAS(STATISTICS_ROW)
 GL_FIRST_PASS(FIRST_PASS)
 GL_DIVERGENCE_FORMULAS(DIVERGENCE_ROW)
 GL_LIST_LOSSES(LIST_ROW)
@@ -71,5 +72,5 @@ GL_LIST_LOSSES(LIST_ROW)
 #define ROW_ENTRY(name, ...) [GL_FORMULA_##name] = name##_row,
 
 static const gl_pointwise_formula pointwise[] = {GL_POINTWISE_FORMULAS(POINTWISE_ENTRY)};
-static const gl_row_function rows[] = {GL_SUMMED_FORMULAS(ROW_ENTRY) GL_STATISTICS(
+static const gl_row_function rows[] = {GL_SUMMED_FORMULAS(ROW_ENTRY) GL_STATISTICS_FORMULAS(
     ROW_ENTRY) GL_DIVERGENCE_FORMULAS(ROW_ENTRY) GL_LIST_LOSSES(ROW_ENTRY)};

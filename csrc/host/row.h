@@ -8,6 +8,7 @@ typedef struct row_formula {
   void (*rebase)(const row_state *row, const real *peak, real *sum);
   gl_label_kind label;
   int peaks, sums, saved, outputs;
+  bool locates;
   const struct row_formula *first_pass; /* or NULL */
 } row_formula;
 
@@ -91,8 +92,7 @@ static double run_pass(open_row row, const row_formula *formula, real *saved) {
   row.formula = formula;
   sum_row(&row);
   const double term = formula->term(&row.state, saved);
-  if (formula->outputs > 1)
-    saved[formula->saved + formula->outputs - 2] = (real)column_of_peak(&row);
+  if (formula->locates) saved[formula->saved + formula->outputs - 2] = (real)column_of_peak(&row);
   return term;
 }
 

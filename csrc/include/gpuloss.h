@@ -27,6 +27,7 @@
  *   "cosine_embedding"          input1, input2, label                 margin
  *   "triplet_margin"            anchor, positive, negative            margin, p, eps, swap*
  *   "token_stats"               logits, class                         ignore_index, scale
+ *   "shard_sums"                logits, masses, class                 ignore_index, options
  *   "chi_square"                p logits, q logits                    scale, eps
  *   "js_divergence"             p logits, q logits                    scale, beta in (0, 1)
  *   "kl_divergence", "total_variation", "hellinger"
@@ -42,6 +43,12 @@
  * "token_stats" is never reduced. Its output has a first axis of 4, for the log-probability, the
  * entropy, logsumexp and the argmax, so it is float32 up to 2^24 classes, or float64.
  *
+ * Nor is "shard_sums", which is one shard's part of a cross-entropy, and leaves smoothing and
+ * z_loss to the caller. Let a gap be how far a scaled and capped logit lies below the row's
+ * largest. The five outputs are the class's gap, log(sum exp(-gap)), sum(mass gap), sum(mass), and
+ * that largest logit divided by the softcap, or without one by the scale. Gradients treat the last
+ * as constant.
+ *
  * Inputs broadcast together, with these exceptions, none of which has a gradient. A class or label
  * broadcasts to the terms, a list of classes has the input's shape, and a class weight is a vector
  * with one entry per class. Classes are int64 or uint8.
@@ -49,6 +56,9 @@
  * The unreduced losses are the "terms". A pointwise loss has one per element of its broadcast
  * inputs, a rowwise loss one per row along `dim`, and a strips loss one per row of its first
  * input. docs/losses.md gives the formulas.
+ *
+ * A rowwise loss of logits may take them from linear layers, a strip of rows at a time, so that
+ * they never exist whole. See gpuloss_head.
  */
 #ifndef GPULOSS_H
 #define GPULOSS_H
@@ -74,7 +84,7 @@ typedef enum gpuloss_status {
   GPULOSS_SHORT_BUFFER = 3,    /* nothing ran; the report says what `saved` and `workspace` need */
   GPULOSS_NO_KERNEL_IMAGE = 4, /* this build has no code that the GPU and its driver can run */
   GPULOSS_CUDA_ERROR = 5,
-  GPULOSS_MULTIPLY_FAILED = 6,
+  GPULOSS_CALLBACK_FAILED = 6,
   /* Such as a class out of range; the outputs are then undefined. On CUDA the call returns
    * GPULOSS_OK, and the kernel fails a device-side assertion. */
   GPULOSS_BAD_DATA = 7
@@ -112,7 +122,8 @@ typedef enum gpuloss_flag {
    * then run on tensor cores, as sums of products of high and low halves. */
   GPULOSS_SPLIT_PRODUCTS = 1,
   /* For backward: `gradients` still hold what forward wrote for its expected upstream gradient.
-   * They are left as they are if that was right, which is found on the device. */
+   * They are left as they are if that was right, which is found on the device. Otherwise they are
+   * computed again, or with heads, scaled. */
   GPULOSS_GRADIENTS_WRITTEN = 2
 } gpuloss_flag;
 
@@ -126,11 +137,28 @@ typedef struct gpuloss_tensor {
   int32_t dtype; /* a gpuloss_dtype */
 } gpuloss_tensor;
 
-/* Computes out = a b, or out += a b if `accumulate`, on the call's stream, and returns 0 on
- * success. All three are matrices: `out` is row-major, and `a` and `b` are row- or
- * column-major. */
+/* Computes out = a b + addend on the call's stream, and returns 0 on success. `addend` is NULL,
+ * `out` itself, or a vector that is added to each row. `out` is row-major, with gaps between rows.
+ * `a` and `b` are row- or column-major, or have the strides of the caller's tensors. They share a
+ * dtype, which `out` has too, unless it is float32 for float16 or bfloat16 factors. */
 typedef int (*gpuloss_multiply)(void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
-                                const gpuloss_tensor *out, int accumulate);
+                                const gpuloss_tensor *addend, const gpuloss_tensor *out);
+
+/* Fills `rows` rows of `expected` from `first` on, given those of `output`, on the call's stream.
+ * Returns 0 on success. */
+typedef int (*gpuloss_strip_hook)(void *context, int64_t first, int64_t rows);
+
+/* A linear layer. Its input is [N, H], and the loss sees input weight^T + bias in its place.
+ *
+ * The gradients of the input, weight and bias have those tensors' shapes and are contiguous. Their
+ * dtype is `dtype`, or float32 if that is float16 or bfloat16. Backward computes the logits again,
+ * so nothing is saved, and a forward pass with an expected gradient saves that fourth product. */
+typedef struct gpuloss_head {
+  gpuloss_tensor weight;                         /* [C, H] */
+  gpuloss_tensor bias;                           /* optional: [C] */
+  gpuloss_tensor weight_gradient, bias_gradient; /* optional, written along with `gradients` */
+  int32_t dtype; /* that the input, weight and bias are rounded to, and of the logits */
+} gpuloss_head;
 
 /* Arithmetic is float64 if `output` or an input other than a rowwise loss's label is float64, and
  * float32 otherwise. Later releases only append fields, for which zero means today's behaviour. */
@@ -169,14 +197,22 @@ typedef struct gpuloss_call {
   void *workspace;
   size_t workspace_bytes;
 
-  gpuloss_multiply multiply; /* strips only */
-  void *multiply_context;
+  gpuloss_multiply multiply; /* for strips and heads */
+  void *callback_context;
 
   /* Optional, read by a reduced pointwise or rowwise forward pass: the upstream gradient that the
    * caller expects, as a 0-d tensor or from host memory. Forward rounds it to the output's dtype,
    * and then writes `gradients` too. It needs `saved`. */
   gpuloss_tensor expected;
   const double *host_expected;
+
+  /* Optional: a head for each of the first `head_count` inputs. */
+  const gpuloss_head *heads;
+  int32_t head_count;
+  int64_t strip_rows; /* or 0, for the library to choose */
+  /* Optional, for an unreduced forward pass with heads. It then writes the gradients for
+   * `expected`, which has the output's shape and dtype, and which this fills strip by strip. */
+  gpuloss_strip_hook on_strip;
 } gpuloss_call;
 
 /* Filled in when a call does not return GPULOSS_OK. */

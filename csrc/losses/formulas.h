@@ -46,4 +46,5 @@ typedef struct row_state {
 #include "losses/margins.h"
 #include "losses/precomputed.h"
 #include "losses/regression.h"
+#include "losses/shards.h"
 #include "losses/tokens.h"

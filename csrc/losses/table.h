@@ -52,9 +52,12 @@ typedef enum gl_weight_kind {
   X(cosine_embedding, 2, 1, GL_NUMBER, GL_NO_WEIGHT, 2, 3, 4, 0)              \
   X(triplet_margin, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)
 
-/* Rowwise, of logits and a class, with several outputs per row. The last is the first column that
- * holds the first peak. X(name, inputs, parameters, peaks, sums, saved, outputs) */
-#define GL_STATISTICS(X) X(token_stats, 1, 2, 1, 2, 3, 4)
+/* Rowwise, of logits and a class, with several outputs per row.
+ * X(name, inputs, parameters, peaks, sums, saved, outputs, locates): if it `locates`, the last
+ * output is the first column that holds the first peak. */
+#define GL_STATISTICS(X)              \
+  X(token_stats, 1, 2, 1, 2, 3, 4, 1) \
+  X(shard_sums, 2, 5, 1, 3, 2, 5, 0)
 
 /* Rowwise, of two softmaxes, in two passes. X(name, inputs, parameters, takes_logs): the last is 0
  * if it reads only the two probabilities of a pair. */
@@ -87,13 +90,16 @@ typedef enum gl_weight_kind {
   X(euclidean_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)                    \
   X(manhattan_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 0, 3, 6, 1)                    \
   X(power_triplet, 3, 4, GL_NO_LABEL, GL_NO_WEIGHT, 2, 2, 6, 1)
+#define GL_STATISTICS_FORMULAS(X) \
+  GL_STATISTICS(X)                \
+  X(capped_shard_sums, 2, 5, 1, 3, 2, 5, 0)
 #define GL_DIVERGENCE_FORMULAS(X) \
   GL_DIVERGENCES(X)               \
   X(symmetric_js, 2, 2, 1)
 
 #define GL_FORMULAS(X)     \
   GL_POINTWISE_FORMULAS(X) \
-  GL_SUMMED_FORMULAS(X) GL_STATISTICS(X) GL_DIVERGENCE_FORMULAS(X) GL_LIST_LOSSES(X)
+  GL_SUMMED_FORMULAS(X) GL_STATISTICS_FORMULAS(X) GL_DIVERGENCE_FORMULAS(X) GL_LIST_LOSSES(X)
 
 #define GL_FORMULA_INDEX(name, ...) GL_FORMULA_##name,
 enum { GL_FORMULAS(GL_FORMULA_INDEX) };

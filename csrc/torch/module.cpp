@@ -1,9 +1,11 @@
 // The Python module. Its `loss` is torch.ops.gpuloss.loss without the cost of parsing a schema.
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "core_call.h"
 #include "hints.h"
 #include "shortcuts.h"
 
@@ -71,11 +73,51 @@ at::Tensor loss_with_hints(std::string_view name, const std::vector<at::Tensor> 
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// The fields of gpuloss_head.
+using Head = std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor, at::ScalarType>;
+
+// gpuloss_forward or gpuloss_backward with heads, on tensors that gpuloss/_heads allocates.
+void run_heads(std::string_view name, const std::vector<at::Tensor> &inputs,
+               const std::vector<Head> &heads, const std::vector<OptionalTensor> &gradients,
+               const std::vector<double> &parameters, int64_t reduction, const OptionalTensor &mask,
+               const OptionalTensor &divisor, int64_t strip_rows, const at::Tensor &output,
+               const OptionalTensor &expected, bool backward,
+               const std::function<void(int64_t, int64_t)> &on_strip) {
+  HANDLE_TH_ERRORS
+  const py::gil_scoped_release release;
+  CoreCall core(loss_info(name), inputs.at(0).device(), parameters, -1, reduction);
+  const auto if_read = [&](const OptionalTensor &tensor) {
+    return tensor ? core.read(*tensor) : gpuloss_tensor{};
+  };
+  const at::Tensor none;
+  std::vector<gpuloss_head> described;
+  for (const auto &[weight, bias, weight_gradient, bias_gradient, dtype] : heads) {
+    described.push_back({core.read(weight), if_read(bias), written(weight_gradient.value_or(none)),
+                         written(bias_gradient.value_or(none)), dtype_of(dtype)});
+  }
+  for (size_t i = 0; i < inputs.size(); i++) {
+    core.add_input(core.read(inputs[i]));
+    core.write_gradient(i, gradients.at(i).value_or(none));
+  }
+  core.call.heads = described.data();
+  core.call.head_count = static_cast<int32_t>(described.size());
+  core.call.mask = if_read(mask);
+  core.call.divisor = if_read(divisor);
+  core.call.strip_rows = strip_rows;
+  core.call.output = backward ? core.read(output) : written(output);
+  core.call.expected = if_read(expected);
+  if (backward && expected) core.call.flags |= GPULOSS_GRADIENTS_WRITTEN;
+  if (on_strip) core.call_on_strip(std::cref(on_strip));
+  core.run(backward ? gpuloss_backward : gpuloss_forward);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.def("loss", loss);
   module.def("loss_with_hints", loss_with_hints);
+  module.def("run_heads", run_heads);
   define_shortcuts(module);
   module.def("set_hooks", set_hooks);
   module.attr("HAS_CUDA") = gpuloss_has_cuda() != 0;

@@ -1,0 +1,166 @@
+#include "core_call.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace gpuloss {
+namespace {
+
+// Indexed by gpuloss_dtype.
+constexpr at::ScalarType kScalarTypes[] = {at::ScalarType::Undefined,
+                                           at::kHalf,
+                                           at::kBFloat16,
+                                           at::kFloat,
+                                           at::kDouble,
+                                           at::kByte,
+                                           at::kChar,
+                                           at::kShort,
+                                           at::kInt,
+                                           at::kLong};
+
+gpuloss_tensor describe(const at::Tensor &tensor, void *data) {
+  return {data, tensor.sizes().data(), tensor.strides().data(), static_cast<int32_t>(tensor.dim()),
+          dtype_of(tensor.scalar_type())};
+}
+
+// Where the user allows TF32, one plain product is faster than three exact ones. Where the user
+// allows float16 sums, torch refuses a float16 product with a float32 result.
+bool splits_products() {
+  const at::Context &settings = at::globalContext();
+  return !settings.allowFP16AccumulationCuBLAS() &&
+         settings.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
+             at::Float32Precision::TF32;
+}
+
+}  // namespace
+
+gpuloss_dtype dtype_of(at::ScalarType type) {
+  const auto *found = std::find(std::begin(kScalarTypes), std::end(kScalarTypes),
+                                type == at::kBool ? at::kByte : type);
+  TORCH_CHECK_TYPE(found != std::end(kScalarTypes), "gpuloss cannot read ", type, " tensors");
+  return static_cast<gpuloss_dtype>(found - kScalarTypes);
+}
+
+gpuloss_tensor written(const at::Tensor &tensor) {
+  return tensor.defined() ? describe(tensor, tensor.mutable_data_ptr()) : gpuloss_tensor{};
+}
+
+const gpuloss_loss_info &loss_info(std::string_view name) {
+  char terminated[64] = {};
+  name.copy(terminated, sizeof terminated - 1);
+  const gpuloss_loss_info *info = gpuloss_find_loss(terminated);
+  TORCH_CHECK_VALUE(info, "gpuloss has no loss named ", name);
+  return *info;
+}
+
+CoreCall::CoreCall(const gpuloss_loss_info &info, at::Device device,
+                   at::ArrayRef<double> parameters, int64_t dim, int64_t reduction)
+    : device_(device), guard_(device) {
+  call.struct_size = sizeof call;
+  call.loss = info.name;
+  call.inputs = inputs_.data();
+  call.gradients = gradients_.data();
+  call.parameters = parameters.data();
+  call.parameter_count = static_cast<int32_t>(parameters.size());
+  call.dim = static_cast<int32_t>(dim);
+  call.reduction = static_cast<int32_t>(reduction);
+  call.callback_context = this;
+  call.multiply = [](void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
+                     const gpuloss_tensor *addend, const gpuloss_tensor *out) {
+    return from_c(context, [&](const CoreCall &self) { self.multiply(*a, *b, addend, *out); });
+  };
+  if (!device.is_cuda()) return;
+  call.device = GPULOSS_CUDA;
+  call.stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
+  if (info.engine == GPULOSS_STRIPS && splits_products()) call.flags |= GPULOSS_SPLIT_PRODUCTS;
+}
+
+gpuloss_tensor CoreCall::read(const at::Tensor &tensor) {
+  if (tensor.device() == device_) {
+    void *data = const_cast<void *>(tensor.const_data_ptr());
+    // A tensor that is mapped from a file may start at any byte.
+    const bool aligned = reinterpret_cast<uintptr_t>(data) % tensor.itemsize() == 0;
+    return aligned ? describe(tensor, data) : read(keep(tensor.detach().clone()));
+  }
+  TORCH_CHECK(tensor.is_cpu() && tensor.dim() == 0, "expected all tensors on ", device_,
+              ", but found one on ", tensor.device());
+  return read(keep(at::scalar_tensor(tensor.item(), tensor.options().device(device_))));
+}
+
+void CoreCall::call_on_strip(std::function<void(int64_t, int64_t)> hook) {
+  on_strip_ = std::move(hook);
+  call.on_strip = [](void *context, int64_t first, int64_t rows) {
+    return from_c(context, [&](const CoreCall &self) { self.on_strip_(first, rows); });
+  };
+}
+
+void CoreCall::run(decltype(gpuloss_forward) entry, const at::Tensor &saved) {
+  if (saved.defined()) {
+    call.saved = const_cast<void *>(saved.const_data_ptr());
+    call.saved_bytes = saved.nbytes();
+  }
+  gpuloss_report report;
+  gpuloss_status status = entry(&call, &report);
+  if (status == GPULOSS_SHORT_BUFFER && report.workspace_bytes > 0) {
+    const at::Tensor workspace = at::empty({static_cast<int64_t>(report.workspace_bytes)},
+                                           at::device(device_).dtype(at::kByte));
+    call.workspace = workspace.mutable_data_ptr();
+    call.workspace_bytes = report.workspace_bytes;
+    status = entry(&call, &report);
+  }
+  if (callback_error_) std::rethrow_exception(callback_error_);
+  if (status == GPULOSS_BAD_DATA) python_hooks().reject_data(call.loss, report.message);
+  TORCH_CHECK(status != GPULOSS_NO_KERNEL_IMAGE,
+              python_hooks().explain_wrong_build(report.message));
+  TORCH_CHECK(status == GPULOSS_OK, "gpuloss ", call.loss, ": ", report.message);
+}
+
+at::Tensor CoreCall::wrap(const gpuloss_tensor &tensor) const {
+  const auto rank = static_cast<size_t>(tensor.ndim);
+  return at::for_blob(tensor.data, {tensor.sizes, rank})
+      .strides(at::IntArrayRef(tensor.strides, rank))
+      .options(at::device(device_).dtype(kScalarTypes[tensor.dtype]))
+      .target_device(device_)
+      .make_tensor();
+}
+
+void CoreCall::multiply(const gpuloss_tensor &a, const gpuloss_tensor &b,
+                        const gpuloss_tensor *addend, const gpuloss_tensor &out) const {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  at::Tensor left = wrap(a), right = wrap(b), result = wrap(out);
+  const at::ScalarType dtype = result.scalar_type();
+  // ATen widens a result on CUDA alone, and there it takes an addend of one row or column for a
+  // bias.
+  if (!device_.is_cuda() || result.size(0) <= 1 || result.size(1) <= 1 || left.size(1) == 0) {
+    left = left.to(dtype);
+    right = right.to(dtype);
+  }
+  const bool widens = left.scalar_type() != dtype;
+  if (!addend) {
+    widens ? at::mm_out(result, left, right, dtype) : at::mm_out(result, left, right);
+    return;
+  }
+  const at::Tensor start = addend == &out ? result : wrap(*addend);
+  widens ? at::addmm_out(result, start, left, right, dtype)
+         : at::addmm_out(result, start, left, right);
+}
+
+// An exception must not unwind through C, so it waits in the call until the core has returned.
+template <class Work>
+int CoreCall::from_c(void *context, Work work) noexcept {
+  auto *self = static_cast<CoreCall *>(context);
+  try {
+    work(*self);
+    return 0;
+  } catch (...) {
+    self->callback_error_ = std::current_exception();
+    return 1;
+  }
+}
+
+}  // namespace gpuloss

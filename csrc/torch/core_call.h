@@ -1,0 +1,53 @@
+// Describes tensors to the C core and calls it, with ATen's allocator and matrix products.
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+
+#include <array>
+
+#include "ops.h"
+
+namespace gpuloss {
+
+gpuloss_dtype dtype_of(at::ScalarType type);
+// An undefined tensor is absent.
+gpuloss_tensor written(const at::Tensor &tensor);
+const gpuloss_loss_info &loss_info(std::string_view name);
+
+// One call of the C core, and the temporaries that it reads.
+class CoreCall {
+ public:
+  CoreCall(const gpuloss_loss_info &info, at::Device device, at::ArrayRef<double> parameters,
+           int64_t dim, int64_t reduction);
+
+  gpuloss_tensor read(const at::Tensor &tensor);
+  void add_input(const gpuloss_tensor &input) { inputs_.at(call.input_count++) = input; }
+  void write_gradient(size_t input, const at::Tensor &gradient) {
+    gradients_.at(input) = written(gradient);
+  }
+  void call_on_strip(std::function<void(int64_t first, int64_t rows)> hook);
+  void run(decltype(gpuloss_forward) entry, const at::Tensor &saved = {});
+
+  gpuloss_call call = {};
+
+ protected:
+  const at::Tensor &keep(at::Tensor temporary) {
+    return temporaries_.emplace_back(std::move(temporary));
+  }
+
+ private:
+  at::Tensor wrap(const gpuloss_tensor &tensor) const;
+  void multiply(const gpuloss_tensor &a, const gpuloss_tensor &b, const gpuloss_tensor *addend,
+                const gpuloss_tensor &out) const;
+  template <class Work>
+  static int from_c(void *context, Work work) noexcept;
+
+  at::Device device_;
+  c10::DeviceGuard guard_;
+  std::array<gpuloss_tensor, GPULOSS_MAX_INPUTS> inputs_ = {}, gradients_ = {};
+  std::vector<at::Tensor> temporaries_;
+  std::function<void(int64_t, int64_t)> on_strip_;
+  std::exception_ptr callback_error_;
+};
+
+}  // namespace gpuloss
