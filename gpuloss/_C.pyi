@@ -33,6 +33,22 @@ def loss_with_hints(
     overwrites: bool,
     /,
 ) -> Tensor: ...
+def run_heads(
+    name: str,
+    inputs: Sequence[Tensor],
+    heads: Sequence[tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, torch.dtype]],
+    gradients: Sequence[Tensor | None],
+    parameters: Sequence[float],
+    reduction: int,
+    mask: Tensor | None,
+    divisor: Tensor | None,
+    strip_rows: int,
+    output: Tensor,
+    expected: Tensor | None,
+    backward: bool,
+    on_strip: Callable[[int, int], None] | None,
+    /,
+) -> None: ...
 def make_shortcut(
     name: str,
     inputs: Sequence[int],

@@ -28,6 +28,7 @@ from gpuloss._modules._embeddings import (
     TripletMarginLoss,
     TripletMarginWithDistanceLoss,
 )
+from gpuloss._modules._linear import LinearCrossEntropyLoss
 from gpuloss._modules._own import FastAPLoss, ValueLoss
 from gpuloss._modules._probabilities import (
     BCELoss,
@@ -66,6 +67,7 @@ __all__ = [
     "JSDivergence",
     "KLDivLoss",
     "L1Loss",
+    "LinearCrossEntropyLoss",
     "MSELoss",
     "MarginRankingLoss",
     "MultiLabelMarginLoss",

@@ -23,13 +23,17 @@ def token_stats(logits: Tensor, target: Tensor) -> Tensor:
     return torch.stack(functional.token_stats(logits, target)[:3]).square().mean()
 
 
+def linear_token_stats(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return torch.stack(functional.linear_token_stats(input, weight, target)[:3]).square().mean()
+
+
 def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     """Each loss with its inputs and the largest relative error that passes."""
     torch.manual_seed(0)
     x, y, z = torch.randn(3, 4096 if device == "cuda" else 256, 512, device=device)
     lists = torch.randint(512, x.shape, device=device)
     lists[:, 3:] = -1
-    classes = lists[:, 0]
+    classes, head = lists[:, 0], torch.randn(512, 64, device=device) / 8
     calls: dict[str, tuple[Tensor, ...]] = {
         "l1_loss mse_loss smooth_l1_loss huber_loss value_loss": (x, y),
         "chi_square_divergence f_divergence js_divergence distillation_loss": (x, y),
@@ -44,12 +48,16 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "multilabel_margin_loss": (x, lists),
         "cosine_embedding_loss": (x, y, z[:, 0].sign()),
         "triplet_margin_loss triplet_margin_with_distance_loss": (x, y, z),
+        "linear_cross_entropy linear_token_stats": (x[:, :64], head, classes),
+        "linear_distillation_loss": (x[:, :64], head, y[:, :64], head),
         "fast_ap_loss": (x[:256, :128].contiguous(), classes[:256] % 32),
     }
     # These gradients jump wherever rounding moves a pair across a bin or a margin.
     jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss")
     bounds = dict.fromkeys(jumping, 1e-2) | {"chi_square_divergence": 2e-6}
-    adapted = {"f_divergence": f_divergence, "token_stats": token_stats}
+    adapted = {
+        function.__name__: function for function in (f_divergence, token_stats, linear_token_stats)
+    }
     return [
         (adapted.get(name) or getattr(functional, name), inputs, bounds.get(name, 1e-6))
         for names, inputs in calls.items()

@@ -1,6 +1,6 @@
 """The one path from every function to the C core or to torch ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -45,7 +45,11 @@ def _has_own_dispatch(tensor: Tensor) -> bool:
     return not (inherited or isinstance(tensor, _TRACING_TYPES))
 
 
-def _screen(names: Sequence[str], tensors: Sequence[Tensor], lead: Tensor) -> str | None:
+def holds_data(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, _TRACING_TYPES) or _has_own_dispatch(tensor))
+
+
+def screen(names: Sequence[str], tensors: Sequence[Tensor], lead: Tensor) -> str | None:
     """Checks devices and dtypes, and returns why the C core cannot read a tensor, if so."""
     gap = None
     device = lead.device
@@ -73,7 +77,8 @@ def refuse_if_native(name: str, gap: str) -> None:
         raise UnsupportedError(f"The C core does not cover this {name} call: {gap}")
 
 
-def _uses_core(loss: Loss, lead: Tensor, gap: str | None) -> bool:
+def uses_core(name: str, lead: Tensor, gap: str | None, on_cpu: bool) -> bool:
+    """`on_cpu` is what `auto` does there."""
     mode = state.mode
     if mode == "torch":
         return False
@@ -84,14 +89,14 @@ def _uses_core(loss: Loss, lead: Tensor, gap: str | None) -> bool:
                 _warn_of_missing_kernels()
     elif not (lead.is_cpu or lead.is_meta):
         gap = f"the inputs are on {lead.device}"
-    elif mode == "auto" and loss.engine != STRIPS:
+    elif mode == "auto" and not on_cpu:
         return False  # ATen's vectorised, threaded loops beat the host engines
     if gap:
-        refuse_if_native(loss.name, gap)
+        refuse_if_native(name, gap)
     return not gap
 
 
-def _result_dtype(loss: Loss, inputs: Sequence[Tensor], lead: Tensor) -> torch.dtype:
+def result_dtype(loss: Loss, inputs: Sequence[Tensor], lead: Tensor) -> torch.dtype:
     dtype = loss.result_dtype(*inputs)
     if dtype in (torch.float32, torch.float64):
         return dtype
@@ -135,6 +140,15 @@ def as_tensor(number: float, dtype: torch.dtype, device: torch.device) -> Tensor
     return torch.full((), number, dtype=dtype, device=device)
 
 
+def divide_outside(
+    mean_with: Callable[[Tensor], Tensor], divisor: Tensor, wide: torch.dtype
+) -> Tensor:
+    """The kernels treat a divisor as a constant, so one that needs a gradient divides after them.
+    A zero stays with them, since they know whether any term was kept."""
+    nonzero = divisor != 0
+    return mean_with(nonzero.to(wide)) / torch.where(nonzero, divisor, 1)
+
+
 def run(
     loss: Loss,
     inputs: tuple[Tensor, ...],
@@ -156,18 +170,18 @@ def run(
         if loss.engine == POINTWISE and lead.is_cpu and lead.dim() == 0:
             lead = other
     _checks.floating(loss, inputs)
-    gap = _screen(loss.input_names, inputs, lead) or gap
-    dtype = _result_dtype(loss, inputs, lead) if out_dtype is None else _checks.out_dtype(out_dtype)
+    gap = screen(loss.input_names, inputs, lead) or gap
+    dtype = result_dtype(loss, inputs, lead) if out_dtype is None else _checks.out_dtype(out_dtype)
 
     device_divisor, host_divisor = None, None
     if mask is not None:
         _checks.mask(mask, _checks.term_shape(loss, inputs, dim))
-        gap = _screen(("mask",), (mask,), lead) or gap
+        gap = screen(("mask",), (mask,), lead) or gap
     if divisor is not None:
         _checks.divisor(divisor, code)
         if isinstance(divisor, Tensor):
             device_divisor = divisor
-            gap = _screen(("divisor",), (divisor,), lead) or gap
+            gap = screen(("divisor",), (divisor,), lead) or gap
         elif is_compiling() or isinstance(divisor, torch.SymInt):
             device_divisor = as_tensor(divisor, torch.float64, lead.device)
         else:
@@ -180,7 +194,7 @@ def run(
             _require_real(loss.input_names, inputs)
 
     call = (loss.name, inputs, parameters, dim, code, mask, device_divisor, host_divisor, dtype)
-    if not _uses_core(loss, lead, gap):
+    if not uses_core(loss.name, lead, gap, on_cpu=loss.engine == STRIPS):
         if mask is None and out_dtype is None:
             result = _try_torch_op(loss, inputs, parameters, code, divisor)
             if result is not None:
@@ -188,14 +202,14 @@ def run(
         _require_real(loss.input_names, inputs)
         return _fallback.evaluate(*call)
     if device_divisor is not None and device_divisor.requires_grad:
-        # The kernels treat it as a constant, so divide outside them. A zero stays with them,
-        # since they know whether any term was kept.
         wide = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
-        nonzero = device_divisor != 0
-        total = run(
-            loss, inputs, parameters, MEAN, mask, nonzero.to(wide), wide, dim=dim, inplace=inplace
-        )
-        return (total / torch.where(nonzero, device_divisor, 1)).to(dtype)
+
+        def mean_with(constant: Tensor) -> Tensor:
+            return run(
+                loss, inputs, parameters, MEAN, mask, constant, wide, dim=dim, inplace=inplace
+            )
+
+        return divide_outside(mean_with, device_divisor, wide).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):
         traced: Tensor = torch.ops.gpuloss.loss(
             loss.name, list(inputs), list(parameters), *call[3:]

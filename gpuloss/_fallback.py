@@ -1,6 +1,6 @@
 """gpuloss::loss in torch ops: for `torch` mode, and for all that goes beyond a first derivative."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -115,12 +115,21 @@ def evaluate(
 def differentiate(
     upstream: Tensor, wanted: int, name: str, inputs: Sequence[Tensor], *rest: Any
 ) -> list[Tensor]:
+    return gradients_of(lambda views: evaluate(name, views, *rest), inputs, upstream, wanted)
+
+
+def gradients_of(
+    function: Callable[[list[Tensor]], Tensor],
+    inputs: Sequence[Tensor],
+    upstream: Tensor,
+    wanted: int,
+) -> list[Tensor]:
     """Returns the gradient for each input whose bit is set in `wanted`."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh views give partial derivatives even if one input was computed from another.
         views = [tensor.view_as(tensor) for tensor in inputs]
-        value = evaluate(name, views, *rest)
+        value = function(views)
     targets = [view for index, view in enumerate(views) if wanted >> index & 1]
     if not targets:
         return []

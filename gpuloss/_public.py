@@ -24,6 +24,9 @@ OWN_KEYWORDS: dict[str, Any] = {
     "logit_scale": 1.0,
     "z_loss": 0.0,
     "inplace": False,
+    "skip_ignored": False,
+    "vocab_group": None,
+    "vocab_start": None,
 }
 _INHERITED = (
     None,

@@ -30,6 +30,7 @@ class Loss:
     autocast: int = EVERYWHERE
     floating: tuple[int, ...] = ()  # the inputs that torch refuses as integers
     label_input: int = 0  # as in gpuloss_loss_info
+    outputs: int = 1  # likewise
     mean_by_weights: bool = False
     bad_data: type[Exception] = RuntimeError
 
@@ -117,7 +118,16 @@ TOKEN_STATS = Loss(
     _dtypes.first_at_least_float32,
     floating=(0,),
     label_input=1,
+    outputs=4,
     bad_data=IndexError,
+)
+SHARD_SUMS = Loss(
+    "shard_sums",
+    ROWWISE,
+    ("input", "target", "target"),
+    rowwise.shard_sums,
+    label_input=2,
+    outputs=5,
 )
 FAST_AP = Loss(
     "fast_ap",

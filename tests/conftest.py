@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import gpuloss
+from gpuloss._heads import dispatch
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -18,10 +19,13 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _native_and_seeded():
+def _native_and_seeded(monkeypatch):
     """In native mode a call that would fall back raises, so no test compares torch with torch."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    monkeypatch.setattr(
+        dispatch, "_MOST_WHOLE_CUDA_LOGITS", -1
+    )  # small tests then cover the strips
     with gpuloss.backend("native"):
         yield
     # Parallel workers share one GPU.

@@ -20,6 +20,9 @@ from gpuloss import functional as G
 def test_the_table_covers_every_fused_loss():
     assert {case.function.__name__ for case in CASES} == set(G.__all__) - {
         "ctc_loss",
+        "linear_cross_entropy",
+        "linear_distillation_loss",
+        "linear_token_stats",
         "token_stats",
     }
     public = (getattr(gpuloss, name) for name in gpuloss.__all__)
@@ -27,7 +30,7 @@ def test_the_table_covers_every_fused_loss():
         item for item in public if isinstance(item, type) and issubclass(item, torch.nn.Module)
     }
     others = {gpuloss.CTCLoss, gpuloss.AdaptiveLogSoftmaxWithLoss, gpuloss.NLLLoss2d}
-    assert {case.module for case in CASES} == modules - others
+    assert {case.module for case in CASES} == modules - others - {gpuloss.LinearCrossEntropyLoss}
 
 
 @cases()

@@ -19,9 +19,8 @@ import gpuloss
 from gpuloss import functional as G
 
 CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
-CLASSES = [name for name in CLASSES if name != "LinearCrossEntropyLoss"]
-OPTIONS = {"softcap", "logit_scale", "z_loss", "inplace"}
-ADDED = {"mask", "divisor", "out_dtype", "expect_grad", *OPTIONS}
+OPTIONS = {"softcap", "logit_scale", "z_loss", "inplace", "vocab_group", "vocab_start"}
+ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "skip_ignored", *OPTIONS}
 scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 
 

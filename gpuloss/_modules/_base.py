@@ -14,7 +14,7 @@ class DropIn(nn.Module):
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript has no keyword-only arguments, so it gets torch's own class."""
         ours: Any = next(base for base in type(self).__mro__ if base.__module__ == "gpuloss")
-        if type(self).forward is not ours.forward:
+        if type(self).forward is not ours.forward or not hasattr(nn, ours.__name__):
             return self  # a user's own forward must not be dropped
         twin: nn.Module = object.__new__(getattr(nn, ours.__name__))
         for name, value in vars(self).items():

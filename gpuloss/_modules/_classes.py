@@ -66,6 +66,8 @@ class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
     logit_scale: float = 1.0
     z_loss: float = 0.0
     inplace: bool = False
+    vocab_group: "torch.distributed.ProcessGroup | None" = None
+    vocab_start: int | None = None
 
     def __init__(
         self,
@@ -80,6 +82,8 @@ class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
         logit_scale: float = 1.0,
         z_loss: float = 0.0,
         inplace: bool = False,
+        vocab_group: "torch.distributed.ProcessGroup | None" = None,
+        vocab_start: int | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
@@ -87,6 +91,8 @@ class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
         self.logit_scale = logit_scale
         self.z_loss = z_loss
         self.inplace = inplace
+        self.vocab_group = vocab_group
+        self.vocab_start = vocab_start
         self.out_dtype = out_dtype
 
     def forward(
@@ -109,6 +115,8 @@ class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
             logit_scale=self.logit_scale,
             z_loss=self.z_loss,
             inplace=self.inplace,
+            vocab_group=self.vocab_group,
+            vocab_start=self.vocab_start,
             mask=mask,
             divisor=divisor,
             out_dtype=self.out_dtype,

@@ -36,6 +36,11 @@ from gpuloss.functional._embeddings import (
     triplet_margin_loss,
     triplet_margin_with_distance_loss,
 )
+from gpuloss.functional._linear import (
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_token_stats,
+)
 from gpuloss.functional._regression import (
     gaussian_nll_loss,
     huber_loss,
@@ -65,6 +70,9 @@ __all__ = [
     "js_divergence",
     "kl_div",
     "l1_loss",
+    "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_token_stats",
     "margin_ranking_loss",
     "mse_loss",
     "multi_margin_loss",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gpuloss import _checks
+from gpuloss import _checks, _shards
 from gpuloss._dispatch import run
 from gpuloss._public import public
 from gpuloss._table import (
@@ -27,7 +27,7 @@ def _not_indices(target: Tensor) -> RuntimeError:
     return RuntimeError(f"target holds class indices: expected scalar type Long but found {found}")
 
 
-def _check_class_weight(weight: Tensor, classes: int) -> None:
+def check_class_weight(weight: Tensor, classes: int) -> None:
     if weight.shape != (classes,):
         raise RuntimeError(
             f"weight tensor should be defined either for all {classes} classes or no classes, "
@@ -35,9 +35,9 @@ def _check_class_weight(weight: Tensor, classes: int) -> None:
         )
 
 
-def _fitted_target(input: Tensor, target: Tensor) -> Tensor:
+def fitted_target(shape: list[int], target: Tensor) -> Tensor:
     """Raises unless the target has the input's shape without the classes, or nearly so."""
-    shape, given = list(input.shape), list(target.shape)
+    given = list(target.shape)
     if not shape:
         raise ValueError("Expected input to have 1 or more dimensions (got 0)")
     if len(shape) == 1 and given == [1]:
@@ -78,11 +78,11 @@ def _index_inputs(
     input, target = inputs[0], inputs[1]
     shape = input.shape
     if len(shape) != 2 or target.shape != (shape[0],):
-        target = _fitted_target(input, target)
+        target = fitted_target(list(shape), target)
     target, ignored = ignoring(target, ignore_index)
     dim = 1 - len(shape) or -1
     if len(inputs) > 2:
-        _check_class_weight(inputs[2], shape[dim])
+        check_class_weight(inputs[2], shape[dim])
         _checks.constant("weight", inputs[2])
     return (input, target, *inputs[2:]), ignored, dim
 
@@ -112,13 +112,17 @@ def nll_loss(
     return run(NLL, inputs, (ignored,), code, mask, divisor, out_dtype, expect_grad, dim)
 
 
-def _probability_inputs(
-    input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
-) -> tuple[tuple[Tensor, ...], int]:
+def check_probabilities(target: Tensor) -> None:
     if not target.is_floating_point():
         raise RuntimeError(
             f"Expected floating point type for target with class probabilities, got {target.dtype}"
         )
+
+
+def _probability_inputs(
+    input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
+) -> tuple[tuple[Tensor, ...], int]:
+    check_probabilities(target)
     if ignore_index >= 0:
         raise RuntimeError(
             f"ignore_index is not supported for floating point target, but is {ignore_index}"
@@ -128,7 +132,7 @@ def _probability_inputs(
     dim = 1 - input.dim() or -1
     if weight is None:
         return (input, target), dim
-    _check_class_weight(weight, input.shape[dim])
+    check_class_weight(weight, input.shape[dim])
     return (input, target, weight if dim == -1 else weight[(..., *[None] * (-1 - dim))]), dim
 
 
@@ -138,7 +142,7 @@ def _is_in_a_parameter(tensor: Tensor) -> bool:
     )
 
 
-def _cross_entropy_options(
+def cross_entropy_options(
     label_smoothing: float, z_loss: float, logit_scale: float, softcap: float | None
 ) -> tuple[float, ...]:
     smoothing, z_loss = (
@@ -172,6 +176,8 @@ def cross_entropy(
     logit_scale: float = 1.0,
     z_loss: float = 0.0,
     inplace: bool = False,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
@@ -185,11 +191,14 @@ def cross_entropy(
     The logits are multiplied by `logit_scale`, and then capped by softcap * tanh(x / softcap).
     Each kept row adds z_loss * logsumexp^2. `inplace` lets backward overwrite `input` with its
     gradient.
+
+    With `vocab_group`, this rank has the classes from `vocab_start` on, and every rank gets the
+    loss over all of them.
     """
     code = _checks.reduction(reduction, size_average, reduce)
     inputs = _checks.tensors(CROSS_ENTROPY, input, target, weight)
     ignore_index = _checks.integer("ignore_index", ignore_index)
-    parameters = _cross_entropy_options(label_smoothing, z_loss, logit_scale, softcap)
+    parameters = cross_entropy_options(label_smoothing, z_loss, logit_scale, softcap)
     if inplace and expect_grad is not None:
         raise ValueError(
             "inplace=True cannot go with expect_grad: a wrong guess needs the logits again"
@@ -207,6 +216,13 @@ def cross_entropy(
         loss = CROSS_ENTROPY
         inputs, ignored, dim = _index_inputs(inputs, ignore_index)
         parameters = (ignored, *parameters)
+    shard = _shards.vocabulary(vocab_group, vocab_start)
+    if shard is not None:
+        if expect_grad is not None:
+            _checks.expect_grad(expect_grad, input)
+        return _shards.cross_entropy(
+            shard, loss, inputs, parameters, code, mask, divisor, out_dtype, dim, bool(inplace)
+        )
     return run(
         loss,
         inputs,

@@ -12,7 +12,7 @@ from gpuloss._table import CHI_SQUARE, JS_DIVERGENCE, KL_DIV, KL_DIVERGENCE, MEA
 
 # The gradient holds q / eps^2, so below this a q that underflows float32 still counts.
 _SMALLEST_FLOAT32_EPS = 1e-15
-_BETA, _EPS = 0.5, 1e-8
+BETA, EPS = 0.5, 1e-8
 
 _KINDS = {
     "kl": KL_DIVERGENCE,
@@ -49,14 +49,14 @@ def _class_axis(loss: Loss, first: Tensor, second: Tensor, dim: int) -> int:
     return axis
 
 
-def _formula(kind: str, beta: float, eps: float) -> tuple[Loss, tuple[float, ...], bool]:
+def formula(kind: str, beta: float, eps: float) -> tuple[Loss, tuple[float, ...], bool]:
     """The core's loss, its own parameters, and whether it takes q first."""
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(f"kind must be one of {', '.join(map(repr, _KINDS))}, but is {kind!r}")
     beta, eps = _checks.number("beta", beta), _checks.number("eps", eps)
-    if kind != "js" and beta != _BETA:
+    if kind != "js" and beta != BETA:
         raise ValueError(f"beta is {beta}, but only kind='js' has one, and kind is {kind!r}")
-    if kind != "chi_square" and eps != _EPS:
+    if kind != "chi_square" and eps != EPS:
         raise ValueError(f"eps is {eps}, but only kind='chi_square' has one, and kind is {kind!r}")
     if not 0 <= beta <= 1:
         raise ValueError(f"beta must be from 0 to 1, but is {beta}")
@@ -69,6 +69,10 @@ def _formula(kind: str, beta: float, eps: float) -> tuple[Loss, tuple[float, ...
     if smaller == 0:
         return KL_DIVERGENCE, (), beta > 0.5
     return JS_DIVERGENCE, (smaller,), beta > 0.5
+
+
+def needs_float64(kind: str, own: tuple[float, ...]) -> bool:
+    return kind == "chi_square" and own[0] < _SMALLEST_FLOAT32_EPS
 
 
 def _divergence(
@@ -87,14 +91,14 @@ def _divergence(
     expect_grad: Tensor | float | None,
 ) -> Tensor:
     code = _checks.reduction(reduction)
-    loss, own, swapped = _formula(kind, beta, eps)
+    loss, own, swapped = formula(kind, beta, eps)
     loss = _NAMED[loss.name, names[1 if swapped else 0]]
     inputs = _checks.tensors(loss, *((q_logits, p_logits) if swapped else (p_logits, q_logits)))
     if p_logits.dim() == 0 and q_logits.dim() == 0:
         inputs = (inputs[0][None], inputs[1][None])
     axis = _class_axis(loss, inputs[0], inputs[1], _checks.integer("dim", dim))
     parameters = (1 / _checks.positive("temperature", temperature), *own)
-    if kind != "chi_square" or own[0] >= _SMALLEST_FLOAT32_EPS:
+    if not needs_float64(kind, own):
         return run(loss, inputs, parameters, code, mask, divisor, out_dtype, expect_grad, axis)
     dtype = loss.result_dtype(*inputs) if out_dtype is None else _checks.out_dtype(out_dtype)
     wide = run(loss, inputs, parameters, code, mask, divisor, torch.float64, expect_grad, axis)
@@ -109,8 +113,8 @@ def f_divergence(
     *,
     dim: int = -1,
     temperature: float = 1.0,
-    beta: float = _BETA,
-    eps: float = _EPS,
+    beta: float = BETA,
+    eps: float = EPS,
     reduction: str = "mean",
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
@@ -147,8 +151,8 @@ def distillation_loss(
     *,
     dim: int = -1,
     temperature: float = 1.0,
-    beta: float = _BETA,
-    eps: float = _EPS,
+    beta: float = BETA,
+    eps: float = EPS,
     reduction: str = "mean",
     mask: Tensor | None = None,
     divisor: Tensor | float | None = None,
@@ -180,7 +184,7 @@ def distillation_loss(
 def js_divergence(
     p_logits: Tensor,
     q_logits: Tensor,
-    beta: float = _BETA,
+    beta: float = BETA,
     *,
     dim: int = -1,
     temperature: float = 1.0,
@@ -202,7 +206,7 @@ def js_divergence(
         dim,
         temperature,
         beta,
-        _EPS,
+        EPS,
         reduction,
         mask,
         divisor,
@@ -215,7 +219,7 @@ def js_divergence(
 def chi_square_divergence(
     p_logits: Tensor,
     q_logits: Tensor,
-    eps: float = _EPS,
+    eps: float = EPS,
     *,
     dim: int = -1,
     temperature: float = 1.0,
@@ -236,7 +240,7 @@ def chi_square_divergence(
         "chi_square",
         dim,
         temperature,
-        _BETA,
+        BETA,
         eps,
         reduction,
         mask,

@@ -32,11 +32,15 @@ def nll(
     return torch.where(kept, product(weights, terms), 0.0), weights
 
 
+def _squashed(logits: Tensor, scale: float, softcap: float) -> tuple[Tensor, float]:
+    """Two factors of the scaled and capped logits."""
+    return (logits, scale) if softcap == 0 else ((logits * (scale / softcap)).tanh(), softcap)
+
+
 def _log_softmax_and_z_loss(
     logits: Tensor, z_loss: float, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor | float]:
-    if softcap != 0:
-        logits, scale = (logits * (scale / softcap)).tanh(), softcap
+    logits, scale = _squashed(logits, scale, softcap)
     log_p = scaled_for_softmax(logits, scale).log_softmax(-1)
     return log_p, 0.0 if z_loss == 0 else z_loss * _logsumexp(logits, scale).square()
 
@@ -87,6 +91,26 @@ def token_stats(logits: Tensor, classes: Tensor, ignore_index: float, scale: flo
         logits.argmax(-1).to(logits.dtype),
     )
     return torch.where(kept, torch.stack(stats), 0.0)
+
+
+def shard_sums(
+    logits: Tensor, masses: Tensor, classes: Tensor, ignore_index: float, *options: float
+) -> Tensor:
+    kept = classes != int(ignore_index)
+    logits, unit = _squashed(torch.where(kept.unsqueeze(-1), logits, 0.0), *options[-2:])
+    masses = torch.where(kept.unsqueeze(-1), masses, 0.0)
+    peak = largest_of(logits).clamp_min(torch.finfo(logits.dtype).min)
+    gaps = (peak - logits) * unit
+    exp_sum = (-gaps).exp().sum(-1)
+    empty = exp_sum == 0  # unlike a whole row, a shard may hold nothing but -inf
+    sums = (
+        _at(gaps, torch.where(kept, classes, 0)),
+        torch.where(empty, -math.inf, torch.where(empty, 1.0, exp_sum).log()),
+        product(masses, gaps).sum(-1),
+        masses.expand_as(gaps).sum(-1),
+        peak.squeeze(-1),
+    )
+    return torch.where(kept, torch.stack(sums), 0.0)
 
 
 def multilabel_soft_margin(

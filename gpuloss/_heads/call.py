@@ -1,0 +1,166 @@
+"""A loss with heads as the ops take it, and the two ways to evaluate one."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuloss import _dispatch, _dtypes
+from gpuloss._extension import core
+from gpuloss._table import BY_NAME, NONE
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Head(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def dtype(self, autocast: torch.dtype | None) -> torch.dtype:
+        """Of the products."""
+        widest = _dtypes.widest(*[tensor for tensor in self if tensor is not None])
+        return widest if autocast is None or widest == torch.float64 else autocast
+
+
+class Call(NamedTuple):
+    name: str
+    # The loss's inputs, with a head's input in place of its logits. Then each head's weight, and
+    # its bias if it is `biased`.
+    tensors: list[Tensor]
+    biased: list[bool]
+    parameters: list[float]
+    reduction: int
+    mask: Tensor | None
+    divisor: Tensor | None
+    dtype: torch.dtype
+    autocast: torch.dtype | None
+    strip_rows: int
+
+    def input_count(self) -> int:
+        return len(self.tensors) - len(self.biased) - sum(self.biased)
+
+    def places(self) -> list[list[int]]:
+        """Where each head's input, weight and any bias are in `tensors`."""
+        places, weight = [], self.input_count()
+        for input, biased in enumerate(self.biased):
+            places.append([input, weight, weight + 1] if biased else [input, weight])
+            weight += 1 + biased
+        return places
+
+    def heads(self) -> list[Head]:
+        groups = [[self.tensors[index] for index in head] for head in self.places()]
+        return [Head(group[0], group[1], group[2] if len(group) > 2 else None) for group in groups]
+
+    def others(self) -> list[Tensor]:
+        """The loss's inputs after the logits: a target, then any class weight."""
+        return self.tensors[len(self.biased) : self.input_count()]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
+        return self._replace(tensors=list(tensors))
+
+    def wanted(self) -> int:
+        """A bit for each tensor that needs a gradient."""
+        recording = torch.is_grad_enabled()
+        return sum([1 << i for i, x in enumerate(self.tensors) if recording and x.requires_grad])
+
+    def kept(self) -> Tensor | None:
+        """The rows that are neither masked nor ignored, or None if there can be no others."""
+        label = BY_NAME[self.name].label_input
+        kept = self.tensors[label].long() != int(self.parameters[0]) if label else None
+        if self.mask is None:
+            return kept
+        return self.mask != 0 if kept is None else kept & (self.mask != 0)
+
+
+def whole_logits(head: Head, autocast: torch.dtype | None, kept: Tensor | None) -> Tensor:
+    dtype, input = head.dtype(autocast), head.input
+    if kept is not None:  # a gradient of 0 would not cancel a NaN on the way to the weight's
+        input = torch.where(kept.unsqueeze(-1), input, 0.0)
+    bias = None if head.bias is None else head.bias.to(dtype)
+    return torch.nn.functional.linear(input.to(dtype), head.weight.to(dtype), bias)
+
+
+def evaluate_whole(call: Call) -> Tensor:
+    """Holds all the logits, and so has every derivative."""
+    heads, loss = call.heads(), BY_NAME[call.name]
+    trains = torch.is_grad_enabled() and any(head.weight.requires_grad for head in heads)
+    kept = call.kept() if trains else None
+    inputs = (*[whole_logits(head, call.autocast, kept) for head in heads], *call.others())
+    usual = call.dtype == _dispatch.result_dtype(loss, inputs, inputs[0])
+    reduction = (call.reduction, call.mask, call.divisor, None if usual else call.dtype)
+    return _dispatch.run(loss, inputs, tuple(call.parameters), *reduction)
+
+
+def empty_output(call: Call) -> Tensor:
+    lead, outputs = call.tensors[0], BY_NAME[call.name].outputs
+    terms = [outputs, lead.shape[0]] if outputs > 1 else [lead.shape[0]]
+    return lead.new_empty(terms if call.reduction == NONE else [], dtype=call.dtype)
+
+
+def empty_gradients(call: Call, wanted: int, guessed: bool) -> list[Tensor]:
+    """One for each wanted tensor. A `guessed` one awaits its scale, so float16 is too narrow."""
+    heads = call.heads()
+    products = {
+        index: head.dtype(call.autocast)
+        for head, places in zip(heads, call.places(), strict=True)
+        for index in places
+    }
+    logits = (heads[0].input.shape[0], heads[0].weight.shape[0])
+    needs_range = guessed and torch.float16 in products.values()
+    gradients = []
+    for index, tensor in enumerate(call.tensors):
+        if not wanted >> index & 1:
+            continue
+        dtype, shape = (
+            products.get(index, tensor.dtype),
+            tensor.shape if index in products else logits,
+        )
+        is_summed_later = tensor.dim() != len(shape)
+        if dtype in _HALVES and (needs_range or is_summed_later or tensor.dtype == torch.float32):
+            dtype = torch.float32
+        gradients.append(tensor.new_empty(shape, dtype=dtype))
+    return gradients
+
+
+def by_tensor(count: int, wanted: int, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    remaining = iter(gradients)
+    return [next(remaining) if wanted >> index & 1 else None for index in range(count)]
+
+
+def evaluate_in_strips(
+    call: Call,
+    output: Tensor,
+    gradients: Sequence[Tensor | None],
+    expected: Tensor | None = None,
+    backward: bool = False,
+    on_strip: Callable[[int, int], None] | None = None,
+) -> None:
+    """As gpuloss.h describes. A backward pass that is told what was `expected` only scales."""
+    heads = [
+        (
+            head.weight,
+            head.bias,
+            gradients[places[1]],
+            None if head.bias is None else gradients[places[2]],
+            head.dtype(call.autocast),
+        )
+        for head, places in zip(call.heads(), call.places(), strict=True)
+    ]
+    count = call.input_count()
+    core.run_heads(
+        call.name,
+        call.tensors[:count],
+        heads,
+        gradients[:count],
+        call.parameters,
+        call.reduction,
+        call.mask,
+        call.divisor,
+        call.strip_rows,
+        output,
+        expected,
+        backward,
+        on_strip,
+    )

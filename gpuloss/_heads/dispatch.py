@@ -1,0 +1,191 @@
+"""The one path from every function with heads to the strips engine, or to whole logits."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from gpuloss import _checks, _dispatch, _dtypes
+from gpuloss._backend import state
+from gpuloss._heads import guess, ops
+from gpuloss._heads.call import Call, Head, evaluate_whole
+from gpuloss._table import NONE, Loss
+
+# Logits up to these counts are computed whole. On a GPU strips would only add launches, and on the
+# CPU, ATen's loops are faster than the host engines.
+_MOST_WHOLE_CUDA_LOGITS, _MOST_WHOLE_CPU_LOGITS = 2**24, 2**27
+
+
+def check_head(names: Sequence[str], head: Head) -> None:
+    """Leaves the weight's axes between the first and the last to the caller."""
+    for name, tensor in zip(names, head, strict=True):
+        if tensor is None and name == names[2]:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
+        if not tensor.is_floating_point():
+            raise RuntimeError(f"{name} must be floating-point, not {tensor.dtype}")
+    input, weight, bias = head
+    for name, tensor, least in ((names[0], input, 1), (names[1], weight, 2)):
+        if tensor.dim() < least:
+            raise RuntimeError(
+                f"expected {name} with dimensionality at least {least}, got {tensor.dim()}"
+            )
+    if input.shape[-1] != weight.shape[-1]:
+        raise RuntimeError(
+            f"expected equal {names[0]} and {names[1]} last dimensions (in_features), "
+            f"got {input.shape[-1]} and {weight.shape[-1]}, respectively"
+        )
+    if bias is not None and not _checks.same_shape(bias.shape, weight.shape[:-1]):
+        raise RuntimeError(
+            f"expected {names[2]} shape {tuple(weight.shape[:-1])}, got {tuple(bias.shape)}"
+        )
+    _checks.same_device(names[1], weight, names[0], input)
+    if bias is not None:
+        _checks.same_device(names[2], bias, names[0], input)
+
+
+def autocast_dtype(lead: Tensor) -> torch.dtype | None:
+    device = lead.device.type
+    return torch.get_autocast_dtype(device) if _dtypes.autocast_is_on(device) else None
+
+
+def as_rows(tensor: Tensor, terms: Sequence[int]) -> Tensor:
+    """Merges the leading axes, which are the terms'."""
+    if len(terms) == 1:
+        return tensor
+    return tensor.flatten(0, len(terms) - 1) if terms else tensor.unsqueeze(0)
+
+
+def make_call(
+    loss: Loss,
+    heads: Sequence[Head],
+    others: Sequence[Tensor],
+    parameters: Sequence[float],
+    code: int,
+    mask: Tensor | None,
+    divisor: Tensor | float | None,
+    out_dtype: torch.dtype | None,
+    strip_rows: int = 0,
+) -> Call:
+    """Checks the keywords, and flattens the terms, which are the first axes of `others[0]` too."""
+    lead = heads[0].input
+    terms, autocast = lead.shape[:-1], autocast_dtype(lead)
+    if mask is not None:
+        _checks.mask(mask, terms)
+        _checks.same_device("mask", mask, "the rest", lead)
+        mask = as_rows(mask.to(lead.device).expand(terms), terms)
+    if divisor is not None:
+        _checks.divisor(divisor, code)
+        if not isinstance(divisor, Tensor):
+            divisor = _dispatch.as_tensor(divisor, torch.float64, lead.device)
+        _checks.same_device("divisor", divisor, "the rest", lead)
+    for name, tensor in zip(loss.input_names[len(heads) :], others, strict=False):
+        _checks.same_device(name, tensor, "the rest", lead)
+    if out_dtype is None:
+        logits = [lead.new_empty(0, dtype=head.dtype(autocast)) for head in heads]
+        dtype = _dispatch.result_dtype(loss, (*logits, *others), lead)
+    else:
+        dtype = _checks.out_dtype(out_dtype)
+    tensors = [as_rows(head.input, terms) for head in heads]
+    tensors += [as_rows(target.to(lead.device), terms) for target in others[:1]] + list(others[1:])
+    tensors += [x for head in heads for x in (head.weight, head.bias) if x is not None]
+    biased = [head.bias is not None for head in heads]
+    return Call(
+        loss.name,
+        tensors,
+        biased,
+        list(parameters),
+        code,
+        mask,
+        divisor,
+        dtype,
+        autocast,
+        strip_rows,
+    )
+
+
+def can_use_strips(call: Call) -> bool:
+    lead = call.tensors[0]
+    tensors = [*call.tensors, *[x for x in (call.mask, call.divisor) if x is not None]]
+    gap = _dispatch.screen(["an input"] * len(tensors), tensors, lead)
+    return _dispatch.uses_core(call.name, lead, gap, on_cpu=True) and not ops.is_transformed()
+
+
+def _is_small(call: Call) -> bool:
+    """On a GPU the mode must not matter: a checkpoint is repeated on autograd's own thread."""
+    input, weight, _ = call.heads()[0]
+    if call.strip_rows or (input.is_cpu and state.mode == "native"):
+        return False
+    most = _MOST_WHOLE_CPU_LOGITS if input.is_cpu else _MOST_WHOLE_CUDA_LOGITS
+    small = input.shape[0] * weight.shape[0] <= most
+    if not is_compiling():
+        return small
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # loads SymPy
+
+    return statically_known_true(small)
+
+
+def evaluate_with_ops(call: Call, expect_grad: Tensor | float | None = None) -> Tensor:
+    divisor = call.divisor
+    if divisor is not None and divisor.requires_grad:
+        wide = _dtypes.arithmetic(call.dtype)
+        return _dispatch.divide_outside(
+            lambda constant: evaluate_with_ops(call._replace(divisor=constant, dtype=wide)),
+            divisor,
+            wide,
+        ).to(call.dtype)
+    wanted = 0 if call.reduction == NONE else call.wanted()
+    expected = guess.expected_upstream(call, wanted, expect_grad) if wanted else None
+    output: Tensor = torch.ops.gpuloss.heads_loss(
+        *call, expected, 0 if expected is None else wanted
+    )[0]
+    return output
+
+
+def evaluate(call: Call, expect_grad: Tensor | float | None = None) -> Tensor:
+    if _is_small(call) or not can_use_strips(call):
+        return evaluate_whole(call)
+    return evaluate_with_ops(call, expect_grad)
+
+
+def _can_wait_for(lead: Tensor) -> bool:
+    if is_compiling() or ops.is_transformed() or not _dispatch.holds_data(lead):
+        return False
+    return not (lead.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _on_kept_rows(call: Call, function: Callable[[Call], Tensor]) -> Tensor:
+    kept = call.kept()
+    if kept is None or not _can_wait_for(call.tensors[0]):
+        return function(call)
+    rows = kept.nonzero().squeeze(1)  # the one synchronisation
+    if len(rows) == len(kept):
+        return function(call)
+    by_row = min(len(call.biased) + 1, call.input_count())
+    tensors = [x.index_select(0, rows) for x in call.tensors[:by_row]] + call.tensors[by_row:]
+    result = function(
+        call._replace(tensors=tensors, mask=None if call.mask is None else call.mask[rows])
+    )
+    if call.reduction != NONE:
+        return result
+    return result.new_zeros(*result.shape[:-1], len(kept)).index_copy(-1, rows, result)
+
+
+def run(
+    call: Call,
+    terms: Sequence[int],
+    skip_ignored: bool,
+    expect_grad: Tensor | float | None = None,
+    instead: Callable[[Call], Tensor] | None = None,
+) -> Tensor:
+    """`instead` replaces `evaluate`."""
+    if expect_grad is not None:
+        _checks.expect_grad(expect_grad, call.tensors[0])
+    function = instead or functools.partial(evaluate, expect_grad=expect_grad)
+    result = _on_kept_rows(call, function) if skip_ignored else function(call)
+    if call.reduction != NONE or len(terms) == 1:
+        return result
+    return result.reshape((*result.shape[:-1], *terms))

@@ -1,0 +1,231 @@
+"""Losses that are fused with the linear layer before them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuloss import _checks, _shards
+from gpuloss._heads import dispatch, sharded
+from gpuloss._heads.call import Head, whole_logits
+from gpuloss._public import public
+from gpuloss._table import CROSS_ENTROPY, NONE, SOFT_CROSS_ENTROPY, TOKEN_STATS
+from gpuloss.functional import _classes, _divergences, _tokens
+from gpuloss.functional._tokens import TokenStats
+
+_NAMES = ("input", "linear_weight", "linear_bias")
+
+
+def _checked_head(names: Sequence[str], input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    head = Head(input, weight, bias)
+    dispatch.check_head(names, head)
+    if weight.dim() != 2:
+        raise ValueError(
+            f"{names[1]} must be [classes, features], but has shape {list(weight.shape)}"
+        )
+    return head
+
+
+def _strip_rows(options: Any) -> int:
+    if options is not None and not hasattr(options, "batch_chunk_size"):
+        raise TypeError(f"options must be LinearCrossEntropyOptions, not {type(options).__name__}")
+    if options is None or options.batch_chunk_size is None:
+        return 0
+    rows = _checks.integer("options.batch_chunk_size", options.batch_chunk_size)
+    if rows < 1:
+        raise ValueError(f"options.batch_chunk_size must be positive, but is {rows}")
+    return rows
+
+
+def _class_targets(head: Head, target: Tensor) -> Tensor:
+    terms = head.input.shape[:-1]
+    if len(terms) < 2:
+        return _classes.fitted_target([*terms, head.weight.shape[0]], target)
+    if not _checks.same_shape(target.shape, terms):
+        raise ValueError(
+            f"target must have shape {list(terms)} for input {list(head.input.shape)}, or "
+            f"{[*terms, head.weight.shape[0]]} for probabilities, "
+            f"but has shape {list(target.shape)}"
+        )
+    return target
+
+
+def _logits_with_more_axes(head: Head) -> Tensor:
+    """[N, C, d1, ...], for a weight of [C, d1, ..., H]."""
+    input, weight, bias = head
+    if input.dim() != 2:
+        raise RuntimeError(
+            f"K-dimensional loss defined by linear_weight shape {tuple(weight.shape)} requires "
+            f"batched input, (N, {input.shape[-1]}), got input with shape {tuple(input.shape)}"
+        )
+    flat = Head(input, weight.flatten(0, -2), None if bias is None else bias.flatten())
+    logits = whole_logits(flat, dispatch.autocast_dtype(input), None)
+    return logits.view(input.shape[0], *weight.shape[:-1])
+
+
+@public
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
+    skip_ignored: bool = False,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+    mask: Tensor | None = None,
+    divisor: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
+) -> Tensor:
+    """`cross_entropy` of linear(input, linear_weight, linear_bias), without holding those logits.
+
+    `input` is [..., H] and `linear_weight` [C, H]. `target` holds class indices [...] or
+    probabilities [..., C]. Of torch's `options`, only `batch_chunk_size` has an effect.
+
+    `skip_ignored` leaves ignored and masked tokens out of the products, and waits for the device
+    once to count them. With `vocab_group`, this rank has the classes from `vocab_start` on.
+    """
+    code = _checks.reduction(reduction)
+    head = Head(input, linear_weight, linear_bias)
+    dispatch.check_head(_NAMES, head)
+    _checks.tensors(CROSS_ENTROPY, input, target, weight)
+    strip_rows, shard = _strip_rows(options), _shards.vocabulary(vocab_group, vocab_start)
+    terms = input.shape[:-1]
+    soft = _checks.same_shape(target.shape, (*terms, *linear_weight.shape[:-1]))
+    if soft and ignore_index is not None:
+        raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
+    ignore_index = -100 if ignore_index is None else _checks.integer("ignore_index", ignore_index)
+    if linear_weight.dim() > 2:
+        if shard is not None:
+            raise ValueError(
+                f"vocab_group needs a linear_weight with 2 axes, not {linear_weight.dim()}"
+            )
+        return _classes.cross_entropy(
+            _logits_with_more_axes(head),
+            target,
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            logit_scale=logit_scale,
+            z_loss=z_loss,
+            mask=mask,
+            divisor=divisor,
+            out_dtype=out_dtype,
+            expect_grad=expect_grad,
+        )
+    parameters = _classes.cross_entropy_options(label_smoothing, z_loss, logit_scale, softcap)
+    if weight is not None:
+        _classes.check_class_weight(weight, linear_weight.shape[0])
+    if soft:
+        _classes.check_probabilities(target)
+    else:
+        target, ignored = _classes.ignoring(_class_targets(head, target), ignore_index)
+        parameters = (ignored, *parameters)
+        if weight is not None:
+            _checks.constant("weight", weight)
+    loss, others = (
+        SOFT_CROSS_ENTROPY if soft else CROSS_ENTROPY,
+        [target] if weight is None else [target, weight],
+    )
+    call = dispatch.make_call(
+        loss, [head], others, parameters, code, mask, divisor, out_dtype, strip_rows
+    )
+    instead = None if shard is None else functools.partial(sharded.evaluate, shard)
+    return dispatch.run(call, terms, skip_ignored, expect_grad, instead)
+
+
+@public
+def linear_token_stats(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    skip_ignored: bool = False,
+    mask: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> TokenStats:
+    """`token_stats` of linear(input, linear_weight, linear_bias), without holding those logits.
+
+    See `linear_cross_entropy` for the shapes and `skip_ignored`.
+    """
+    head = _checked_head(_NAMES, input, linear_weight, linear_bias)
+    _checks.tensors(TOKEN_STATS, input, target)
+    terms, classes = input.shape[:-1], linear_weight.shape[0]
+    target, parameters = _tokens.checked_target(
+        (*terms, classes), target, temperature, ignore_index
+    )
+    dtype, stacked_dtype = _tokens.result_dtypes(head.dtype(None), classes, out_dtype)
+    call = dispatch.make_call(
+        TOKEN_STATS, [head], [target], parameters, NONE, mask, None, stacked_dtype
+    )
+    return _tokens.unstacked(dispatch.run(call, terms, skip_ignored), dtype)
+
+
+@public
+def linear_distillation_loss(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    kind: str = "kl",
+    *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    beta: float = _divergences.BETA,
+    eps: float = _divergences.EPS,
+    reduction: str = "mean",
+    skip_ignored: bool = False,
+    mask: Tensor | None = None,
+    divisor: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    expect_grad: Tensor | float | None = None,
+) -> Tensor:
+    """`distillation_loss` of two linear layers' logits, without holding either's.
+
+    The inputs are [..., H] and the weights [C, H], where student and teacher may differ in H.
+    `skip_ignored` leaves masked tokens out of the products, as in `linear_cross_entropy`.
+    """
+    code = _checks.reduction(reduction)
+    loss, own, swapped = _divergences.formula(kind, beta, eps)
+    student = _checked_head(
+        ("student_input", "student_weight", "student_bias"),
+        student_input,
+        student_weight,
+        student_bias,
+    )
+    teacher = _checked_head(
+        ("teacher_input", "teacher_weight", "teacher_bias"),
+        teacher_input,
+        teacher_weight,
+        teacher_bias,
+    )
+    terms = student_input.shape[:-1]
+    shapes = [[*head.input.shape[:-1], head.weight.shape[0]] for head in (student, teacher)]
+    if not _checks.same_shape(shapes[0], shapes[1]):
+        raise RuntimeError(
+            f"student and teacher must have the same tokens and classes, but their logits would "
+            f"have shapes {shapes[0]} and {shapes[1]}"
+        )
+    _checks.same_device("teacher_input", teacher_input, "student_input", student_input)
+    parameters = (1 / _checks.positive("temperature", temperature), *own)
+    heads = [student, teacher] if swapped else [teacher, student]
+    call = dispatch.make_call(loss, heads, [], parameters, code, mask, divisor, out_dtype)
+    dtype = torch.float64 if _divergences.needs_float64(kind, own) else call.dtype
+    return dispatch.run(call._replace(dtype=dtype), terms, skip_ignored, expect_grad).to(call.dtype)

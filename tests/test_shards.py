@@ -1,0 +1,182 @@
+"""vocab_group, on several processes, against one process with all the classes."""
+
+import itertools
+import math
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from compare import FLOOR, REDUCTIONS, error, leaves, upstream_for, value_and_gradients, widened
+from heads import CROSS_ENTROPY, head, labels, plain_cross_entropy, products, strips_of
+
+import gpuloss
+from gpuloss import functional as G
+
+CLASSES = 53
+EDGES = {1: [0, 53], 2: [0, 17, 53], 3: [0, 30, 31, 53]}
+EVERYTHING = {"label_smoothing": 0.1, "softcap": 4.0, "logit_scale": 0.5, "z_loss": 0.01}
+
+
+class Shard:
+    """The last rank has the first classes, so vocab_start matters."""
+
+    def __init__(self, device):
+        size = dist.get_world_size()
+        place = size - 1 - dist.get_rank()
+        self.own, self.device = slice(*EDGES[size][place : place + 2]), device
+        self.keywords = {"vocab_group": dist.group.WORLD, "vocab_start": self.own.start}
+
+    def of(self, target):
+        return target[..., self.own] if target.is_floating_point() else target
+
+    def fitted(self, keywords):
+        weight = keywords.get("weight")
+        return keywords | self.keywords | ({} if weight is None else {"weight": weight[self.own]})
+
+    def cross_entropy(self, logits, target, **keywords):
+        target = self.of(target).movedim(-1, 1) if target.is_floating_point() else target
+        return G.cross_entropy(
+            logits[..., self.own].movedim(-1, 1), target, **self.fitted(keywords)
+        )
+
+    def linear(self, input, weight, bias, target, /, **keywords):
+        return CROSS_ENTROPY(
+            input, weight[self.own], bias[self.own], self.of(target), **self.fitted(keywords)
+        )
+
+
+def assert_equal_to_one_process(sharded, plain, inputs, shared, **keywords):
+    """The first `shared` inputs are whole on every rank. The others' gradients add up."""
+    want = value_and_gradients(plain, [widened(x) for x in inputs], **keywords)
+    eager = value_and_gradients(plain, inputs, **keywords)
+    got = value_and_gradients(sharded, inputs, **keywords)
+    first_ranks = got[0].clone()
+    dist.broadcast(first_ranks, 0)
+    assert torch.equal(got[0], first_ranks)
+    for part in got[1 + shared :]:
+        dist.all_reduce(part)
+    with torch.no_grad():
+        bare = sharded(*inputs, **keywords)
+    for ours, theirs, exact in zip([bare, *got], [eager[0], *eager], [want[0], *want], strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        assert error(ours, exact) <= max(FLOOR[ours.dtype], 2 * error(theirs, exact)), keywords
+
+
+def check_values_and_gradients(shard):
+    device, tokens = shard.device, (3, 12)
+    weighted = {"weight": torch.randint(1, 9, (CLASSES,), device=device) / 4}
+    masked = {"mask": torch.rand(12, device=device) < 0.7}
+    options = [{}, {"label_smoothing": 0.2}, weighted | masked, EVERYTHING | weighted]
+    dtypes = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+    for dtype, soft, reduction, keywords in itertools.product(
+        dtypes, (False, True), REDUCTIONS, options
+    ):
+        input, weight, bias = head(tokens, dtype=dtype, device=device)
+        target = labels(tokens, device=device)
+        if soft:
+            target = torch.randn(*tokens, CLASSES, device=device).softmax(-1).to(dtype)
+        keywords = keywords | {"reduction": reduction}
+        if "weight" in keywords:
+            keywords["weight"] = keywords["weight"].to(dtype)
+        if reduction == "mean" and "softcap" in keywords:
+            keywords["divisor"] = 11
+        logits = F.linear(input, weight, bias)
+        assert_equal_to_one_process(
+            shard.cross_entropy, plain_cross_entropy, [logits, target], 0, **keywords
+        )
+        keywords |= {"options": strips_of(10), "skip_ignored": "mask" in keywords}
+        inputs = [input, weight, bias, target]
+        assert_equal_to_one_process(shard.linear, CROSS_ENTROPY.expected, inputs, 1, **keywords)
+
+
+def check_special_values(shard):
+    logits, target = (
+        torch.randn(6, CLASSES, device=shard.device),
+        torch.arange(6, device=shard.device),
+    )
+    logits[0, 17:] = -math.inf  # as a padded vocabulary is masked
+    logits[1] = 3e9
+    logits[2], target[2] = math.nan, -100
+    got = value_and_gradients(shard.cross_entropy, [logits, target], reduction="none")
+    dist.all_reduce(got[1])
+    with gpuloss.backend("native"):  # torch's own op lets the NaN through
+        want = value_and_gradients(G.cross_entropy, [logits, target], reduction="none")
+    torch.testing.assert_close(got, want)
+    inputs = [*head((6,), device=shard.device), torch.full_like(target, -100)]
+    value, *gradients = value_and_gradients(shard.linear, inputs)
+    assert value.isnan()
+    assert all((gradient == 0).all() for gradient in gradients)
+
+
+def check_modules_in_rank_order(shard):
+    own = slice(*EDGES[dist.get_world_size()][dist.get_rank() :][:2])
+    (input, weight, _), target = head(device=shard.device), labels(device=shard.device)
+    want = F.cross_entropy(input @ weight.T, target)
+    fused = gpuloss.LinearCrossEntropyLoss(
+        24, own.stop - own.start, vocab_group=dist.group.WORLD, device=shard.device
+    )
+    fused.load_state_dict({"linear.weight": weight[own]})
+    torch.testing.assert_close(fused(input, target), want)
+    torch.testing.assert_close(torch.compile(fused, backend="eager")(input, target), want)
+    criterion = gpuloss.CrossEntropyLoss(vocab_group=dist.group.WORLD, inplace=True)
+    torch.testing.assert_close(criterion(fused.linear(input), target), want)
+
+
+def check_costs_and_repeats(shard):
+    input, weight, _ = leaves(head(device=shard.device))
+    target = labels(device=shard.device)
+
+    def loss():
+        return G.linear_cross_entropy(input, weight[shard.own], target, **shard.keywords)
+
+    assert products(lambda: loss().backward()) == 3
+    value = loss()
+    first = torch.autograd.grad(value, input, upstream_for(value), retain_graph=True)
+    assert torch.equal(first[0], torch.autograd.grad(value, input, upstream_for(value))[0])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss(), input, create_graph=True)
+
+
+def check_that_all_ranks_refuse(shard):
+    logits, target = torch.randn(4, CLASSES), torch.tensor([0, 1, 2, CLASSES])
+    with pytest.raises(IndexError, match="out of bounds"):
+        shard.cross_entropy(logits, target)
+    with pytest.raises(ValueError, match="vocab_start must place the shards"):
+        G.cross_entropy(
+            logits[:, shard.own], target * 0, vocab_group=dist.group.WORLD, vocab_start=0
+        )
+
+
+def work(rank, size, store, backend, device):
+    dist.init_process_group(backend, f"file://{store}", timedelta(minutes=3), size, rank)
+    torch.set_num_threads(1)
+    shard = Shard(device)
+    checks = [
+        check_values_and_gradients,
+        check_special_values,
+        check_modules_in_rank_order,
+        check_costs_and_repeats,
+    ]
+    checks += [check_that_all_ranks_refuse] if device == "cpu" else []
+    for mode, check in itertools.product(("native", "torch"), checks):
+        torch.manual_seed(0)
+        with gpuloss.backend(mode):
+            check(shard)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("size", "backend", "place"),
+    [
+        (2, "gloo", "cpu"),
+        (3, "gloo", "cpu"),
+        pytest.param(3, "gloo", "cuda", marks=pytest.mark.cuda),
+        pytest.param(1, "nccl", "cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_shards(size, backend, place, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(work, (size, tmp_path / "store", backend, place), nprocs=size)
