@@ -1,0 +1,67 @@
+"""The loss of a causal language model, with the arguments that its forward passes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuloss import functional
+
+
+def next_tokens(
+    tokens: Sequence[int], labels: Tensor | None, shift_labels: Tensor | None, ignore_index: int
+) -> Tensor:
+    """Each position's target, flat. Shifting the labels spares a copy of the logits."""
+    if shift_labels is None:
+        if labels is None:
+            raise ValueError("labels and shift_labels are both None")
+        shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    if shift_labels.numel() != torch.Size(tokens).numel():
+        raise ValueError(
+            f"the labels have shape {list(shift_labels.shape)}, "
+            f"but there are logits for {list(tokens)} tokens"
+        )
+    return shift_labels.reshape(-1)
+
+
+def as_divisor(
+    num_items_in_batch: Tensor | int | None, device: torch.device
+) -> Tensor | int | None:
+    if not isinstance(num_items_in_batch, Tensor):
+        return num_items_in_batch
+    if num_items_in_batch.numel() != 1:
+        raise ValueError(
+            f"num_items_in_batch must be one number, but has shape {list(num_items_in_batch.shape)}"
+        )
+    return num_items_in_batch.reshape(()).to(device)
+
+
+def check_vocabulary(vocab_size: int | None, classes: int) -> None:
+    if vocab_size is not None and vocab_size != classes:
+        raise ValueError(f"vocab_size is {vocab_size}, but the logits have {classes} classes")
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor | None,
+    vocab_size: int | None = None,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_model_arguments: Any,
+) -> Tensor:
+    """transformers' causal loss without its float32 copy of the logits. Assign it to
+    `model.loss_function`.
+
+    Position i is scored against `labels[..., i + 1]`, or against `shift_labels[..., i]` if those
+    are given. The sum is divided by `num_items_in_batch`, or else by the labels not ignored.
+    """
+    check_vocabulary(vocab_size, logits.shape[-1])
+    return functional.cross_entropy(
+        logits.reshape(-1, logits.shape[-1]),
+        next_tokens(logits.shape[:-1], labels, shift_labels, ignore_index).to(logits.device),
+        ignore_index=ignore_index,
+        divisor=as_divisor(num_items_in_batch, logits.device),
+        out_dtype=torch.float32,
+    )
