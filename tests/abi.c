@@ -178,9 +178,9 @@ static void test_a_head(void) {
   call.flags = 0;
   CHECK(gpuloss_backward(&call, &report) == GPULOSS_OK && bias_gradient[1] == -2);
 
-  expected = 0;
+  expected = 1e-60;
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
-        strstr(report.message, "not 0"));
+        strstr(report.message, "not 1e-60"));
   call.host_expected = NULL;
   call.on_strip = fail_on_strip;
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&

@@ -2,6 +2,8 @@
  * call of another engine, so a head needs no kernel of its own. */
 #include "core/heads.h"
 
+#include <math.h>
+
 typedef struct heads_work {
   const gpuloss_call *call;
   const gl_job *job; /* on the logits */
@@ -62,11 +64,18 @@ static gpuloss_status convert(const heads_work *work, gl_matrix from, gl_matrix 
   return pass_forward(work, (gpuloss_call){.output = gl_tensor_of(&to)}, from);
 }
 
-/* Divides a scalar as the reduction divides the sum of the terms. */
+/* What each strip divides its sum by, so that no sum overflows where the mean does not. */
+static double unit_of(const heads_work *work) {
+  return work->call->reduction == GPULOSS_MEAN
+             ? ldexp(1, ilogb((double)work->job->term_count + 1) + 1)
+             : 1;
+}
+
+/* Multiplies a scalar by the unit, and divides it as the reduction divides the sum of the terms. */
 static gpuloss_status divide(const heads_work *work, int which, gpuloss_tensor to) {
   const gpuloss_tensor from = scalar(work, which);
   const gpuloss_call call = {
-      .reduction = GPULOSS_SUM, .output = scalar(work, GL_ONE), .gradients = &to};
+      .reduction = GPULOSS_SUM, .output = scalar(work, GL_UNIT), .gradients = &to};
   gl_plan plan;
   GL_TRY(plan_pass(work, call, &from, &plan));
   plan.counts_terms = work->whole.counts_terms;
@@ -210,7 +219,9 @@ static gpuloss_status score(const void *state, gl_rows rows) {
 /* One pass gives the strip's sum and its gradient. */
 static gpuloss_status reduce_strip(const heads_work *work, gl_rows rows, gpuloss_call *call) {
   const int64_t index = rows.first / work->plan.height;
-  call->reduction = GPULOSS_SUM;
+  const double unit = unit_of(work);
+  call->reduction = work->call->reduction;
+  if (call->reduction == GPULOSS_MEAN) call->host_divisor = &unit;
   call->output = (gpuloss_tensor){
       .data = (char *)work->plan.strip_sums + index * gl_dtype_bytes(real_dtype(work)),
       .dtype = real_dtype(work)};
@@ -292,6 +303,7 @@ static gpuloss_status prepare(heads_work *work) {
     GL_TRY(convert(work, all_ones(work, head->ones.sizes[0], head->ones.sizes[1]), head->ones));
   }
   if (call->reduction == GPULOSS_NONE) return GPULOSS_OK;
+  GL_TRY(set_scalar(work, GL_UNIT, NULL, unit_of(work)));
   gl_job forward = *work->job;
   forward.backward = forward.expects = false;
   GL_TRY(gl_make_plan(&forward, &work->whole));

@@ -42,16 +42,24 @@ static int64_t strip_height(const gpuloss_call *call, const gl_job *job, bool di
     const int64_t depth = head->weight.sizes[1];
     row_bytes += (depth > stride ? depth : stride) * gl_dtype_bytes(head->dtype);
     if (differentiates && is_half(head->weight_gradient.dtype))
-      float32_sum_bytes += stride * depth * (int64_t)sizeof(float);
+      float32_sum_bytes += job->shape.sizes[1] * depth * (int64_t)sizeof(float);
   }
   int64_t most = FEWEST_LOGITS / stride > USUAL_ROWS ? FEWEST_LOGITS / stride : USUAL_ROWS;
   if (most > MOST_STRIP_BYTES / row_bytes) most = MOST_STRIP_BYTES / row_bytes;
   most = most < ROW_STEP ? ROW_STEP : most / ROW_STEP * ROW_STEP;
   const int64_t slack = most / 8; /* not worth a strip of its own */
   int64_t strips = rows > most ? divide_up(rows - slack, most) : 1;
-  /* Fewer, taller strips are faster than float32 sums, so they are used while they are smaller. */
-  if (strips > MOST_ROUNDINGS && divide_up(rows, MOST_ROUNDINGS) <= float32_sum_bytes / row_bytes)
-    strips = MOST_ROUNDINGS;
+  if (strips > MOST_ROUNDINGS && float32_sum_bytes > 0) {
+    /* Fewer, taller strips are faster than float32 sums, so they are used while they are smaller.
+     * After that the logits lie in the gradient, and may fill it. */
+    const int64_t as_large = float32_sum_bytes / row_bytes,
+                  filling = as_large / 2 / ROW_STEP * ROW_STEP;
+    if (divide_up(rows, MOST_ROUNDINGS) <= as_large) {
+      strips = MOST_ROUNDINGS;
+    } else if (filling > most && call->head_count == 1) {
+      strips = divide_up(rows, filling);
+    }
+  }
   return gl_round_up(divide_up(rows, strips), ROW_STEP);
 }
 

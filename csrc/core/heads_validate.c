@@ -77,8 +77,10 @@ static gpuloss_status check_options(const gl_job *job) {
 static gpuloss_status check_expected(const gl_job *job, const gpuloss_call *call) {
   const gpuloss_tensor *expected = &call->expected;
   if (call->host_expected) {
-    if (isfinite(*call->host_expected) && *call->host_expected != 0) return GPULOSS_OK;
-    return INVALID("with heads, host_expected must be finite and not 0");
+    const double size = fabs(*call->host_expected);
+    if (size >= 0x1p-64 && size <= 0x1p64) return GPULOSS_OK;
+    return INVALID("with heads, host_expected must be from 2^-64 to 2^64 in size, not %g",
+                   *call->host_expected);
   }
   if (!call->on_strip && !job->expects && !(call->flags & GPULOSS_GRADIENTS_WRITTEN))
     return GPULOSS_OK;

@@ -152,7 +152,8 @@ typedef int (*gpuloss_strip_hook)(void *context, int64_t first, int64_t rows);
  *
  * The gradients of the input, weight and bias have those tensors' shapes and are contiguous. Their
  * dtype is `dtype`, or float32 if that is float16 or bfloat16. Backward computes the logits again,
- * so nothing is saved, and a forward pass with an expected gradient saves that fourth product. */
+ * so `saved` is not used. A forward pass with an expected gradient spares that fourth product. That
+ * guess must be from 2^-64 to 2^64 in size, and is not rounded to the output's dtype. */
 typedef struct gpuloss_head {
   gpuloss_tensor weight;                         /* [C, H] */
   gpuloss_tensor bias;                           /* optional: [C] */

@@ -134,15 +134,17 @@ void CoreCall::multiply(const gpuloss_tensor &a, const gpuloss_tensor &b,
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   at::Tensor left = wrap(a), right = wrap(b), result = wrap(out);
   const at::ScalarType dtype = result.scalar_type();
-  // ATen widens a result on CUDA alone, and there it takes an addend of one row or column for a
-  // bias.
-  if (!device_.is_cuda() || result.size(0) <= 1 || result.size(1) <= 1 || left.size(1) == 0) {
+  if (!device_.is_cuda() || left.numel() == 0 || right.numel() == 0) {  // ATen cannot widen these
     left = left.to(dtype);
     right = right.to(dtype);
   }
   const bool widens = left.scalar_type() != dtype;
   if (!addend) {
     widens ? at::mm_out(result, left, right, dtype) : at::mm_out(result, left, right);
+    return;
+  }
+  if (widens && (result.size(0) == 1 || result.size(1) == 1)) {
+    result.add_(at::mm(left, right, dtype));  // addmm would take this addend for a bias, and fail
     return;
   }
   const at::Tensor start = addend == &out ? result : wrap(*addend);
