@@ -40,11 +40,21 @@ def _gathered(own: Tensor, group: Any) -> Tensor:
     return every
 
 
-def _bounds(shard: Vocabulary, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _digest(settings: Sequence[float], tokens: Sequence[Tensor]) -> Tensor:
+    """A checksum of numbers, and of integers per token."""
+    count = len(tokens[0])
+    factors = torch.arange(1, 2 * count + 1, 2, device=tokens[0].device)
+    sums = [(values * factors).sum() for values in tokens]
+    return sum(sums[1:], sums[0]) + hash((count, *settings)) % 2**60
+
+
+def _bounds(shard: Vocabulary, width: int, digest: Tensor) -> tuple[Tensor, Tensor]:
     """Each rank's first class and width. They stay on the device, and so does their check."""
     numbers = (shard.start or 0, width, int(shard.start is not None))
-    own = torch.stack([torch.full((), number, device=device) for number in numbers])
-    starts, widths, given = _gathered(own, shard.group).unbind(1)
+    own = torch.stack([*(digest.new_full((), number) for number in numbers), digest])
+    starts, widths, given, digests = _gathered(own, shard.group).unbind(1)
+    message = "every rank of vocab_group needs the same targets, mask, options and requires_grad"
+    reject(digests != digest, ValueError, message)
     starts = torch.where(given != 0, starts, widths.cumsum(0) - widths)
     in_order, order = starts.sort()
     tiles = (in_order == widths[order].cumsum(0) - widths[order]) & (widths > 0)
@@ -69,8 +79,11 @@ class Targets:
         mask: Tensor | None,
         width: int,
         dtype: torch.dtype,
+        choices: Sequence[int] = (),
     ) -> None:
-        """`others` follow the logits, which have `dtype`, in an unsharded call of `loss`."""
+        """`others` follow the logits, which have `dtype`, in an unsharded call of `loss`. The ranks
+        check that they agree, also on the `choices` that decide which exchanges follow.
+        """
         target, weight = others[0], others[1] if len(others) > 1 else None
         smoothing, self.z_loss, scale, softcap = parameters[-4:]
         self.parameters = (float(_DROPPED), *parameters[-4:])
@@ -79,7 +92,9 @@ class Targets:
         self.kept = (
             target.new_ones(len(target), dtype=torch.bool) if self.mask is None else self.mask
         )
-        starts, widths = _bounds(shard, width, target.device)
+        settings = (*parameters, len(others), *choices)
+        tokens = [self.kept, target] if loss is CROSS_ENTROPY else [self.kept]
+        starts, widths = _bounds(shard, width, _digest(settings, tokens))
         share = smoothing / widths.sum().double()
         self.counts = torch.ones_like(self.kept, dtype=torch.float64)
         if loss is CROSS_ENTROPY:

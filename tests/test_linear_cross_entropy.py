@@ -203,7 +203,7 @@ def test_float32_weight_under_autocast(reduction, input_dtype, device):
     for function in (CROSS_ENTROPY, CROSS_ENTROPY.expected):
         under_autocast = torch.autocast(device.type, torch.bfloat16)(function)
         results.append(
-            value_and_gradients(under_autocast, inputs, reduction=reduction, options=strips_of(16))
+            value_and_gradients(under_autocast, inputs, reduction=reduction, options=strips_of(199))
         )
     for got, eager, exact in zip(*results, want, strict=True):
         assert got.dtype == eager.dtype
@@ -260,6 +260,20 @@ def test_dropped_tokens_may_hold_nan(mode, reduction, skip, device):
         assert_same_bits(value_and_gradients(CROSS_ENTROPY, inputs, **keywords), want)
 
 
+@pytest.mark.parametrize("mode", ["native", "auto"])
+@pytest.mark.parametrize("more_axes", [(), (2,)], ids=str)
+def test_ignored_nan_beside_a_frozen_weight_or_more_axes(mode, more_axes, device):
+    input, bias = leaves(
+        [torch.randn(3, 4, device=device), torch.randn(5, *more_axes, device=device)]
+    )
+    weight = torch.randn(5, *more_axes, 4, device=device, requires_grad=bool(more_axes))
+    target = torch.ones(3, *more_axes, dtype=torch.int64, device=device)
+    input.data[0], target[0] = math.nan, -100
+    with gpuloss.backend(mode):
+        fused_cross_entropy(input, weight, bias, target).backward()
+    assert all(x.grad.isfinite().all() for x in (input, weight, bias) if x.requires_grad)
+
+
 def test_a_kept_nan_spoils_only_its_own_input_gradient(device):
     inputs = [*head(device=device), labels(device=device)]
     want = value_and_gradients(CROSS_ENTROPY, inputs)[1]
@@ -287,6 +301,13 @@ def test_mean_of_nothing(mode, dtype, way, skip, device):
         )
     assert value == 0 if "mask" in keywords else value.isnan()
     assert all((gradient == 0).all() for gradient in gradients)
+
+
+def test_mean_of_terms_whose_sum_overflows(device):
+    input, weight, bias = head((64,), classes=8, device=device)
+    bias[4:] = torch.finfo(bias.dtype).min
+    inputs = [input, weight, bias, labels((64,), 4, device)]
+    assert assert_accurate(CROSS_ENTROPY, inputs, label_smoothing=0.1)[0].isfinite()
 
 
 def test_inputs_stay_whole_and_bits_repeat(device):

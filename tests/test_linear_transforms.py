@@ -158,7 +158,9 @@ def test_auto_takes_strips_once_logits_are_many(device, monkeypatch):
         inputs = inputs_of(CROSS_ENTROPY, device, (tokens,))
         with gpuloss.backend("auto"):
             assert ("heads_loss" in CROSS_ENTROPY(*leaves(inputs)).grad_fn.name()) == in_strips
-            assert_accurate(CROSS_ENTROPY, inputs)
+            want = assert_accurate(CROSS_ENTROPY, inputs)
+            inputs[0][inputs[3] < 0] = torch.inf
+            assert_same_bits(value_and_gradients(CROSS_ENTROPY, inputs), want)
 
 
 @pytest.mark.cuda

@@ -143,6 +143,11 @@ def check_that_all_ranks_refuse(shard):
     logits, target = torch.randn(4, CLASSES), torch.tensor([0, 1, 2, CLASSES])
     with pytest.raises(IndexError, match="out of bounds"):
         shard.cross_entropy(logits, target)
+    with pytest.raises(ValueError, match="the same targets"):
+        shard.cross_entropy(logits, torch.tensor([0, 1, 2, 3]).roll(dist.get_rank()))
+    input, weight, bias = head()
+    with pytest.raises(ValueError, match="requires_grad"):
+        shard.linear(input.requires_grad_(dist.get_rank() == 1), weight, bias, labels())
     with pytest.raises(ValueError, match="vocab_start must place the shards"):
         G.cross_entropy(
             logits[:, shard.own], target * 0, vocab_group=dist.group.WORLD, vocab_start=0

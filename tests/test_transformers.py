@@ -7,12 +7,13 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import accelerate
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
 from compare import error
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -192,6 +193,51 @@ def test_lora_beside_the_head_and_a_device_map(device):
     assert_same_step(patch_model(patched), model, **batch)
 
 
+@pytest.mark.parametrize("first", ["patch", "prepare"])
+def test_accelerates_wrapper_survives(first):
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        model, batch, seen = model_of(), batch_of(), []
+        model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+        model = accelerator.prepare(patch_model(model) if first == "patch" else model)
+        for change, is_fused in ((patch_model, True), (unpatch_model, False), (patch_model, True)):
+            assert (change(model)(**batch).logits is None) == is_fused
+        assert seen == [torch.bfloat16] * 3
+        assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch).loss.isfinite()
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_wrappers_and_replicas():
+    model, batch = model_of(), batch_of()
+    compiled = torch.compile(model, backend="eager")
+    patch_model(compiled)
+    replica = model._replicate_for_data_parallel()
+    replica.lm_head = torch.nn.Linear(32, CLASSES, bias=False)
+    output = replica(**batch)
+    output.loss.backward()
+    assert (output.logits, model.lm_head.weight.grad) == (None, None)
+    assert replica.lm_head.weight.grad is not None
+    unpatch_model(compiled)
+    assert model(**batch).logits is not None
+
+
+class Halving(ModelHook):
+    def post_forward(self, module, output):
+        return output / 2
+
+
+def test_refuses_a_global_hook_and_an_adapter_that_reads_the_logits():
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+    with hook, pytest.raises(gpuloss.UnsupportedError, match="has a hook"):
+        patch_model(model_of())
+    config = peft.CPTConfig(
+        task_type="CAUSAL_LM", cpt_token_ids=[3], cpt_mask=[1], cpt_tokens_type_mask=[1]
+    )
+    with pytest.raises(gpuloss.UnsupportedError, match="its own loss"):
+        patch_model(peft.get_peft_model(model_of(), config))
+
+
 def with_lora_head(model):
     peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
 
@@ -208,6 +254,7 @@ def with_trained_copy_of_head(model):
         (with_lora_head, "lm_head is a peft.tuners.lora"),
         (with_trained_copy_of_head, "ModulesToSaveWrapper"),
         (lambda model: model.lm_head.register_forward_hook(lambda *x: x[2] * 2), "has a hook"),
+        (lambda model: add_hook_to_module(model.lm_head, Halving()), "has a hook"),
         (lambda model: setattr(model.lm_head, "forward", torch.sin), "has been replaced"),
         (lambda model: setattr(model, "loss_function", print), "loss_function of its own"),
     ],

@@ -18,6 +18,13 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
+    def is_trained(self) -> bool:
+        input, weight, bias = self
+        needs = (
+            input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+        )
+        return needs and torch.is_grad_enabled()
+
     def dtype(self, autocast: torch.dtype | None) -> torch.dtype:
         """Of the products."""
         widest = _dtypes.widest(*[tensor for tensor in self if tensor is not None])
@@ -75,18 +82,23 @@ class Call(NamedTuple):
 
 
 def whole_logits(head: Head, autocast: torch.dtype | None, kept: Tensor | None) -> Tensor:
-    dtype, input = head.dtype(autocast), head.input
+    input, weight, bias = head
     if kept is not None:  # a gradient of 0 would not cancel a NaN on the way to the weight's
         input = torch.where(kept.unsqueeze(-1), input, 0.0)
-    bias = None if head.bias is None else head.bias.to(dtype)
-    return torch.nn.functional.linear(input.to(dtype), head.weight.to(dtype), bias)
+    if autocast or weight.dtype != input.dtype or (bias is not None and bias.dtype != input.dtype):
+        dtype = head.dtype(autocast)
+        input, weight, bias = (
+            input.to(dtype),
+            weight.to(dtype),
+            None if bias is None else bias.to(dtype),
+        )
+    return torch.nn.functional.linear(input, weight, bias)
 
 
 def evaluate_whole(call: Call) -> Tensor:
     """Holds all the logits, and so has every derivative."""
     heads, loss = call.heads(), BY_NAME[call.name]
-    trains = torch.is_grad_enabled() and any(head.weight.requires_grad for head in heads)
-    kept = call.kept() if trains else None
+    kept = call.kept() if any(head.is_trained() for head in heads) else None
     inputs = (*[whole_logits(head, call.autocast, kept) for head in heads], *call.others())
     usual = call.dtype == _dispatch.result_dtype(loss, inputs, inputs[0])
     reduction = (call.reduction, call.mask, call.divisor, None if usual else call.dtype)

@@ -18,33 +18,37 @@ from gpuloss._table import NONE, Loss
 _MOST_WHOLE_CUDA_LOGITS, _MOST_WHOLE_CPU_LOGITS = 2**24, 2**27
 
 
+def _check_factor(name: str, tensor: Tensor, least_axes: int) -> None:
+    # isinstance is slow for Tensor, which has a metaclass.
+    if type(tensor) is not Tensor and not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
+    if not tensor.is_floating_point():
+        raise RuntimeError(f"{name} must be floating-point, not {tensor.dtype}")
+    if tensor.dim() < least_axes:
+        raise RuntimeError(
+            f"expected {name} with dimensionality at least {least_axes}, got {tensor.dim()}"
+        )
+
+
 def check_head(names: Sequence[str], head: Head) -> None:
     """Leaves the weight's axes between the first and the last to the caller."""
-    for name, tensor in zip(names, head, strict=True):
-        if tensor is None and name == names[2]:
-            continue
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
-        if not tensor.is_floating_point():
-            raise RuntimeError(f"{name} must be floating-point, not {tensor.dtype}")
     input, weight, bias = head
-    for name, tensor, least in ((names[0], input, 1), (names[1], weight, 2)):
-        if tensor.dim() < least:
-            raise RuntimeError(
-                f"expected {name} with dimensionality at least {least}, got {tensor.dim()}"
-            )
+    _check_factor(names[0], input, 1)
+    _check_factor(names[1], weight, 2)
     if input.shape[-1] != weight.shape[-1]:
         raise RuntimeError(
             f"expected equal {names[0]} and {names[1]} last dimensions (in_features), "
             f"got {input.shape[-1]} and {weight.shape[-1]}, respectively"
         )
-    if bias is not None and not _checks.same_shape(bias.shape, weight.shape[:-1]):
+    _checks.same_device(names[1], weight, names[0], input)
+    if bias is None:
+        return
+    _check_factor(names[2], bias, 0)
+    if not _checks.same_shape(bias.shape, weight.shape[:-1]):
         raise RuntimeError(
             f"expected {names[2]} shape {tuple(weight.shape[:-1])}, got {tuple(bias.shape)}"
         )
-    _checks.same_device(names[1], weight, names[0], input)
-    if bias is not None:
-        _checks.same_device(names[2], bias, names[0], input)
+    _checks.same_device(names[2], bias, names[0], input)
 
 
 def autocast_dtype(lead: Tensor) -> torch.dtype | None:
@@ -114,10 +118,10 @@ def can_use_strips(call: Call) -> bool:
     return _dispatch.uses_core(call.name, lead, gap, on_cpu=True) and not ops.is_transformed()
 
 
-def _is_small(call: Call) -> bool:
+def is_small(head: Head, strip_rows: int) -> bool:
     """On a GPU the mode must not matter: a checkpoint is repeated on autograd's own thread."""
-    input, weight, _ = call.heads()[0]
-    if call.strip_rows or (input.is_cpu and state.mode == "native"):
+    input, weight, _ = head
+    if strip_rows or (input.is_cpu and state.mode == "native"):
         return False
     most = _MOST_WHOLE_CPU_LOGITS if input.is_cpu else _MOST_WHOLE_CUDA_LOGITS
     small = input.shape[0] * weight.shape[0] <= most
@@ -146,7 +150,7 @@ def evaluate_with_ops(call: Call, expect_grad: Tensor | float | None = None) -> 
 
 
 def evaluate(call: Call, expect_grad: Tensor | float | None = None) -> Tensor:
-    if _is_small(call) or not can_use_strips(call):
+    if is_small(call.heads()[0], call.strip_rows) or not can_use_strips(call):
         return evaluate_whole(call)
     return evaluate_with_ops(call, expect_grad)
 

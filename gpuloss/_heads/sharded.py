@@ -91,11 +91,18 @@ class _Step(torch.autograd.Function):
 
 @_disable_dynamo
 def evaluate(shard: _shards.Vocabulary, call: Call) -> Tensor:
-    """Takes the call of an unsharded cross-entropy. No choice here depends on the rank."""
+    """Takes the call of an unsharded cross-entropy."""
     (head,), loss, others = call.heads(), BY_NAME[call.name], call.others()
-    product = head.dtype(call.autocast)
+    product, strip_rows = head.dtype(call.autocast), call.strip_rows or _STRIP_ROWS
+    in_strips, per_term = dispatch.can_use_strips(call), None
+    steps = in_strips and call.wanted() != 0 and call.reduction != NONE
+    steps &= call.divisor is None or not call.divisor.requires_grad
+    if product == torch.float16:
+        per_term = guess.FLOAT16_CEILING / float(guess.cross_entropy_slope(1.0, call.parameters))
+        steps &= loss is CROSS_ENTROPY and len(others) == 1  # or the bound would be another rank's
+    choices = (steps, strip_rows, call.wanted() & 1)
     targets = _shards.Targets(
-        shard, loss, others, call.parameters, call.mask, len(head.weight), product
+        shard, loss, others, call.parameters, call.mask, len(head.weight), product, choices
     )
     input = _SharedInput.apply(head.input, shard.group)
     of_sums = call._replace(
@@ -106,18 +113,17 @@ def evaluate(shard: _shards.Vocabulary, call: Call) -> Tensor:
         mask=None,
         divisor=None,
         dtype=_dtypes.arithmetic(call.dtype, product, *(x.dtype for x in others)),
-        strip_rows=call.strip_rows or _STRIP_ROWS,
+        strip_rows=strip_rows,
     )
-    in_strips, wanted = dispatch.can_use_strips(of_sums), of_sums.wanted()
-    steps = in_strips and wanted and call.reduction != NONE
-    steps = steps and not (call.divisor is not None and call.divisor.requires_grad)
-    per_term = None
-    if product == torch.float16:
-        per_term = guess.FLOAT16_CEILING / float(guess.cross_entropy_slope(1.0, call.parameters))
-        steps = steps and loss is CROSS_ENTROPY and len(others) == 1  # else other ranks bound it
     if steps:
         total: Tensor = _Step.apply(
-            of_sums, wanted, targets, call.reduction, call.divisor, per_term, *of_sums.tensors
+            of_sums,
+            of_sums.wanted(),
+            targets,
+            call.reduction,
+            call.divisor,
+            per_term,
+            *of_sums.tensors,
         )
         return total.to(call.dtype)
     sums = dispatch.evaluate_with_ops(of_sums) if in_strips else evaluate_whole(of_sums)

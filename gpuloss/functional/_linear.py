@@ -52,7 +52,19 @@ def _class_targets(head: Head, target: Tensor) -> Tensor:
     return target
 
 
-def _logits_with_more_axes(head: Head) -> Tensor:
+def _is_usual(head: Head, target: Tensor) -> bool:
+    input = head.input
+    return (
+        input.dim() == 2
+        and target.dim() == 1
+        and target.shape[0] == input.shape[0]
+        and target.device == input.device
+    )
+
+
+def _logits_with_more_axes(
+    head: Head, target: Tensor, ignore_index: int, mask: Tensor | None
+) -> Tensor:
     """[N, C, d1, ...], for a weight of [C, d1, ..., H]."""
     input, weight, bias = head
     if input.dim() != 2:
@@ -60,8 +72,15 @@ def _logits_with_more_axes(head: Head) -> Tensor:
             f"K-dimensional loss defined by linear_weight shape {tuple(weight.shape)} requires "
             f"batched input, (N, {input.shape[-1]}), got input with shape {tuple(input.shape)}"
         )
+    terms = (input.shape[0], *weight.shape[1:-1])
+    kept = input.new_ones(terms, dtype=torch.bool)
+    if _checks.same_shape(target.shape, terms):
+        kept = target.to(input.device).long() != ignore_index
+    if mask is not None:
+        _checks.mask(mask, terms)
+        kept = kept & (mask.to(input.device) != 0)
     flat = Head(input, weight.flatten(0, -2), None if bias is None else bias.flatten())
-    logits = whole_logits(flat, dispatch.autocast_dtype(input), None)
+    logits = whole_logits(flat, dispatch.autocast_dtype(input), kept.flatten(1).any(1))
     return logits.view(input.shape[0], *weight.shape[:-1])
 
 
@@ -106,13 +125,25 @@ def linear_cross_entropy(
     if soft and ignore_index is not None:
         raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
     ignore_index = -100 if ignore_index is None else _checks.integer("ignore_index", ignore_index)
+    logits = None
     if linear_weight.dim() > 2:
         if shard is not None:
             raise ValueError(
                 f"vocab_group needs a linear_weight with 2 axes, not {linear_weight.dim()}"
             )
+        logits = _logits_with_more_axes(head, target, ignore_index, mask)
+    elif (
+        shard is None
+        and mask is None
+        and _is_usual(head, target)
+        and dispatch.is_small(head, strip_rows)
+    ):
+        # The host's time decides here, and cross_entropy remembers its checks.
+        kept = target.long() != ignore_index if head.is_trained() else None
+        logits = whole_logits(head, dispatch.autocast_dtype(input), kept)
+    if logits is not None:
         return _classes.cross_entropy(
-            _logits_with_more_axes(head),
+            logits,
             target,
             weight,
             ignore_index=ignore_index,

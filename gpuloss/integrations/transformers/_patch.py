@@ -21,7 +21,9 @@ from gpuloss.integrations.transformers._logits import PendingLogits
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-# An attribute of a patched model: the forward that it had of its own, if any.
+# A patched model has this attribute, which holds `skip_ignored`.
+_SETTING = "_gpuloss_skips_ignored"
+# With a number: the forward that the model had of its own, if any. Unlike a closure, it is copied.
 _EARLIER = "_forward_before_gpuloss"
 
 
@@ -97,28 +99,40 @@ def _without_logits(output: Any) -> Any:
     return type(output)(**fields)
 
 
-def _fusing_forward(unpatched: Any, skip_ignored: bool) -> Any:
+def _fusing_forward(model: nn.Module, key: str) -> Any:
+    unpatched = type(model).forward
     signature = inspect.signature(unpatched)
     place = list(signature.parameters).index("labels") - 1
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        earlier = self.__dict__.get(_EARLIER) or functools.partial(unpatched, self)
+        earlier = self.__dict__[key] or functools.partial(unpatched, self)
         labels = arguments[place] if place < len(arguments) else keywords.get("labels")
-        if labels is None or not self.training or _EARLIER not in self.__dict__:
+        is_on = _SETTING in self.__dict__ and not isinstance(self.lm_head, _PendingHead)
+        if labels is None or not self.training or not is_on:
             return earlier(*arguments, **keywords)
         head = _support.fusable_head(self)  # an adapter or a hook may have come since
         loss_function = self.loss_function
         self._modules["lm_head"] = _PENDING_HEAD
-        self.loss_function = functools.partial(_fused_loss, head, skip_ignored)
+        self.loss_function = functools.partial(_fused_loss, head, self.__dict__[_SETTING])
         try:
             return _without_logits(earlier(*arguments, **keywords))
         finally:
             self._modules["lm_head"] = head
             self.loss_function = loss_function
 
-    # Trainer reads it to choose the columns of a data set.
-    forward.__signature__ = signature  # type: ignore[attr-defined]
+    # Trainer reads the signature to choose a data set's columns, and accelerate unwraps.
+    vars(forward).update(__signature__=signature, key=key)
+    if vars(model)[key] is not None:
+        vars(forward)["__wrapped__"] = vars(model)[key]
     return forward
+
+
+def _replicate_for_data_parallel(model: nn.Module) -> nn.Module:
+    """A replica must not run the forward that is bound to its original."""
+    replica: nn.Module = type(model)._replicate_for_data_parallel(model)
+    if isinstance(model.forward, types.MethodType):
+        vars(replica)["forward"] = types.MethodType(model.forward.__func__, replica)
+    return replica
 
 
 def patch_model(model: _Model, *, skip_ignored: bool = False) -> _Model:
@@ -128,19 +142,24 @@ def patch_model(model: _Model, *, skip_ignored: bool = False) -> _Model:
     Changes `model`, which may be a PEFT model, and returns it. Raises UnsupportedError if the loss
     could differ. See `gpuloss.functional.linear_cross_entropy` for `skip_ignored`.
     """
+    _support.check_adapters(model)
     inner = _support.language_model(model)
     _support.fusable_head(inner)
-    unpatch_model(inner)
-    own = vars(inner)
-    own[_EARLIER] = own.get("forward")
-    forward = _fusing_forward(type(inner).forward, bool(skip_ignored))
-    own["forward"] = types.MethodType(forward, inner)
+    own = vars(unpatch_model(inner))
+    key = f"{_EARLIER}{sum(name.startswith(_EARLIER) for name in own)}"
+    own[key], own[_SETTING] = own.get("forward"), bool(skip_ignored)
+    for method in (_fusing_forward(inner, key), _replicate_for_data_parallel):
+        own[method.__name__] = types.MethodType(method, inner)
     return model
 
 
 def unpatch_model(model: _Model) -> _Model:
     """Undoes `patch_model`, if it was called, and returns the model."""
     own = vars(_support.language_model(model))
-    if _EARLIER in own:
-        _restore(own, "forward", own.pop(_EARLIER))
+    own.pop(_SETTING, None)
+    # If another library has wrapped the forward since, its wrapper stays, and this one only idles.
+    forward = getattr(own.get("forward"), "__func__", None)
+    if getattr(forward, "__globals__", None) is globals():
+        _restore(own, "forward", own.pop(vars(forward)["key"]))
+        own.pop(_replicate_for_data_parallel.__name__, None)
     return model

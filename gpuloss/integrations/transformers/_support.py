@@ -1,6 +1,6 @@
 """Which models and heads can be fused."""
 
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
 from torch import nn
 
@@ -25,13 +25,26 @@ def _refuse(model: nn.Module, cause: str) -> NoReturn:
     )
 
 
-def language_model(model: nn.Module) -> nn.Module:
-    """What a PEFT model wraps, or else the model."""
+def _wrappers(model: nn.Module) -> list[nn.Module]:
+    """From `model` down to the language model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    unwrap = getattr(model, "get_base_model", None)
-    inner: nn.Module = unwrap() if unwrap else model
-    return inner
+    inner = model._modules.get("_orig_mod")  # of torch.compile
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        inner = model.module
+    elif inner is None and hasattr(type(model), "get_base_model"):
+        inner = cast(Any, model).get_base_model()
+    return [model] if inner is None else [model, *_wrappers(inner)]
+
+
+def language_model(model: nn.Module) -> nn.Module:
+    return _wrappers(model)[-1]
+
+
+def check_adapters(model: nn.Module) -> None:
+    for wrapper in _wrappers(model):
+        if getattr(wrapper, "peft_type", None) == "CPT":
+            _refuse(model, "context-aware prompt tuning computes its own loss from the logits")
 
 
 def name_of_forward(head: nn.Module) -> str:
@@ -51,6 +64,31 @@ def _check_architecture(model: nn.Module) -> None:
         _refuse(model, "it has a loss_function of its own")
 
 
+def _is_from(package: str, function: Any) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(package)
+
+
+def _hooks_on_output(head: nn.Module) -> list[Any]:
+    """Without those that only gather weights, move tensors or count."""
+    own = [
+        *head._forward_hooks.values(),
+        *head._backward_hooks.values(),
+        *head._backward_pre_hooks.values(),
+    ]
+    everywhere = nn.modules.module._global_forward_hooks.values()
+    wrapping = head.__dict__.get("_hf_hook")
+    of_accelerate = [] if wrapping is None else getattr(wrapping, "hooks", [wrapping])
+    return [
+        *[hook for hook in own if not _is_from("torch.distributed.fsdp.", hook)],
+        *[hook for hook in everywhere if not _is_from("torch.", hook)],
+        *[
+            hook
+            for hook in of_accelerate
+            if hasattr(hook, "hooks") or not _is_from("accelerate.", hook.post_forward)
+        ],
+    ]
+
+
 def fusable_head(model: nn.Module) -> nn.Linear:
     _check_architecture(model)
     head = model._modules.get("lm_head")
@@ -60,9 +98,6 @@ def fusable_head(model: nn.Module) -> nn.Linear:
     own_forward = head.__dict__.get(name_of_forward(head))
     if own_forward is not None and getattr(own_forward, "__func__", None) is not nn.Linear.forward:
         _refuse(model, "the forward of lm_head has been replaced")
-    for hooks in (head._forward_hooks, head._backward_hooks, head._backward_pre_hooks):
-        for hook in hooks.values():
-            function = getattr(hook, "func", hook)
-            if not getattr(function, "__module__", "").startswith("torch.distributed.fsdp"):
-                _refuse(model, f"lm_head has a hook that expects its logits, {function!r}")
+    for hook in _hooks_on_output(head):
+        _refuse(model, f"lm_head has a hook that expects its logits, {hook!r}")
     return head
