@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import FLOOR, value_and_gradients, widened
+from compare import FLOOR, error, value_and_gradients, widened
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import gpuloss
@@ -38,9 +38,9 @@ def leaked_nans(name, sample):
     return None
 
 
-def other_wording(name, error):
+def other_wording(name, bad):
     """Errors of torch's type whose text differs, with the reason."""
-    if name == "poisson_nll_loss" and "tensor a" in error.error_regex:
+    if name == "poisson_nll_loss" and "tensor a" in bad.error_regex:
         return "torch gives the target's size before the input's"
     return None
 
@@ -72,6 +72,15 @@ def results(function, sample, convert=lambda x: x):
     return value_and_gradients(loss, [flat[i] for i in wanted]) if wanted else [loss()]
 
 
+def assert_as_good_as_torchs(gots, eagers, wants, sample):
+    """Half logits are rounded, and so is their gradient. On so few numbers, torch may be lucky in
+    either, so each adds a rounding to the bound."""
+    for got, eager, want in zip(gots, eagers, wants, strict=True):
+        assert torch.equal(got.isnan(), want.isnan()), sample
+        got, eager, want = (x.nan_to_num(0) for x in (got, eager, want))
+        assert error(got, want) <= max(3 * FLOOR[got.dtype], 2 * error(eager, want)), sample
+
+
 @names
 @pytest.mark.filterwarnings("ignore:size_average and reduce")
 def test_samples(name, device):
@@ -93,6 +102,9 @@ def test_samples(name, device):
             # torch's integer arithmetic wraps around, so the truth is float64 there too.
             exact = widened if dtype.is_floating_point else torch.Tensor.double
             wants = results(theirs, sample, exact)
+            if name == "linear_cross_entropy" and dtype.itemsize == 2:
+                assert_as_good_as_torchs(gots, results(theirs, sample), wants, sample)
+                continue
             leaked = leaked_nans(name, sample) if differentiable else None
             if leaked is not None and leaked.any():
                 wants[-1] = torch.where(leaked & wants[-1].isnan(), gots[-1], wants[-1])
@@ -121,8 +133,10 @@ def test_error_inputs(name, device):
     op = op_info(name)
     if op.error_inputs_func is None:
         pytest.skip("torch lists none")
-    for error in op.error_inputs(device):
-        pattern = None if other_wording(name, error) else error.error_regex
-        with pytest.raises(error.error_type, match=pattern) as caught:
-            call(getattr(G, name), error.sample_input)
+    for bad in op.error_inputs(device):
+        if name == "linear_cross_entropy" and bad.sample_input.input.dim() > 2:
+            continue  # gpuloss takes [..., H]
+        pattern = None if other_wording(name, bad) else bad.error_regex
+        with pytest.raises(bad.error_type, match=pattern) as caught:
+            call(getattr(G, name), bad.sample_input)
         assert not isinstance(caught.value, gpuloss.UnsupportedError)

@@ -70,7 +70,8 @@ def _logits_with_more_axes(
     if input.dim() != 2:
         raise RuntimeError(
             f"K-dimensional loss defined by linear_weight shape {tuple(weight.shape)} requires "
-            f"batched input, (N, {input.shape[-1]}), got input with shape {tuple(input.shape)}"
+            f"batched input, (N, {input.shape[-1]}), got {'unbatched ' * (input.dim() == 1)}input "
+            f"with shape {tuple(input.shape)}"
         )
     terms = (input.shape[0], *weight.shape[1:-1])
     kept = input.new_ones(terms, dtype=torch.bool)
