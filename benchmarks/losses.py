@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import peers
+from gpuloss import TokenStats
 from gpuloss import functional as G
 
 Function = Callable[..., Tensor]
@@ -104,8 +105,10 @@ def _capped(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(capped, target) + 1e-4 * capped.logsumexp(-1).square().mean()
 
 
-def _fused_token_stats(logits: Tensor, target: Tensor) -> Tensor:
-    stats = G.token_stats(logits, target)
+def _fused_token_stats(
+    *inputs: Tensor, function: Callable[..., TokenStats] = G.token_stats
+) -> Tensor:
+    stats = function(*inputs)
     return -(stats.log_prob + 0.01 * stats.entropy).mean()
 
 
@@ -193,4 +196,54 @@ OF_TOKENS = {
     "distillation": Loss(G.distillation_loss, _kl, _TWO),
     "Jensen-Shannon": Loss(G.js_divergence, _jensen_shannon, _TWO, peers=peers.jensen_shannon()),
 }
-LOSSES |= OF_TOKENS
+
+
+def _hidden(shape: Shape) -> Tensor:
+    return _normal(shape[:2])
+
+
+def _head(shape: Shape) -> Tensor:
+    return _normal((shape[2], shape[1])) / math.sqrt(shape[1])
+
+
+def _next_tokens(shape: Shape) -> Tensor:
+    return _classes((shape[0], shape[2]))
+
+
+def _half_ignored(shape: Shape) -> Tensor:
+    return torch.where(_normal(shape[:1]) > 0, _next_tokens(shape), -100)
+
+
+def _linear_cross_entropy(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(input, weight).float(), target)
+
+
+_LINEAR = Loss(
+    partial(G.linear_cross_entropy, out_dtype=torch.float32),
+    _linear_cross_entropy,
+    (_hidden, _head, _next_tokens),
+    trained=(0, 1),
+    peers=peers.linear_cross_entropy(),
+)
+# Their shapes are tokens, features, classes.
+WITH_HEADS = {
+    "linear cross-entropy": _LINEAR,
+    "linear cross-entropy, half ignored": replace(
+        _LINEAR,
+        fused=partial(_LINEAR.fused, skip_ignored=True),
+        makers=(_hidden, _head, _half_ignored),
+    ),
+    "linear token statistics": replace(
+        _LINEAR,
+        fused=partial(_fused_token_stats, function=G.linear_token_stats),
+        plain=lambda input, weight, target: _token_stats(F.linear(input, weight), target),
+        peers={},
+    ),
+    "linear distillation": Loss(
+        G.linear_distillation_loss,
+        lambda *tensors: _kl(F.linear(*tensors[:2]), F.linear(*tensors[2:])),
+        (_hidden, _head) * 2,
+        trained=(0, 1),
+    ),
+}
+LOSSES |= OF_TOKENS | WITH_HEADS

@@ -50,11 +50,18 @@ def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[T
     # This guards against timing different things; the tests hold the real bounds. FastAP's gradient
     # jumps at each bin. Torch ops cannot be judged in bfloat16, or where their gradient is wrong.
     rounded = workload.dtype != torch.float32
+    if name == peers.APPROXIMATE:
+        return error
     if name in ("eager", "compile") and (rounded or workload.loss == _WRONG_ON_CUDA):
         return error
     if not error < (2e-2 if rounded or workload.group == "products" else 1e-4):
         raise SystemExit(f"{workload.name}: {name} differs from the plain formula by {error:.1e}")
     return error
+
+
+def _three_products(input: Tensor, weight: Tensor) -> None:
+    logits = input @ weight.T
+    logits @ weight, logits.T @ input
 
 
 def _contenders(workload: Workload, skipped: Collection[str]) -> dict[str, Function]:
@@ -63,7 +70,7 @@ def _contenders(workload: Workload, skipped: Collection[str]) -> dict[str, Funct
     compiled = torch.compile(plain, dynamic=False)
     others = {"eager": plain, "compile": compiled, **LOSSES[workload.loss].peers}
     if not workload.compiled:
-        del others["compile"]
+        others = {"eager": plain}
     return {"gpuloss": fused, **{name: f for name, f in others.items() if name not in skipped}}
 
 
@@ -76,7 +83,7 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     arguments = dict.fromkeys(contenders, (tracked, leaves))
     if peers.OVERWRITING in contenders:
         own = tracked[0].detach().clone().requires_grad_()
-        arguments[peers.OVERWRITING] = ([own, *tracked[1:]], [own])
+        arguments[peers.OVERWRITING] = ([own, *tracked[1:]], [own, *leaves[1:]])
     errors = {}
     for name, function in list(contenders.items()):
         try:
@@ -99,12 +106,15 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     peaks = {name: timing.peak_mebibytes(call) for name, call in steps.items()}
     if workload.group == "small":
         steps["sum"] = partial(step, torch.sum, leaves[:1], leaves[:1])
-    loops = 11 if workload.group == "small" else 5
+    if workload.loss == "linear cross-entropy" and workload.group == "heads":
+        steps["products"] = partial(_three_products, *inputs[:2])
+    # Products draw so much power that a short loop's clock rate depends on what ran before it.
+    loops = (11 if workload.group == "small" else 5, 0.4 if workload.group == "heads" else 0.02)
     result = {
         "name": workload.name,
         "group": workload.group,
-        "forward_us": timing.microseconds(forwards, loops),
-        "step_us": timing.microseconds(steps, loops),
+        "forward_us": timing.microseconds(forwards, *loops),
+        "step_us": timing.microseconds(steps, *loops),
         "step_peak_mib": peaks,
         "disagreement": errors,
     }

@@ -4,12 +4,15 @@ import importlib.util
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 Peers = dict[str, Callable[..., Tensor]]
 
 # It leaves the gradient in place of the logits.
 OVERWRITING = "Liger"
+# It drops small terms of the gradient.
+APPROXIMATE = "cut-cross-entropy"
 
 
 def _has(module: str) -> bool:
@@ -59,3 +62,21 @@ def jensen_shannon() -> Peers:
         return loss
 
     return {"Liger": from_logits}
+
+
+def linear_cross_entropy() -> Peers:
+    found: Peers = {}
+    if _has("liger_kernel"):
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+        found["Liger"] = liger_fused_linear_cross_entropy
+    if _has("cut_cross_entropy"):
+        import cut_cross_entropy
+
+        found[APPROXIMATE] = cut_cross_entropy.linear_cross_entropy
+    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    if options:
+        found["torch, chunked"] = partial(
+            vars(torch.nn.functional)["linear_cross_entropy"], options=options()
+        )
+    return found

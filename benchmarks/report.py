@@ -48,6 +48,10 @@ def _table(results: Iterable[Result], columns: dict[str, Callable[[Result], str]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+_AGAINST_COMPILE: dict[str, Callable[[Result], str]] = {
+    "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.1f}x",
+    "Peak MiB": _peaks,
+}
 _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
     "small": (
         "Small inputs, where the host's time decides",
@@ -60,18 +64,15 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
         "Large inputs, where memory decides",
         {"Of the limit": share_of_limit, "Peak MiB": _peaks},
     ),
-    "tokens": (
-        "Tokens of a language model",
+    "tokens": ("Tokens of a language model", {"Of the limit": share_of_limit, **_AGAINST_COMPILE}),
+    "products": ("Products", _AGAINST_COMPILE),
+    "heads": (
+        "With the linear layer, as tokens x features x classes",
         {
-            "Of the limit": share_of_limit,
-            "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.1f}x",
-            "Peak MiB": _peaks,
-        },
-    ),
-    "products": (
-        "Products",
-        {
-            "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.1f}x",
+            "Three products": lambda r: (
+                f"{r['step_us']['products']:.0f}" if "products" in r["step_us"] else ""
+            ),
+            "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.2f}x",
             "Peak MiB": _peaks,
         },
     ),
@@ -79,9 +80,10 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
 
 
 def markdown(run: dict[str, Any]) -> str:
-    copies = " and ".join(f"{rate / 1e12:.2f}" for rate in run["copy_bytes_per_second"])
+    rates = dict.fromkeys(f"{rate / 1e12:.2f}" for rate in run["copy_bytes_per_second"])
+    copies = " or ".join(rates)
     parts = [
-        f"{run['gpu']}, torch {run['torch']}, gpuloss {run['gpuloss']}, {run['date']}. "
+        f"{run['gpu']}, torch {run['torch']}, gpuloss {run['gpuloss']}, {run['date']}.\n"
         f"Runs: {len(run['copy_bytes_per_second'])}, in which a copy ran at {copies} TB/s.\n"
     ]
     for group, (title, summaries) in _GROUPS.items():

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.losses import LOSSES, OF_TOKENS, Function, Shape
+from benchmarks.losses import LOSSES, OF_TOKENS, WITH_HEADS, Function, Shape
 
 
 @dataclass(frozen=True)
 class Workload:
-    # Bound by: "small" the host, "large" and "tokens" the memory, "products" the tensor cores.
+    # Bound by: "small" the host, "large" and "tokens" the memory, "products" and "heads" the
+    # tensor cores.
     group: str
     loss: str
     shape: Shape
@@ -64,7 +65,7 @@ class Workload:
 
 _SQUARE, _LARGE, _IMAGES = (16384, 16384), (16384, 8192), (16, 19, 512, 1024)
 _ON_SQUARES = ("value", "Poisson", "hinge", "chi-square")
-_MEMORY_BOUND = [name for name in LOSSES if name not in ("FastAP", *OF_TOKENS)]
+_MEMORY_BOUND = [name for name in LOSSES if name not in ("FastAP", *OF_TOKENS, *WITH_HEADS)]
 _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-entropy")]
 _TOKENS, _ODD, _PAIRS = (8192, 131072), (8192, 50257), (4096, 131072)
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -73,6 +74,8 @@ WORKLOADS = [
     *(Workload("small", loss, (64, 64), compiled=False) for loss in _MEMORY_BOUND),
     *(Workload("small", loss, (4096, 512), compiled=loss in _ON_SQUARES) for loss in _MEMORY_BOUND),
     Workload("small", "smoothed cross-entropy", (256, 1000)),
+    Workload("small", "linear cross-entropy", (64, 64, 64), compiled=False),
+    Workload("small", "linear cross-entropy", (4096, 512, 512), compiled=False),
     *(Workload("large", loss, _SQUARE, dtype) for dtype in _DTYPES for loss in _ON_SQUARES),
     *(
         Workload("large", loss, _LARGE, dtype, compiled=loss != "multilabel margin")
@@ -111,4 +114,15 @@ WORKLOADS = [
     Workload("products", "FastAP", (256, 128)),
     Workload("products", "FastAP", (4096, 512)),
     Workload("products", "FastAP", (16384, 512)),
+    *(
+        Workload("heads", loss, shape, torch.bfloat16)
+        for loss, shape in [
+            ("linear cross-entropy", (8192, 4096, 128256)),
+            ("linear cross-entropy", (8192, 2304, 256000)),
+            ("linear cross-entropy", (8192, 768, 50257)),
+            ("linear cross-entropy, half ignored", (8192, 4096, 128256)),
+            ("linear token statistics", (8192, 4096, 128256)),
+            ("linear distillation", (8192, 2048, 128256)),
+        ]
+    ),
 ]
