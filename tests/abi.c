@@ -138,7 +138,9 @@ static void test_strips_ask_for_workspace(void) {
   free(call.workspace);
 }
 
-static int fail_on_strip(void *context, int64_t first, int64_t rows) { return 3; }
+static int fail_on_first_strip(void *context, int64_t first, int64_t rows) {
+  return context && first == 0 && rows == 3;
+}
 
 /* With a weight of zeros and equal biases, each of the two classes has a probability of 1/2. */
 static void test_a_head(void) {
@@ -182,7 +184,7 @@ static void test_a_head(void) {
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
         strstr(report.message, "not 1e-60"));
   call.host_expected = NULL;
-  call.on_strip = fail_on_strip;
+  call.on_strip = fail_on_first_strip;
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
         strstr(report.message, "unreduced"));
   call.reduction = GPULOSS_NONE;

@@ -1,90 +1,11 @@
 /* Runs a rowwise loss on the logits of linear heads, a strip at a time. Every pass over them is a
  * call of another engine, so a head needs no kernel of its own. */
-#include "core/heads.h"
-
-#include <math.h>
-
-typedef struct heads_work {
-  const gpuloss_call *call;
-  const gl_job *job; /* on the logits */
-  bool differentiates;
-  gl_heads_plan plan;
-  gl_context context;
-  gl_plan whole; /* knows the denominator */
-} heads_work;
+#include "core/heads_passes.h"
 
 static bool exists(gl_matrix matrix) { return matrix.dtype != GPULOSS_ABSENT; }
 
-static int real_dtype(const heads_work *work) { return gl_real_dtype(work->job->wide); }
-
-static gpuloss_tensor scalar(const heads_work *work, int which) {
-  return (gpuloss_tensor){.data = work->plan.scalars[which], .dtype = real_dtype(work)};
-}
-
-static gl_matrix all_ones(const heads_work *work, int64_t rows, int64_t columns) {
-  return (gl_matrix){work->plan.scalars[GL_ONE], {rows, columns}, {0, 0}, real_dtype(work)};
-}
-
-/* Sets a scalar from `tensor`, or else to `number`. */
-static gpuloss_status set_scalar(const heads_work *work, int which, const gpuloss_tensor *tensor,
-                                 double number) {
-  const gl_plan plan = {.wide = work->job->wide,
-                        .output = {.dtype = real_dtype(work)},
-                        .expected = tensor ? tensor->data : NULL,
-                        .expected_dtype = tensor ? tensor->dtype : GPULOSS_ABSENT,
-                        .host_expected = number,
-                        .guess = work->plan.scalars[which]};
-  return work->job->backend->save_guess(&plan, &work->context);
-}
-
-static gpuloss_status set_guess(const heads_work *work, const gpuloss_tensor *tensor,
-                                const double *number) {
-  return set_scalar(work, GL_GUESS, number ? NULL : tensor, number ? *number : 0);
-}
-
-static gpuloss_status plan_pass(const heads_work *work, gpuloss_call call,
-                                const gpuloss_tensor *numbers, gl_plan *plan) {
-  gl_job job = {.report = work->job->report, .backward = call.gradients != NULL, .term_count = 1};
-  job.wide = numbers->dtype == GPULOSS_FLOAT64 || call.output.dtype == GPULOSS_FLOAT64 ||
-             (job.backward && work->job->wide);
-  for (int axis = 0; axis < numbers->ndim; axis++) job.term_count *= numbers->sizes[axis];
-  return gl_plan_precomputed(&job, call, numbers, plan);
-}
-
-/* Copies or sums the numbers into the call's output. */
-static gpuloss_status pass_forward(const heads_work *work, gpuloss_call call, gl_matrix from) {
-  const gpuloss_tensor numbers = gl_tensor_of(&from);
-  gl_plan plan;
-  GL_TRY(plan_pass(work, call, &numbers, &plan));
-  return work->job->backend->pointwise(&plan, false, &work->context);
-}
-
-static gpuloss_status convert(const heads_work *work, gl_matrix from, gl_matrix to) {
-  if (!exists(to) || from.data == to.data) return GPULOSS_OK;
-  return pass_forward(work, (gpuloss_call){.output = gl_tensor_of(&to)}, from);
-}
-
-/* What each strip divides its sum by, so that no sum overflows where the mean does not. */
-static double unit_of(const heads_work *work) {
-  return work->call->reduction == GPULOSS_MEAN
-             ? ldexp(1, ilogb((double)work->job->term_count + 1) + 1)
-             : 1;
-}
-
-/* Multiplies a scalar by the unit, and divides it as the reduction divides the sum of the terms. */
-static gpuloss_status divide(const heads_work *work, int which, gpuloss_tensor to) {
-  const gpuloss_tensor from = scalar(work, which);
-  const gpuloss_call call = {
-      .reduction = GPULOSS_SUM, .output = scalar(work, GL_UNIT), .gradients = &to};
-  gl_plan plan;
-  GL_TRY(plan_pass(work, call, &from, &plan));
-  plan.counts_terms = work->whole.counts_terms;
-  plan.divides_by_count = work->whole.divides_by_count;
-  plan.denominator = work->whole.denominator;
-  plan.divisor = work->whole.divisor;
-  plan.divisor_dtype = work->whole.divisor_dtype;
-  plan.kept_count = work->plan.scalars[GL_COUNT];
-  return work->job->backend->pointwise(&plan, true, &work->context);
+static gl_matrix all_ones(const gl_heads_work *work, int64_t rows, int64_t columns) {
+  return (gl_matrix){work->plan.scalars[GL_ONE], {rows, columns}, {0, 0}, gl_work_dtype(work)};
 }
 
 /* Some rows of a tensor with at most two axes, of which the rows' is `from_end`. It may broadcast.
@@ -111,7 +32,7 @@ typedef struct strip_call {
   window input_views[GPULOSS_MAX_INPUTS], gradient_views[GPULOSS_MAX_INPUTS], mask_view;
 } strip_call;
 
-static void cut_call(const heads_work *work, gl_rows rows, strip_call *strip) {
+static void cut_call(const gl_heads_work *work, gl_rows rows, strip_call *strip) {
   const gpuloss_call *whole = work->job->call;
   const int leading = gl_leading_inputs(work->job);
   for (int i = 0; i < whole->input_count; i++) {
@@ -136,7 +57,7 @@ static void cut_call(const heads_work *work, gl_rows rows, strip_call *strip) {
 
 /* "nll" of scores that are all 1 tells which rows are kept, and what they count. This gives the
  * first, or with a reduction the second. A loss without classes has the one class 0. */
-static gpuloss_status survey_rows(const heads_work *work, gl_rows rows, int reduction) {
+static gpuloss_status survey_rows(const gl_heads_work *work, gl_rows rows, int reduction) {
   static const double no_class = -1;
   static const int64_t unit_stride = 1;
   const int label = work->job->loss->info.label_input;
@@ -156,13 +77,13 @@ static gpuloss_status survey_rows(const heads_work *work, gl_rows rows, int redu
   call->reduction = reduction;
   if (reduction == GPULOSS_NONE) {
     call->output =
-        (gpuloss_tensor){work->plan.kept, &rows.count, &unit_stride, 1, real_dtype(work)};
+        (gpuloss_tensor){work->plan.kept, &rows.count, &unit_stride, 1, gl_work_dtype(work)};
   } else {
-    call->output = scalar(work, GL_TOTAL);
+    call->output = gl_scalar(work, GL_TOTAL);
     call->divisor = work->call->divisor;
     call->host_divisor = work->call->host_divisor;
     call->saved = work->plan.scalars[GL_COUNT];
-    call->saved_bytes = (size_t)gl_dtype_bytes(real_dtype(work));
+    call->saved_bytes = (size_t)gl_dtype_bytes(gl_work_dtype(work));
   }
   return gpuloss_forward(call, work->job->report);
 }
@@ -177,7 +98,7 @@ static gl_matrix left_factor(const gl_head_plan *head, gl_rows rows) {
 
 /* A product that is not a multiple of 8 wide takes three times as long on tensor cores. So the last
  * few of many classes have products of their own: they are part 0, and may be none. */
-static gl_rows classes_of(const heads_work *work, int part) {
+static gl_rows classes_of(const gl_heads_work *work, int part) {
   const int64_t classes = work->job->shape.sizes[1], odd = classes > 1024 ? classes % 8 : 0;
   return part == 0 ? (gl_rows){classes - odd, odd} : (gl_rows){0, classes - odd};
 }
@@ -187,8 +108,8 @@ static gl_matrix logits_of(const gl_head_plan *head, gl_rows rows, gl_rows class
   return gl_rows_of(gl_transposed(top(head->logits, rows)), classes);
 }
 
-static gpuloss_status score_classes(const heads_work *work, const gl_head_plan *head, gl_rows rows,
-                                    gl_rows classes) {
+static gpuloss_status score_classes(const gl_heads_work *work, const gl_head_plan *head,
+                                    gl_rows rows, gl_rows classes) {
   if (classes.count == 0) return GPULOSS_OK;
   const gl_matrix column = gl_rows_of(head->bias, classes);
   const gpuloss_tensor bias = {column.data, column.sizes, column.strides, 1, column.dtype};
@@ -198,8 +119,8 @@ static gpuloss_status score_classes(const heads_work *work, const gl_head_plan *
 }
 
 static gpuloss_status score(const void *state, gl_rows rows) {
-  const heads_work *work = state;
-  const gl_matrix kept = gl_dense(work->plan.kept, real_dtype(work), rows.count, 1);
+  const gl_heads_work *work = state;
+  const gl_matrix kept = gl_dense(work->plan.kept, gl_work_dtype(work), rows.count, 1);
   bool surveyed = false;
   for (int i = 0; i < work->call->head_count; i++) {
     const gl_head_plan *head = &work->plan.heads[i];
@@ -208,7 +129,7 @@ static gpuloss_status score(const void *state, gl_rows rows) {
       if (!surveyed) GL_TRY(survey_rows(work, rows, GPULOSS_NONE));
       surveyed = true;
       const gpuloss_call copy = {.mask = gl_tensor_of(&kept), .output = gl_tensor_of(&left)};
-      GL_TRY(pass_forward(work, copy, gl_rows_of(head->input, rows)));
+      GL_TRY(gl_pass_forward(work, copy, gl_rows_of(head->input, rows)));
     }
     for (int part = 0; part < 2; part++)
       GL_TRY(score_classes(work, head, rows, classes_of(work, part)));
@@ -217,22 +138,23 @@ static gpuloss_status score(const void *state, gl_rows rows) {
 }
 
 /* One pass gives the strip's sum and its gradient. */
-static gpuloss_status reduce_strip(const heads_work *work, gl_rows rows, gpuloss_call *call) {
+static gpuloss_status reduce_strip(const gl_heads_work *work, gl_rows rows, gpuloss_call *call) {
   const int64_t index = rows.first / work->plan.height;
-  const double unit = unit_of(work);
+  const double unit = gl_sum_unit(work);
   call->reduction = work->call->reduction;
   if (call->reduction == GPULOSS_MEAN) call->host_divisor = &unit;
   call->output = (gpuloss_tensor){
-      .data = (char *)work->plan.strip_sums + index * gl_dtype_bytes(real_dtype(work)),
-      .dtype = real_dtype(work)};
-  if (work->differentiates) call->expected = scalar(work, GL_PER_TERM);
+      .data = (char *)work->plan.strip_sums + index * gl_dtype_bytes(gl_work_dtype(work)),
+      .dtype = gl_work_dtype(work)};
+  if (work->differentiates) call->expected = gl_scalar(work, GL_PER_TERM);
   return gpuloss_forward(call, work->job->report);
 }
 
-static gpuloss_status keep_strip_terms(const heads_work *work, gl_rows rows, gpuloss_call *call) {
+static gpuloss_status keep_strip_terms(const gl_heads_work *work, gl_rows rows,
+                                       gpuloss_call *call) {
   const gpuloss_call *whole = work->call;
   const int outputs = work->job->loss->info.outputs, ndim = 1 + (outputs > 1);
-  const gl_matrix terms = gl_dense(work->plan.terms, real_dtype(work), outputs, rows.count);
+  const gl_matrix terms = gl_dense(work->plan.terms, gl_work_dtype(work), outputs, rows.count);
   const gpuloss_tensor unread = {terms.data, terms.sizes + 2 - ndim, terms.strides + 2 - ndim, ndim,
                                  terms.dtype};
   window view;
@@ -248,7 +170,7 @@ static gpuloss_status keep_strip_terms(const heads_work *work, gl_rows rows, gpu
 }
 
 static gpuloss_status row_function(const void *state, gl_rows rows) {
-  const heads_work *work = state;
+  const gl_heads_work *work = state;
   strip_call strip;
   cut_call(work, rows, &strip);
   gl_matrix logits[GL_MAX_HEADS];
@@ -265,7 +187,7 @@ static gpuloss_status row_function(const void *state, gl_rows rows) {
                                                : reduce_strip(work, rows, &strip.call);
 }
 
-static gpuloss_status multiply_classes_back(const heads_work *work, const gl_head_plan *head,
+static gpuloss_status multiply_classes_back(const gl_heads_work *work, const gl_head_plan *head,
                                             gl_rows rows, gl_rows classes, bool is_first) {
   const gl_matrix slopes = logits_of(head, rows, classes);
   if (exists(head->input_gradient))
@@ -282,7 +204,7 @@ static gpuloss_status multiply_classes_back(const heads_work *work, const gl_hea
 }
 
 static gpuloss_status multiply_back(const void *state, gl_rows rows) {
-  const heads_work *work = state;
+  const gl_heads_work *work = state;
   const gl_rows odd = classes_of(work, 0);
   for (int i = 0; i < work->call->head_count; i++) {
     const gl_head_plan *head = &work->plan.heads[i];
@@ -292,69 +214,42 @@ static gpuloss_status multiply_back(const void *state, gl_rows rows) {
   return GPULOSS_OK;
 }
 
-static gpuloss_status prepare(heads_work *work) {
+static gpuloss_status prepare(gl_heads_work *work) {
   const gpuloss_call *call = work->call;
-  GL_TRY(set_scalar(work, GL_ONE, NULL, 1));
-  if (work->job->loss->label == GL_NO_LABEL) GL_TRY(set_scalar(work, GL_ZERO, NULL, 0));
+  GL_TRY(gl_set_scalar(work, GL_ONE, NULL, 1));
+  if (work->job->loss->label == GL_NO_LABEL) GL_TRY(gl_set_scalar(work, GL_ZERO, NULL, 0));
   for (int i = 0; i < call->head_count; i++) {
     const gl_head_plan *head = &work->plan.heads[i];
-    GL_TRY(convert(work, gl_matrix_of(&call->heads[i].weight), head->right));
-    GL_TRY(convert(work, gl_matrix_of(&call->heads[i].bias), head->bias));
-    GL_TRY(convert(work, all_ones(work, head->ones.sizes[0], head->ones.sizes[1]), head->ones));
+    GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].weight), head->right));
+    GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].bias), head->bias));
+    GL_TRY(gl_convert(work, all_ones(work, head->ones.sizes[0], head->ones.sizes[1]), head->ones));
   }
   if (call->reduction == GPULOSS_NONE) return GPULOSS_OK;
-  GL_TRY(set_scalar(work, GL_UNIT, NULL, unit_of(work)));
+  GL_TRY(gl_set_scalar(work, GL_UNIT, NULL, gl_sum_unit(work)));
   gl_job forward = *work->job;
   forward.backward = forward.expects = false;
   GL_TRY(gl_make_plan(&forward, &work->whole));
   if (work->whole.counts_terms || work->whole.divides_by_count)
     GL_TRY(survey_rows(work, (gl_rows){0, work->job->shape.sizes[0]}, GPULOSS_MEAN));
   if (!work->differentiates) return GPULOSS_OK;
-  GL_TRY(work->job->backward ? set_guess(work, &call->output, NULL)
-                             : set_guess(work, &call->expected, call->host_expected));
-  return divide(work, GL_GUESS, scalar(work, GL_PER_TERM));
+  GL_TRY(work->job->backward ? gl_set_guess(work, &call->output, NULL)
+                             : gl_set_guess(work, &call->expected, call->host_expected));
+  return gl_divide_scalar(work, GL_GUESS, gl_scalar(work, GL_PER_TERM));
 }
 
-static gpuloss_status finish(const heads_work *work) {
+static gpuloss_status finish(const gl_heads_work *work) {
   for (int i = 0; i < work->call->head_count; i++) {
     const gl_head_plan *head = &work->plan.heads[i];
     gl_matrix first_column = head->bias_gradient.sums;
     first_column.sizes[1] = 1;
-    GL_TRY(convert(work, head->weight_gradient.sums, head->weight_gradient.gradient));
-    GL_TRY(convert(work, first_column, head->bias_gradient.gradient));
+    GL_TRY(gl_convert(work, head->weight_gradient.sums, head->weight_gradient.gradient));
+    GL_TRY(gl_convert(work, first_column, head->bias_gradient.gradient));
   }
   if (work->job->backward || work->call->reduction == GPULOSS_NONE) return GPULOSS_OK;
-  const gpuloss_call sum = {.reduction = GPULOSS_SUM, .output = scalar(work, GL_TOTAL)};
-  GL_TRY(pass_forward(work, sum,
-                      gl_dense(work->plan.strip_sums, real_dtype(work), 1, work->plan.strips)));
-  return divide(work, GL_TOTAL, work->call->output);
-}
-
-/* Scales a gradient from the expected upstream gradient to the real one, unless they are equal. */
-static gpuloss_status rescale(const heads_work *work, const gpuloss_tensor *gradient) {
-  if (gradient->dtype == GPULOSS_ABSENT) return GPULOSS_OK;
-  const gpuloss_call *whole = work->call;
-  gpuloss_call call = {.reduction = GPULOSS_MEAN,
-                       .host_divisor = whole->host_expected,
-                       .output = whole->output,
-                       .gradients = gradient};
-  if (!whole->host_expected) call.divisor = whole->expected;
-  gl_plan plan;
-  GL_TRY(plan_pass(work, call, gradient, &plan));
-  plan.guess = work->plan.scalars[GL_GUESS];
-  plan.checks_guess = true;
-  return work->job->backend->pointwise(&plan, true, &work->context);
-}
-
-static gpuloss_status rescale_all(const heads_work *work) {
-  const gpuloss_call *call = work->call;
-  GL_TRY(set_guess(work, &call->expected, call->host_expected));
-  for (int i = 0; i < call->input_count; i++) GL_TRY(rescale(work, &call->gradients[i]));
-  for (int i = 0; i < call->head_count; i++) {
-    GL_TRY(rescale(work, &call->heads[i].weight_gradient));
-    GL_TRY(rescale(work, &call->heads[i].bias_gradient));
-  }
-  return GPULOSS_OK;
+  const gpuloss_call sum = {.reduction = GPULOSS_SUM, .output = gl_scalar(work, GL_TOTAL)};
+  GL_TRY(gl_pass_forward(
+      work, sum, gl_dense(work->plan.strip_sums, gl_work_dtype(work), 1, work->plan.strips)));
+  return gl_divide_scalar(work, GL_TOTAL, work->call->output);
 }
 
 gpuloss_status gl_run_heads(gl_job *job) {
@@ -362,13 +257,13 @@ gpuloss_status gl_run_heads(gl_job *job) {
   gl_logits_call logits;
   GL_TRY(gl_validate_heads(call, &logits, job));
   const gl_context given = {call->stream, call->workspace, call->workspace_bytes, job->report};
-  heads_work work = {.call = call, .job = job, .differentiates = logits.differentiates};
+  gl_heads_work work = {.call = call, .job = job, .differentiates = logits.differentiates};
   GL_TRY(gl_require_workspace(&given,
                               gl_plan_heads(call, job, work.differentiates, NULL, &work.plan)));
   gl_plan_heads(call, job, work.differentiates, call->workspace, &work.plan);
   work.context =
       (gl_context){call->stream, work.plan.row_workspace, GL_ROW_WORKSPACE_BYTES, job->report};
-  if (call->flags & GPULOSS_GRADIENTS_WRITTEN) return rescale_all(&work);
+  if (call->flags & GPULOSS_GRADIENTS_WRITTEN) return gl_rescale_gradients(&work);
   GL_TRY(prepare(&work));
   const gl_strip_steps steps = {score, row_function, multiply_back};
   GL_TRY(gl_run_strips(steps, &work, logits.sizes[0], work.plan.height));

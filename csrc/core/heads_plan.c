@@ -45,7 +45,7 @@ static int64_t strip_height(const gpuloss_call *call, const gl_job *job, bool di
       float32_sum_bytes += job->shape.sizes[1] * depth * (int64_t)sizeof(float);
   }
   int64_t most = FEWEST_LOGITS / stride > USUAL_ROWS ? FEWEST_LOGITS / stride : USUAL_ROWS;
-  if (most > MOST_STRIP_BYTES / row_bytes) most = MOST_STRIP_BYTES / row_bytes;
+  if (row_bytes > 0 && most > MOST_STRIP_BYTES / row_bytes) most = MOST_STRIP_BYTES / row_bytes;
   most = most < ROW_STEP ? ROW_STEP : most / ROW_STEP * ROW_STEP;
   const int64_t slack = most / 8; /* not worth a strip of its own */
   int64_t strips = rows > most ? divide_up(rows - slack, most) : 1;
