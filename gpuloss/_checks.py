@@ -158,6 +158,15 @@ def mask(value: Any, terms: Sequence[int]) -> None:
         )
 
 
+def flat_mask(value: Any, terms: Sequence[int], lead: Tensor) -> Tensor | None:
+    """One entry per term, on the device of `lead`."""
+    if value is None:
+        return None
+    mask(value, terms)
+    same_device("mask", value, "the rest", lead)
+    return cast(Tensor, value).to(lead.device).expand(terms).flatten()
+
+
 def term_shape(loss: Loss, inputs: Sequence[Tensor], dim: int) -> list[int]:
     shape = broadcast_shape(loss.input_names, loss.leading(inputs))
     if loss.engine != POINTWISE:

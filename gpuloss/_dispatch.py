@@ -96,7 +96,11 @@ def uses_core(name: str, lead: Tensor, gap: str | None, on_cpu: bool) -> bool:
     return not gap
 
 
-def result_dtype(loss: Loss, inputs: Sequence[Tensor], lead: Tensor) -> torch.dtype:
+def result_dtype(
+    loss: Loss, inputs: Sequence[Tensor], lead: Tensor, out_dtype: torch.dtype | None = None
+) -> torch.dtype:
+    if out_dtype is not None:
+        return _checks.out_dtype(out_dtype)
     dtype = loss.result_dtype(*inputs)
     if dtype in (torch.float32, torch.float64):
         return dtype
@@ -171,7 +175,7 @@ def run(
             lead = other
     _checks.floating(loss, inputs)
     gap = screen(loss.input_names, inputs, lead) or gap
-    dtype = result_dtype(loss, inputs, lead) if out_dtype is None else _checks.out_dtype(out_dtype)
+    dtype = result_dtype(loss, inputs, lead, out_dtype)
 
     device_divisor, host_divisor = None, None
     if mask is not None:

@@ -208,15 +208,8 @@ def cross_entropy(
     terms, width = logits.shape[:-1], logits.shape[-1]
     _checks.floating(loss, inputs)
     _dispatch.screen(loss.input_names, inputs, logits)
-    dtype = (
-        _dispatch.result_dtype(loss, inputs, logits)
-        if out_dtype is None
-        else _checks.out_dtype(out_dtype)
-    )
-    if mask is not None:
-        _checks.mask(mask, terms)
-        _checks.same_device("mask", mask, "the rest", logits)
-        mask = mask.to(logits.device).expand(terms).reshape(-1)
+    dtype = _dispatch.result_dtype(loss, inputs, logits, out_dtype)
+    mask = _checks.flat_mask(mask, terms, logits)
     if divisor is not None:
         _checks.divisor(divisor, code)
     if loss is CROSS_ENTROPY:

@@ -1,5 +1,6 @@
 /* How tall the heads' strips are, and where their matrices lie. */
 #include "core/heads.h"
+#include "core/launch.h"
 
 enum {
   USUAL_ROWS = 2048, /* from here on, passes over the weight and its gradient cost little */
@@ -23,8 +24,6 @@ gl_matrix gl_matrix_of(const gpuloss_tensor *tensor) {
                      {tensor->strides[0], vector ? 1 : tensor->strides[1]},
                      tensor->dtype};
 }
-
-static int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
 
 static int64_t logits_stride(const gl_job *job) {
   return gl_round_up(job->shape.sizes[1] > 0 ? job->shape.sizes[1] : 1, ROW_ALIGNMENT);

@@ -64,9 +64,6 @@ class Call(NamedTuple):
         """The loss's inputs after the logits: a target, then any class weight."""
         return self.tensors[len(self.biased) : self.input_count()]
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
-        return self._replace(tensors=list(tensors))
-
     def wanted(self) -> int:
         """A bit for each tensor that needs a gradient."""
         recording = torch.is_grad_enabled()

@@ -77,10 +77,7 @@ def make_call(
     """Checks the keywords, and flattens the terms, which are the first axes of `others[0]` too."""
     lead = heads[0].input
     terms, autocast = lead.shape[:-1], autocast_dtype(lead)
-    if mask is not None:
-        _checks.mask(mask, terms)
-        _checks.same_device("mask", mask, "the rest", lead)
-        mask = as_rows(mask.to(lead.device).expand(terms), terms)
+    mask = _checks.flat_mask(mask, terms, lead)
     if divisor is not None:
         _checks.divisor(divisor, code)
         if not isinstance(divisor, Tensor):
@@ -88,11 +85,8 @@ def make_call(
         _checks.same_device("divisor", divisor, "the rest", lead)
     for name, tensor in zip(loss.input_names[len(heads) :], others, strict=False):
         _checks.same_device(name, tensor, "the rest", lead)
-    if out_dtype is None:
-        logits = [lead.new_empty(0, dtype=head.dtype(autocast)) for head in heads]
-        dtype = _dispatch.result_dtype(loss, (*logits, *others), lead)
-    else:
-        dtype = _checks.out_dtype(out_dtype)
+    logits = [lead.new_empty(0, dtype=head.dtype(autocast)) for head in heads]
+    dtype = _dispatch.result_dtype(loss, (*logits, *others), lead, out_dtype)
     tensors = [as_rows(head.input, terms) for head in heads]
     tensors += [as_rows(target.to(lead.device), terms) for target in others[:1]] + list(others[1:])
     tensors += [x for head in heads for x in (head.weight, head.bias) if x is not None]

@@ -4,6 +4,7 @@ one, which is free if the two are equal."""
 import torch
 from torch import Tensor
 
+from gpuloss import _dtypes
 from gpuloss._heads.call import Call
 from gpuloss._table import (
     BY_NAME,
@@ -69,7 +70,7 @@ def expected_upstream(call: Call, wanted: int, guess: Tensor | float | None) -> 
     """The user's guess or 1, but in float16 as much as fits: a loss scale arrives too late to
     prevent an underflow. None if nothing is sure to fit, so the gradients must wait for backward.
     """
-    one = call.tensors[0].new_ones((), dtype=torch.promote_types(call.dtype, torch.float32))
+    one = call.tensors[0].new_ones((), dtype=_dtypes.arithmetic(call.dtype))
     if all(head.dtype(call.autocast) != torch.float16 for head in call.heads()):
         return one if guess is None else _usable(guess, call, one)
     slope = _steepest_slope(call, wanted)

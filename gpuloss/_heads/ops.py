@@ -122,7 +122,7 @@ def _differentiate(ctx: Any, upstreams: Sequence[Tensor | None]) -> tuple[Any, .
         gradients = [None] * count
     elif _needs_whole_logits(upstream):
         found = _fallback.gradients_of(
-            lambda tensors: evaluate_whole(call.with_tensors(tensors)),
+            lambda tensors: evaluate_whole(call._replace(tensors=tensors)),
             call.tensors,
             upstream,
             wanted,
