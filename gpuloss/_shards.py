@@ -64,7 +64,8 @@ def _bounds(shard: Vocabulary, width: int, digest: Tensor) -> tuple[Tensor, Tens
 
 
 def _product(factor: Tensor, value: Tensor) -> Tensor:
-    return torch.where(factor == 0, 0.0, factor * value)
+    """The references' `product`, without the launches that only its derivative needs."""
+    return torch.where((factor == 0) & value.isinf(), 0.0, factor * value)
 
 
 class Targets:

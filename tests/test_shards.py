@@ -104,6 +104,10 @@ def check_special_values(shard):
     with gpuloss.backend("native"):  # torch's own op lets the NaN through
         want = value_and_gradients(G.cross_entropy, [logits, target], reduction="none")
     torch.testing.assert_close(got, want)
+    weightless = torch.zeros(CLASSES, device=shard.device)
+    assert shard.cross_entropy(logits, target.clamp_min(0), weight=weightless, reduction="none")[
+        2
+    ].isnan()
     inputs = [*head((6,), device=shard.device), torch.full_like(target, -100)]
     value, *gradients = value_and_gradients(shard.linear, inputs)
     assert value.isnan()
