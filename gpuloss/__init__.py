@@ -29,7 +29,7 @@ from gpuloss._modules._embeddings import (
     TripletMarginWithDistanceLoss,
 )
 from gpuloss._modules._linear import LinearCrossEntropyLoss
-from gpuloss._modules._own import FastAPLoss, ValueLoss
+from gpuloss._modules._pairs import FastAPLoss, InfoNCELoss, NTXentLoss, SigLIPLoss, SupConLoss
 from gpuloss._modules._probabilities import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -46,6 +46,7 @@ from gpuloss._modules._regression import (
     SmoothL1Loss,
 )
 from gpuloss._modules._unfused import AdaptiveLogSoftmaxWithLoss, CTCLoss
+from gpuloss._modules._value import ValueLoss
 from gpuloss._patch import patch, unpatch
 from gpuloss._version import __version__
 from gpuloss.functional._tokens import TokenStats
@@ -64,6 +65,7 @@ __all__ = [
     "GaussianNLLLoss",
     "HingeEmbeddingLoss",
     "HuberLoss",
+    "InfoNCELoss",
     "JSDivergence",
     "KLDivLoss",
     "L1Loss",
@@ -75,9 +77,12 @@ __all__ = [
     "MultiMarginLoss",
     "NLLLoss",
     "NLLLoss2d",
+    "NTXentLoss",
     "PoissonNLLLoss",
+    "SigLIPLoss",
     "SmoothL1Loss",
     "SoftMarginLoss",
+    "SupConLoss",
     "TokenStats",
     "TripletMarginLoss",
     "TripletMarginWithDistanceLoss",

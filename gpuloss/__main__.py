@@ -34,6 +34,7 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     lists = torch.randint(512, x.shape, device=device)
     lists[:, 3:] = -1
     classes, head = lists[:, 0], torch.randn(512, 64, device=device) / 8
+    queries, keys = x[:256, :128] / 11, y[:256, :128] / 11
     calls: dict[str, tuple[Tensor, ...]] = {
         "l1_loss mse_loss smooth_l1_loss huber_loss value_loss": (x, y),
         "chi_square_divergence f_divergence js_divergence distillation_loss": (x, y),
@@ -50,11 +51,15 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "triplet_margin_loss triplet_margin_with_distance_loss": (x, y, z),
         "linear_cross_entropy linear_token_stats": (x[:, :64], head, classes),
         "linear_distillation_loss": (x[:, :64], head, y[:, :64], head),
-        "fast_ap_loss": (x[:256, :128].contiguous(), classes[:256] % 32),
+        "fast_ap_loss supcon_loss nt_xent_loss": (queries, classes[:256] % 32),
+        "info_nce_loss": (queries, keys),
+        "siglip_loss": (queries, keys, x.new_tensor(10.0), x.new_tensor(-10.0)),
     }
     # These gradients jump wherever rounding moves a pair across a bin or a margin.
     jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss")
     bounds = dict.fromkeys(jumping, 1e-2) | {"chi_square_divergence": 2e-6}
+    pairwise = ("supcon_loss", "nt_xent_loss", "info_nce_loss", "siglip_loss")
+    bounds |= dict.fromkeys(pairwise, 1e-4)
     adapted = {
         function.__name__: function for function in (f_divergence, token_stats, linear_token_stats)
     }

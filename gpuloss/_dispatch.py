@@ -20,7 +20,6 @@ from gpuloss._table import (
     NONE,
     OFF_THE_CPU,
     POINTWISE,
-    STRIPS,
     SUM,
     Loss,
 )
@@ -165,16 +164,19 @@ def run(
     dim: int = -1,
     gap: str | None = None,
     inplace: bool = False,
+    names: Sequence[str] = (),
+    on_cpu: bool = False,
 ) -> Tensor:
-    """`dim` is negative. `gap` is a reason, known to the caller, why the core cannot do this."""
-    lead = inputs[0]
+    """`dim` is negative. `gap` is a reason, known to the caller, why the core cannot do this.
+    `names` replace the loss's own for its inputs, and `on_cpu` is as in `uses_core`."""
+    lead, names = inputs[0], names or loss.input_names
     for other in loss.leading(inputs)[1:]:
         if not _checks.same_shape(other.shape, lead.shape):
             _checks.broadcast_shape(loss.input_names, loss.leading(inputs))
         if loss.engine == POINTWISE and lead.is_cpu and lead.dim() == 0:
             lead = other
     _checks.floating(loss, inputs)
-    gap = screen(loss.input_names, inputs, lead) or gap
+    gap = screen(names, inputs, lead) or gap
     dtype = result_dtype(loss, inputs, lead, out_dtype)
 
     device_divisor, host_divisor = None, None
@@ -195,23 +197,22 @@ def run(
     if gap:
         _require_real(("mask", "divisor"), (mask, device_divisor))
         if loss.torch_op is None:
-            _require_real(loss.input_names, inputs)
+            _require_real(names, inputs)
 
     call = (loss.name, inputs, parameters, dim, code, mask, device_divisor, host_divisor, dtype)
-    if not uses_core(loss.name, lead, gap, on_cpu=loss.engine == STRIPS):
+    if not uses_core(loss.name, lead, gap, on_cpu):
         if mask is None and out_dtype is None:
             result = _try_torch_op(loss, inputs, parameters, code, divisor)
             if result is not None:
                 return result
-        _require_real(loss.input_names, inputs)
+        _require_real(names, inputs)
         return _fallback.evaluate(*call)
     if device_divisor is not None and device_divisor.requires_grad:
         wide = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
 
         def mean_with(constant: Tensor) -> Tensor:
-            return run(
-                loss, inputs, parameters, MEAN, mask, constant, wide, dim=dim, inplace=inplace
-            )
+            reducing = (MEAN, mask, constant, wide)
+            return run(loss, inputs, parameters, *reducing, None, dim, None, inplace, names, on_cpu)
 
         return divide_outside(mean_with, device_divisor, wide).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):

@@ -58,3 +58,7 @@ def at_least_float32(*tensors: Tensor) -> torch.dtype:
 
 def first_at_least_float32(tensor: Tensor, _labels: Tensor) -> torch.dtype:
     return arithmetic(tensor.dtype)
+
+
+def of_matrices(*tensors: Tensor) -> torch.dtype:
+    return arithmetic(*[tensor.dtype for tensor in tensors if tensor.dim() == 2])

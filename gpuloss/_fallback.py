@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpuloss import _checks, _dtypes
-from gpuloss._table import BY_NAME, NONE, POINTWISE, ROWWISE, SUM, Loss
+from gpuloss._table import BY_NAME, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
 
 # The terms, and what each counts in a mean if that is not 1.
 _Terms = tuple[Tensor, Tensor | None]
@@ -94,9 +94,13 @@ def evaluate(
     dtype: torch.dtype,
 ) -> Tensor:
     loss = BY_NAME[name]
-    real = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
-    label = loss.label_input or None
-    inputs = [x if index == label else x.to(real) for index, x in enumerate(inputs)]
+    if loss.engine == STRIPS:
+        real = _dtypes.arithmetic(dtype, _dtypes.of_matrices(*inputs))
+        inputs = [x if x.dim() == 1 else x.to(real) for x in inputs]
+    else:
+        real = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
+        label = loss.label_input or None
+        inputs = [x if index == label else x.to(real) for index, x in enumerate(inputs)]
     kept = None if mask is None else mask != 0
     if loss.engine == POINTWISE:
         terms, counts = _pointwise_terms(loss, inputs, parameters, kept)
@@ -104,10 +108,9 @@ def evaluate(
         terms, counts = _rowwise_terms(loss, inputs, parameters, kept, dim)
     else:
         # A strips loss drops the terms that it does not count, as a mask does.
-        terms, counted = loss.reference(*inputs, *parameters)
-        counts = None
-        if counted is not None:
-            kept = counted if kept is None else kept & counted
+        terms, counts = loss.reference(inputs, kept, *parameters)
+        if counts is not None:
+            kept = counts != 0 if kept is None else kept & (counts != 0)
     denominator = host_divisor if divisor is None else divisor.to(real)
     return reduce(terms, reduction, kept, denominator, counts).to(dtype)
 

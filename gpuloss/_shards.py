@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from gpuloss import _checks, _dispatch, _dtypes, _fallback
+from gpuloss._ranks import check_group, gathered
 from gpuloss._table import CROSS_ENTROPY, NONE, SHARD_SUMS, Loss
 from gpuloss.reference.common import reject
 
@@ -29,15 +30,8 @@ def vocabulary(group: Any, start: int | None) -> Vocabulary | None:
         if start is not None:
             raise ValueError(f"vocab_start is {start}, but there is no vocab_group")
         return None
-    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(f"vocab_group must be a ProcessGroup that holds this rank, not {group!r}")
+    check_group("vocab_group", group)
     return Vocabulary(group, None if start is None else _checks.integer("vocab_start", start))
-
-
-def _gathered(own: Tensor, group: Any) -> Tensor:
-    every = own.new_empty((group.size(), *own.shape))
-    dist.all_gather(list(every.unbind()), own.contiguous(), group)
-    return every
 
 
 def _digest(settings: Sequence[float], tokens: Sequence[Tensor]) -> Tensor:
@@ -52,7 +46,7 @@ def _bounds(shard: Vocabulary, width: int, digest: Tensor) -> tuple[Tensor, Tens
     """Each rank's first class and width. They stay on the device, and so does their check."""
     numbers = (shard.start or 0, width, int(shard.start is not None))
     own = torch.stack([*(digest.new_full((), number) for number in numbers), digest])
-    starts, widths, given, digests = _gathered(own, shard.group).unbind(1)
+    starts, widths, given, digests = gathered(own, shard.group).unbind(1)
     message = "every rank of vocab_group needs the same targets, mask, options and requires_grad"
     reject(digests != digest, ValueError, message)
     starts = torch.where(given != 0, starts, widths.cumsum(0) - widths)
@@ -144,7 +138,7 @@ class Targets:
 
     def combine(self, own_sums: Tensor, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """The terms of some rows, and their derivatives by this rank's sums."""
-        gaps, log_sums, gap_sums, masses, peaks = _gathered(own_sums, self.group).double().unbind(1)
+        gaps, log_sums, gap_sums, masses, peaks = gathered(own_sums, self.group).double().unbind(1)
         owners, label_mass, peak = self.owners[:, rows], self.label_mass[rows], peaks.amax(0)
         below = (peak - peaks) * self.unit
         log_sum = (log_sums - below).logsumexp(0)

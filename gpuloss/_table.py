@@ -51,6 +51,14 @@ def _divergence(name: str) -> Loss:
     return Loss(name, ROWWISE, ("p_logits", "q_logits"), getattr(divergences, name))
 
 
+def _on_pairs(name: str) -> Loss:
+    """Each call names its own inputs, of which the first alone gives the terms' shape."""
+    reference = getattr(strips, name)
+    return Loss(
+        name, STRIPS, (), reference, _dtypes.of_matrices, label_input=1, bad_data=IndexError
+    )
+
+
 _PAIR, _WEIGHTED = "input target", "input target weight"
 
 L1 = _in_torch("l1", POINTWISE, _WEIGHTED, _dtypes.widest, mean_by_weights=True)
@@ -129,14 +137,11 @@ SHARD_SUMS = Loss(
     label_input=2,
     outputs=5,
 )
-FAST_AP = Loss(
-    "fast_ap",
-    STRIPS,
-    ("embeddings", "labels"),
-    strips.fast_ap,
-    _dtypes.first_at_least_float32,
-    label_input=1,
-)
+FAST_AP = _on_pairs("fast_ap")
+SUPCON = _on_pairs("supcon")
+NT_XENT = _on_pairs("nt_xent")
+INFO_NCE = _on_pairs("info_nce")
+SIGLIP = _on_pairs("siglip")
 
 BY_NAME = {loss.name: loss for loss in tuple(globals().values()) if isinstance(loss, Loss)}
 

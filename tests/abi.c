@@ -120,7 +120,7 @@ static void test_an_expected_gradient(void) {
 }
 
 static void test_strips_ask_for_workspace(void) {
-  double embeddings[8] = {1, 0, 1, 0, 0, 1, -1, 0}, parameters[] = {10, 1}, output = 0;
+  double embeddings[8] = {1, 0, 1, 0, 0, 1, -1, 0}, parameters[] = {10, 1, 0}, output = 0;
   int64_t labels[] = {0, 0, 1, 2};
   int multiply_result = 0;
   const gpuloss_tensor inputs[] = {matrix(embeddings),

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import pairs
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,18 @@ def counts(shape):
 
 def classes(shape):
     return torch.randint(max(1, shape[0] // 3), shape[:1])
+
+
+def short_rows(shape):
+    return normal(shape) / math.sqrt(max(1, shape[-1]))
+
+
+def logit_scale(_shape):
+    return positive(()) + 4
+
+
+def logit_bias(_shape):
+    return -positive(())
 
 
 def probabilities(shape):
@@ -142,30 +155,6 @@ def distillation(student, teacher, kind="kl", **options):
 def chi_square(p, q, eps=1e-8, dim=-1, temperature=1.0):
     p, q = (p / temperature).softmax(dim), (q / temperature).softmax(dim)
     return ((p - q).square() / (q + eps)).sum(dim)
-
-
-def has_positive(_embeddings, labels):
-    return (labels[:, None] == labels).sum(1) > 1
-
-
-def fast_ap(embeddings, labels, num_bins=10, binning="edges"):
-    unit = F.normalize(embeddings, dim=1, eps=1e-12)
-    lengths = unit.square().sum(1)
-    distance = lengths[:, None] + lengths - 2 * unit @ unit.T
-    other = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-    same = (labels[:, None] == labels) & other
-    width = 4 / num_bins
-    centers = [(k + 0.5) * width for k in range(num_bins)]
-    area = positives = seen = 0
-    for center in centers if binning == "centers" else [k * width for k in range(num_bins + 1)]:
-        weight = (1 - (distance - center).abs() / width).relu()
-        here = (weight * same).sum(1)
-        positives, seen = positives + here, seen + (weight * other).sum(1)
-        guarded = seen + 1e-10 if binning == "centers" else torch.where(seen > 0, seen, 1)
-        area = area + here * positives / guarded
-    if binning == "centers":
-        return 1 - area / (positives + 1e-10)
-    return torch.where(same.any(1), 1 - area / same.sum(1).clamp_min(1), 0)
 
 
 def poisson(input, target, full=False, **options):
@@ -319,7 +308,25 @@ chi = lines(R, G.chi_square_divergence, gpuloss.ChiSquareDivergence, TWO, oracle
 f = lines(R, G.f_divergence, gpuloss.FDivergence, TWO, oracle=divergence)
 distil = lines(R, G.distillation_loss, gpuloss.DistillationLoss, TWO, oracle=distillation)
 js = lines(R, G.js_divergence, gpuloss.JSDivergence, TWO, oracle=partial(divergence, kind="js"))
-ap = lines("strips", G.fast_ap_loss, gpuloss.FastAPLoss, (normal, classes), oracle=fast_ap)
+
+S, PAIRED = "strips", (short_rows, short_rows)
+LABELLED = {"makers": (normal, classes), "traits": "labelled"}
+ap = lines(S, G.fast_ap_loss, gpuloss.FastAPLoss, **LABELLED, oracle=pairs.fast_ap)
+supcon = lines(
+    S, G.supcon_loss, gpuloss.SupConLoss, **LABELLED, oracle=pairs.supcon, counted=pairs.has_both
+)
+nt_xent = lines(
+    S,
+    G.nt_xent_loss,
+    gpuloss.NTXentLoss,
+    **LABELLED,
+    oracle=pairs.nt_xent,
+    counted=pairs.positive_pairs,
+)
+nce = lines(S, G.info_nce_loss, gpuloss.InfoNCELoss, PAIRED, oracle=pairs.info_nce)
+siglip = lines(
+    S, G.siglip_loss, gpuloss.SigLIPLoss, (*PAIRED, logit_scale, logit_bias), oracle=pairs.siglip
+)
 
 WEIGHT, CLASS_WEIGHT = {"weight": positive}, {"weight": class_weights}
 EXTENDED = {"oracle": cross_entropy, "traits": "extended"}
@@ -381,8 +388,13 @@ CASES = [
     f("total_variation", {"kind": "total_variation"}),
     f("hellinger", {"kind": "hellinger", "temperature": 2.0}),
     distil("distillation", {"temperature": 2.0}),
-    ap("fast_ap", counted=has_positive, traits="sample"),
-    ap("fast_ap_centers", {"num_bins": 7, "binning": "centers"}),
+    ap("fast_ap", counted=pairs.has_positive, traits="sample binned"),
+    ap("fast_ap_centers", {"num_bins": 7, "binning": "centers"}, traits="binned"),
+    supcon("supcon"),
+    nt_xent("nt_xent", {"temperature": 0.2}),
+    nce("info_nce", makers=(*PAIRED, classes)),
+    nce("clip", {"scale": 6.0, "symmetric": True}),
+    siglip("siglip", traits="sample"),
 ]
 BY_NAME = {case.name: case for case in CASES}
 

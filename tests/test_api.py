@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_same_bits, ran_in_the_core, reductions, value_and_gradients
-from table import BY_NAME, CASES, cases, chi_square, fast_ap
+from pairs import fast_ap
+from table import BY_NAME, CASES, cases, chi_square
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gpuloss
@@ -85,7 +86,7 @@ def test_mode_chooses_the_code(case, mode, device):
     x, *rest = case.inputs(device=device)
     with gpuloss.backend(mode):
         result = case(x.requires_grad_(), *rest)
-    auto = device.type == "cuda" or case.engine == "strips"
+    auto = device.type == "cuda" or case.has("binned")
     assert ran_in_the_core(result) == {"auto": auto, "native": True, "torch": False}[mode]
     torch.testing.assert_close(result, case.expected(x, *rest))
 

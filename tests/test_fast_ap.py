@@ -24,7 +24,7 @@ def test_equals_pytorch_metric_learning(bins, shape, device):
     assert max(error(a, b) for a, b in zip(got, want, strict=True)) < 1e-5
 
 
-@cases("strips")
+@cases(only="binned")
 @pytest.mark.parametrize("bins", [1, 2, 21, 22, 23, 200, 1024])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_bin_counts(case, bins, dtype, device):
@@ -55,7 +55,7 @@ def test_no_positive_pair(mode, binning, want, rows, device):
     assert gradient.eq(0).all()
 
 
-@cases("strips")
+@cases(only="binned")
 @modes
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_zero_row_stays_at_the_origin_without_a_gradient(case, mode, dtype, device):
@@ -69,7 +69,7 @@ def test_zero_row_stays_at_the_origin_without_a_gradient(case, mode, dtype, devi
     assert error(gradient[1:], want_gradient[1:]) < (1e-3 if dtype == torch.float16 else 1e-4)
 
 
-@cases("strips")
+@cases(only="binned")
 @reductions
 def test_rows_shorter_than_the_normalising_floor(case, reduction, device):
     x, labels = case.inputs((300, 6), torch.float64, device)
@@ -77,7 +77,7 @@ def test_rows_shorter_than_the_normalising_floor(case, reduction, device):
     assert_accurate(case, [x, labels], reduction=reduction)
 
 
-@cases("strips")
+@cases(only="binned")
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 2.0**100), (torch.float64, 2.0**700)])
 def test_lengths_that_overflow_when_squared(case, dtype, scale, device):
     x, labels = case.inputs((12, 6), dtype, device)
@@ -85,7 +85,7 @@ def test_lengths_that_overflow_when_squared(case, dtype, scale, device):
     torch.testing.assert_close([value, gradient * scale], value_and_gradients(case, [x, labels]))
 
 
-@cases("strips")
+@cases(only="binned")
 @modes
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("labels", [[0, 0, 1, 1], [0, 1, 2, 3], [0]], ids=str)
@@ -132,7 +132,7 @@ def test_split_products_keep_float32_accuracy(shape, reduction):
     assert_accurate(case, inputs, floor=1e-2, reduction=reduction)
 
 
-@cases("strips")
+@cases(only="binned")
 @pytest.mark.cuda
 @pytest.mark.parametrize("shape", [(4100, 16), (4100, 128)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)

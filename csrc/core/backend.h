@@ -2,7 +2,6 @@
 #ifndef GL_CORE_BACKEND_H
 #define GL_CORE_BACKEND_H
 
-#include "core/fast_ap.h"
 #include "core/plan.h"
 
 #ifdef __cplusplus
@@ -32,13 +31,11 @@ typedef struct gl_backend {
   /* Saves the guess, and runs forward and backward in one pass. Returns GPULOSS_UNSUPPORTED, having
    * done nothing, if it has no kernel for the plan. NULL if it never has. */
   gpuloss_status (*step)(gl_plan *plan, const gl_context *context);
-  gpuloss_status (*normalize)(const gl_fast_ap *loss, bool backward, const gl_context *context);
-  gpuloss_status (*rank)(const gl_fast_ap *loss, const gl_strip *strip, const gl_context *context);
-  bool (*multiplies_halves)(void); /* into float32, for split products; NULL if it never does */
+  const struct gl_pair_steps *pairs; /* see pairs.h */
 } gl_backend;
 
-extern const gl_backend gl_host_backend;
-extern const gl_backend gl_cuda_backend;
+extern const gl_backend gl_host_backend, gl_cuda_backend;
+extern const struct gl_pair_steps gl_host_pair_steps, gl_cuda_pair_steps;
 
 /* Writes the message to the report and returns `status`. */
 __attribute__((format(printf, 3, 4))) gpuloss_status gl_fail(gpuloss_report *report,

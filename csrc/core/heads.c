@@ -28,8 +28,8 @@ static gpuloss_tensor cut(window *view, gpuloss_tensor tensor, int from_end, gl_
 /* The part of the call on the logits that concerns some rows. */
 typedef struct strip_call {
   gpuloss_call call;
-  gpuloss_tensor inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS];
-  window input_views[GPULOSS_MAX_INPUTS], gradient_views[GPULOSS_MAX_INPUTS], mask_view;
+  gpuloss_tensor inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS];
+  window input_views[GL_MAX_INPUTS], gradient_views[GL_MAX_INPUTS], mask_view;
 } strip_call;
 
 static void cut_call(const gl_heads_work *work, gl_rows rows, strip_call *strip) {

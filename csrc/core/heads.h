@@ -9,7 +9,7 @@ enum { GL_MAX_HEADS = 2 };
 /* The call as the rowwise loss would see it, if the logits existed. They have strides of 0. */
 typedef struct gl_logits_call {
   gpuloss_call call;
-  gpuloss_tensor inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS];
+  gpuloss_tensor inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS];
   int64_t sizes[2];
   bool differentiates;
 } gl_logits_call;

@@ -20,11 +20,22 @@ gpuloss_status gl_set_guess(const gl_heads_work *work, const gpuloss_tensor *ten
 
 static gpuloss_status plan_pass(const gl_heads_work *work, gpuloss_call call,
                                 const gpuloss_tensor *numbers, gl_plan *plan) {
-  gl_job job = {.report = work->job->report, .backward = call.gradients != NULL, .term_count = 1};
+  static const gl_loss precomputed = {.formula = GL_FORMULA_precomputed};
+  call.inputs = numbers;
+  call.input_count = 1;
+  call.parameter_count = 0;
+  gl_job job = {.call = &call,
+                .report = work->job->report,
+                .backward = call.gradients != NULL,
+                .loss = &precomputed,
+                .class_axis = -1,
+                .shape.ndim = numbers->ndim,
+                .term_count = 1};
   job.wide = numbers->dtype == GPULOSS_FLOAT64 || call.output.dtype == GPULOSS_FLOAT64 ||
              (job.backward && work->job->wide);
-  for (int axis = 0; axis < numbers->ndim; axis++) job.term_count *= numbers->sizes[axis];
-  return gl_plan_precomputed(&job, call, numbers, plan);
+  for (int axis = 0; axis < numbers->ndim; axis++)
+    job.term_count *= job.shape.sizes[axis] = numbers->sizes[axis];
+  return gl_make_plan(&job, plan);
 }
 
 gpuloss_status gl_pass_forward(const gl_heads_work *work, gpuloss_call call, gl_matrix from) {

@@ -15,7 +15,7 @@ typedef struct gl_job gl_job;
 
 typedef struct gl_loss {
   gpuloss_loss_info info;
-  int32_t formula;
+  int32_t formula; /* for a strips loss, a gl_pair_loss */
   gl_label_kind label;
   gl_weight_kind weight;
   gpuloss_status (*run)(const gl_job *job);
@@ -60,6 +60,6 @@ gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan);
 
 gpuloss_status gl_run_pointwise(const gl_job *job);
 gpuloss_status gl_run_rowwise(const gl_job *job);
-gpuloss_status gl_run_fast_ap(const gl_job *job);
+gpuloss_status gl_run_pairs(const gl_job *job);
 
 #endif

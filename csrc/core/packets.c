@@ -98,7 +98,7 @@ static void prepare_row_division(gl_plan *plan) {
 }
 
 bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged) {
-  gl_operand *moving[2 * GPULOSS_MAX_INPUTS];
+  gl_operand *moving[2 * GL_MAX_INPUTS];
   const int count = list_moving_operands(plan, moving);
   if (count == 0 || plan->wide || plan->row_dims > 2 || !counts_in_32_bits(plan)) return false;
   for (int i = 0; i < plan->input_count; i++) {

@@ -3,7 +3,7 @@
 
 #include "core/job.h"
 
-enum { MAX_OPERANDS = 2 * GPULOSS_MAX_INPUTS + 2 };
+enum { MAX_OPERANDS = 2 * GL_MAX_INPUTS + 2 };
 
 /* Which axes of the job an operand's own axes line up with. */
 typedef enum extent { ALL_AXES, TERM_AXES, CLASS_AXIS } extent;

@@ -7,6 +7,7 @@
 
 enum {
   GL_ROW_DIMS = GPULOSS_MAX_DIMS - 1,
+  GL_MAX_INPUTS = 4, /* of a pointwise or rowwise loss */
   GL_MAX_PARAMETERS = 8,
   GL_MAX_SUMS = 8,
   GL_MAX_SAVED = 8,        /* per row, by a formula */
@@ -51,7 +52,7 @@ typedef struct gl_launch {
 
   /* See staging.cuh. A block's chunks are `leap` elements apart, and the last may be empty. */
   uint32_t staged_bytes, most_shared_bytes, slot_bytes, middle_slot, leap;
-  uint32_t slot_offsets[GPULOSS_MAX_INPUTS], leap_bytes[GPULOSS_MAX_INPUTS];
+  uint32_t slot_offsets[GL_MAX_INPUTS], leap_bytes[GL_MAX_INPUTS];
   bool is_step; /* the kernel writes the gradients too */
 } gl_launch;
 
@@ -68,7 +69,7 @@ typedef struct gl_plan {
 
   /* A rowwise plan's mask and output have one element per row. `inputs` leaves out the label, and
    * `input_count` also a weight that is read only at the label. */
-  gl_operand inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS], label, mask, output;
+  gl_operand inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS], label, mask, output;
   int64_t output_step; /* from one of a row's outputs to the next */
   int64_t ignore_index;
   float float_parameters[GL_MAX_PARAMETERS];

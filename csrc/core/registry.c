@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "core/job.h"
+#include "core/pairs.h"
 
 #define LOSS(name, formula, engine, inputs, parameters, label, weight, saved, outputs, run) \
   {{name, engine, (inputs) + ((label) != GL_NO_LABEL), parameters, saved,                   \
@@ -27,11 +28,18 @@
 
 #define LIST(name, inputs) SUMMED(name, inputs, 0, GL_CLASS_LIST, GL_NO_WEIGHT, 0, 0, 0, 0)
 
+#define PAIRS(name, loss, parameters) \
+  LOSS(name, loss, GPULOSS_STRIPS, 2, parameters, GL_NO_LABEL, GL_NO_WEIGHT, 0, 1, gl_run_pairs)
+
 /* clang-format off */
 static const gl_loss losses[] = {
   LOSS("value", GL_FORMULA_mse, GPULOSS_POINTWISE, 2, 0, GL_NO_LABEL, GL_NO_WEIGHT, 0, 1,
        gl_run_pointwise)
-  LOSS("fast_ap", 0, GPULOSS_STRIPS, 1, 2, GL_NUMBER, GL_NO_WEIGHT, 0, 1, gl_run_fast_ap)
+  PAIRS("fast_ap", GL_FAST_AP, 3)
+  PAIRS("supcon", GL_SUPCON, 2)
+  PAIRS("nt_xent", GL_NT_XENT, 2)
+  PAIRS("info_nce", GL_INFO_NCE, 2)
+  PAIRS("siglip", GL_SIGLIP, 2)
   GL_SUMMED_LOSSES(SUMMED)
   GL_POINTWISE_LOSSES(POINTWISE)
   GL_STATISTICS(STATISTICS)

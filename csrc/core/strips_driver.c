@@ -38,19 +38,3 @@ gpuloss_status gl_run_strips(gl_strip_steps steps, const void *state, int64_t ro
   } while (strip.first < rows);
   return GPULOSS_OK;
 }
-
-gpuloss_status gl_plan_precomputed(const gl_job *job, gpuloss_call call,
-                                   const gpuloss_tensor *numbers, gl_plan *plan) {
-  static const gl_loss precomputed = {.formula = GL_FORMULA_precomputed};
-  call.inputs = numbers;
-  call.input_count = 1;
-  call.parameter_count = 0;
-  gl_job pointwise = *job;
-  pointwise.call = &call;
-  pointwise.loss = &precomputed;
-  pointwise.class_axis = -1;
-  pointwise.shape.ndim = numbers->ndim;
-  for (int axis = 0; axis < numbers->ndim; axis++)
-    pointwise.shape.sizes[axis] = numbers->sizes[axis];
-  return gl_make_plan(&pointwise, plan);
-}

@@ -1,8 +1,10 @@
-/* What every use of the strips engine shares: the workspace, matrices, and the loop over strips. */
+/* The strips engine: a loss on the rows of left x right^T, without ever holding that matrix. This is
+ * what heads and pairs share: the workspace, matrices, and the loop over strips. */
 #ifndef GL_CORE_STRIPS_DRIVER_H
 #define GL_CORE_STRIPS_DRIVER_H
 
 #include "core/job.h"
+#include "core/matrix.h"
 
 static inline int64_t gl_round_up(int64_t value, int64_t step) {
   return (value + step - 1) / step * step;
@@ -16,13 +18,6 @@ typedef struct gl_arena {
 
 void *gl_take(gl_arena *arena, int64_t count, size_t element_bytes);
 
-/* Unlike a gpuloss_tensor, it holds its sizes. A zeroed one is absent. */
-typedef struct gl_matrix {
-  void *data;
-  int64_t sizes[2], strides[2];
-  int32_t dtype;
-} gl_matrix;
-
 static inline gl_matrix gl_dense(void *data, int dtype, int64_t rows, int64_t columns) {
   return (gl_matrix){data, {rows, columns}, {columns, 1}, dtype};
 }
@@ -34,11 +29,6 @@ static inline gl_matrix gl_transposed(gl_matrix m) {
 static inline gpuloss_tensor gl_tensor_of(const gl_matrix *m) {
   return (gpuloss_tensor){m->data, m->sizes, m->strides, 2, m->dtype};
 }
-
-/* Consecutive rows of the left factor. */
-typedef struct gl_rows {
-  int64_t first, count;
-} gl_rows;
 
 gl_matrix gl_rows_of(gl_matrix matrix, gl_rows rows);
 
@@ -56,10 +46,5 @@ typedef struct gl_strip_steps {
 
 /* Without rows there is still one strip, so that every gradient is written. */
 gpuloss_status gl_run_strips(gl_strip_steps steps, const void *state, int64_t rows, int64_t height);
-
-/* Plans a pointwise pass over numbers that are already computed. Of `call` it reads only what
- * concerns the reduction, the output and the gradient. */
-gpuloss_status gl_plan_precomputed(const gl_job *job, gpuloss_call call,
-                                   const gpuloss_tensor *numbers, gl_plan *plan);
 
 #endif

@@ -1,7 +1,7 @@
 /* Checks a call before anything runs, and derives its shapes. */
 #include <inttypes.h>
 
-#include "core/job.h"
+#include "core/pairs_driver.h"
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
@@ -73,15 +73,18 @@ gpuloss_status gl_check_options(gl_job *job) {
   if (!job->loss) return INVALID("unknown loss \"%s\"", call->loss ? call->loss : "");
   const gpuloss_loss_info *info = &job->loss->info;
   job->weighted = info->takes_weight && call->input_count == info->input_count + 1;
-  if (!call->inputs || call->input_count != info->input_count + job->weighted)
-    return INVALID("%s takes %d inputs%s", info->name, info->input_count,
-                   info->takes_weight ? " and an optional weight" : "");
+  const bool pairs = info->engine == GPULOSS_STRIPS;
+  const int most = pairs ? GPULOSS_MAX_INPUTS : info->input_count + job->weighted;
+  if (!call->inputs || call->input_count < info->input_count || call->input_count > most)
+    return INVALID("%s takes %d inputs%s%s", info->name, info->input_count,
+                   info->takes_weight ? " and an optional weight" : "",
+                   pairs ? " and optional ones" : "");
   if (call->parameter_count != info->parameter_count ||
       (info->parameter_count > 0 && !call->parameters))
     return INVALID("%s takes %d parameters", info->name, info->parameter_count);
   if (call->reduction < GPULOSS_NONE || call->reduction > GPULOSS_SUM)
     return INVALID("unknown reduction %d", call->reduction);
-  if (call->flags & ~(uint32_t)(GPULOSS_SPLIT_PRODUCTS | GPULOSS_GRADIENTS_WRITTEN))
+  if (call->flags >= 2 * GPULOSS_SECOND_IS_CONSTANT)
     return INVALID("unknown flags %" PRIu32, call->flags);
   if (call->on_strip && call->head_count == 0) return INVALID("on_strip needs heads");
   if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
@@ -125,13 +128,14 @@ static gpuloss_status broadcast_inputs(gl_job *job) {
 
 static gpuloss_status derive_shape(gl_job *job) {
   const gpuloss_call *call = job->call;
+  const bool pairs = job->loss->info.engine == GPULOSS_STRIPS;
   for (int i = 0; i < call->input_count; i++) {
     GL_TRY(gl_check_tensor(job, &call->inputs[i], "an input", false));
-    const bool is_label = job->loss->info.engine == GPULOSS_ROWWISE && i == gl_leading_inputs(job);
-    job->wide |= !is_label && call->inputs[i].dtype == GPULOSS_FLOAT64;
+    const bool counts = pairs ? call->inputs[i].ndim == 2 : i != gl_leading_inputs(job);
+    job->wide |= counts && call->inputs[i].dtype == GPULOSS_FLOAT64;
   }
   job->wide |= call->output.dtype == GPULOSS_FLOAT64;
-  if (job->loss->info.engine == GPULOSS_STRIPS) {
+  if (pairs) {
     const gpuloss_tensor *matrix = &call->inputs[0];
     if (matrix->ndim != 2) return INVALID("the first input has %d axes, not 2", matrix->ndim);
     job->shape = (gl_shape){2, {matrix->sizes[0], matrix->sizes[1]}};
@@ -151,7 +155,7 @@ static gpuloss_status derive_shape(gl_job *job) {
 
 static gpuloss_status check_labels(const gl_job *job, const gl_shape *terms) {
   const gl_label_kind kind = job->loss->label;
-  if (kind == GL_NO_LABEL || job->loss->info.engine != GPULOSS_ROWWISE) return GPULOSS_OK;
+  if (kind == GL_NO_LABEL) return GPULOSS_OK;
   const gpuloss_tensor *label = &job->call->inputs[job->loss->info.label_input];
   if (kind != GL_NUMBER && label->dtype != GPULOSS_INT64 && label->dtype != GPULOSS_UINT8)
     return INVALID("classes must be int64 or uint8, but have dtype %d", label->dtype);
@@ -231,11 +235,17 @@ gpuloss_status gl_check_gradients(const gl_job *job) {
   for (int i = 0; i < call->input_count; i++) {
     const gpuloss_tensor *gradient = &call->gradients[i];
     if (gradient->dtype == GPULOSS_ABSENT) continue;
-    if (i >= gl_leading_inputs(job)) return INVALID("labels and class weights have no gradient");
+    const gpuloss_tensor *input = &call->inputs[i];
+    const bool pairs = job->loss->info.engine == GPULOSS_STRIPS;
+    if (pairs ? input->ndim == 1 : i >= gl_leading_inputs(job))
+      return INVALID("labels and class weights have no gradient");
+    gl_shape own;
+    own.ndim = pairs ? input->ndim : 0;
+    for (int axis = 0; axis < own.ndim; axis++) own.sizes[axis] = input->sizes[axis];
     GL_TRY(gl_check_tensor(job, gradient, "a gradient", true));
-    GL_TRY(gl_check_shape(job, gradient, "a gradient", &job->shape, false));
+    GL_TRY(gl_check_shape(job, gradient, "a gradient", pairs ? &own : &job->shape, false));
     GL_TRY(check_writable(job, gradient, "a gradient"));
-    if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide)
+    if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide && !pairs)
       return INVALID("a float64 gradient needs a float64 input or output");
   }
   return GPULOSS_OK;
@@ -251,7 +261,7 @@ static int64_t saved_numbers(const gl_job *job) {
     case GPULOSS_ROWWISE:
       return job->term_count * job->loss->info.saved_per_row + reduced;
     default:
-      return reduced ? job->term_count * job->shape.sizes[1] + 1 : 0;
+      return reduced ? gl_saved_pair_numbers(call) : 0;
   }
 }
 
@@ -271,6 +281,7 @@ static gpuloss_status check_saved(gl_job *job) {
 gpuloss_status gl_validate(gl_job *job) {
   GL_TRY(choose_backend(job));
   GL_TRY(derive_shape(job));
+  if (job->loss->info.engine == GPULOSS_STRIPS) GL_TRY(gl_check_pairs(job));
   GL_TRY(check_reduction(job));
   GL_TRY(check_expectation(job));
   if (job->backward || job->expects) GL_TRY(gl_check_gradients(job));

@@ -1,5 +1,5 @@
-/* FastAP's kernels: a warp normalises each row, and a block ranks each anchor. */
-#include "cuda/sums.cuh"
+/* FastAP's row function. */
+#include "cuda/pair_rows.cuh"
 #include "losses/prelude.h"
 
 template <class real>
@@ -7,193 +7,172 @@ struct Formula {
 #include "losses/fast_ap.h"
 };
 
-enum {
-  ROWS_PER_BLOCK = GL_BLOCK / WARP,
-  SHARED_BYTES = 48 * 1024, /* what every GPU grants without being asked */
-  PAIRS_IN_FLIGHT = 8
-};
+enum { SHARED_BYTES = 46 * 1024 }; /* a GPU grants this much without being asked */
 
-GL_INLINE int64_t row_of_warp() {
-  return (int64_t)blockIdx.x * ROWS_PER_BLOCK + threadIdx.x / WARP;
-}
+/* Sums weights in fixed point. Integer sums do not depend on their order, so the bits repeat, and
+ * a float's weight is a whole number of these units wherever its position is past 1/2. Each lane
+ * has its own copy of the words where they fit, so that a warp's atomics never meet. With more
+ * bins, lanes share a copy, but the pairs spread over more entries. */
+template <class real>
+struct Histogram {
+  static constexpr bool WIDE = sizeof(real) == sizeof(double);
+  using Word = std::conditional_t<WIDE, unsigned long long, unsigned>;
+  static constexpr Word ONE = (Word)1 << (WIDE ? 52 : 24);
 
-GL_INLINE double length_of(const gl_fast_ap &loss, int64_t row) {
-  const int lane = threadIdx.x % WARP;
-  double largest = 0, sum = 0;
-  if (loss.embeddings.dtype == GPULOSS_FLOAT64) {
-    for (int64_t column = lane; column < loss.depth; column += WARP)
-      largest = fmax(largest, fabs(gl_load_view(&loss.embeddings, row, column)));
-    combine_lanes<LARGEST, 1>(&largest, WARP_LOG2);
+  int entries, copies;
+  double *table;
+  Word *words;       /* [entry][copy] */
+  unsigned *carries; /* out of any copy of an entry */
+
+  static __host__ __device__ int bytes(int entries, int copies) {
+    return entries * (int)(sizeof(double) + copies * sizeof(Word) + sizeof(unsigned));
   }
-  const double scale = gl_length_scale(largest);
-  for (int64_t column = lane; column < loss.depth; column += WARP) {
-    const double value = gl_load_view(&loss.embeddings, row, column) * scale;
-    sum += value * value;
+
+  __device__ Histogram(double *memory, int entries, int copies)
+      : entries(entries),
+        copies(copies),
+        table(memory),
+        words((Word *)(memory + entries)),
+        carries((unsigned *)(words + entries * copies)) {}
+
+  __device__ __forceinline__ void clear() const {
+    for (int i = threadIdx.x; i < entries * copies; i += blockDim.x) words[i] = 0;
+    for (int i = threadIdx.x; i < entries; i += blockDim.x) carries[i] = 0;
   }
-  combine_lanes<ADD, 1>(&sum, WARP_LOG2);
-  return isinf(sum) ? (double)NAN : sqrt(sum) / scale;
-}
 
-static __global__ void normalize_forward(const __grid_constant__ gl_fast_ap loss) {
-  const gl_strips &strips = loss.strips;
-  const int64_t row = row_of_warp();
-  const int lane = threadIdx.x % WARP;
-  if (row >= strips.left.rows) return;
-  const double length = row < loss.rows ? length_of(loss, row) : 0;
-  if (row < loss.rows && lane == 0) gl_record_row(&loss, row, length);
-  for (int64_t column = lane; column < strips.depth; column += WARP)
-    gl_store_factor(&strips, &strips.left, row, column, gl_normalized(&loss, row, column, length));
-}
-
-static __global__ void normalize_backward(const __grid_constant__ gl_fast_ap loss) {
-  const int64_t row = row_of_warp();
-  const int lane = threadIdx.x % WARP;
-  if (row >= loss.rows) return;
-  const double length = loss.lengths[row];
-  double along = 0;
-  for (int64_t column = lane; column < loss.depth; column += WARP)
-    along += gl_normalized(&loss, row, column, length) * gl_normalized_gradient(&loss, row, column);
-  combine_lanes<ADD, 1>(&along, WARP_LOG2);
-  for (int64_t column = lane; column < loss.depth; column += WARP)
-    gl_store_embedding_gradient(&loss, row, column, along);
-}
-
-gpuloss_status gl_cuda_normalize(const gl_fast_ap *loss, bool backward, const gl_context *context) {
-  const unsigned blocks =
-      (unsigned)((loss->strips.left.rows + ROWS_PER_BLOCK - 1) / ROWS_PER_BLOCK);
-  void *arguments[] = {(void *)loss};
-  return gl_launch_kernel((const void *)(backward ? normalize_backward : normalize_forward), blocks,
-                          GL_BLOCK, arguments, 0, context);
-}
-
-/* One anchor's row of scores. Indices fit an int: the core limits the batch to 2^28. */
-template <class real>
-struct Anchor {
-  real *scores;
-  int64_t key;
-  real squared_length;
-  int index;
-};
-
-template <class real>
-struct Pairs {
-  int entry[PAIRS_IN_FLIGHT]; /* negative where the column is the anchor or padding */
-  real upper[PAIRS_IN_FLIGHT];
-};
-
-template <class real>
-GL_INLINE Pairs<real> locate_pairs(const gl_fast_ap &loss, const gl_strip &strip,
-                                   const Anchor<real> &anchor, int first, int step) {
-  Pairs<real> pairs;
+  /* A pair at a negative entry adds nothing. */
+  template <int COUNT>
+  __device__ __forceinline__ void add(const int (&entry)[COUNT], const real (&upper)[COUNT]) const {
+    Word *own = words + (threadIdx.x & (copies - 1));
+    unsigned overflows = 0;
 #pragma unroll
-  for (int i = 0; i < PAIRS_IN_FLIGHT; i++) {
-    const int other = first + i * step, safe = min(other, (int)loss.rows - 1);
-    const real distance = anchor.squared_length + __ldg((const real *)loss.squared_lengths + safe) -
-                          2 * (real)strip.score_scale * anchor.scores[safe];
-    const int entry = Formula<real>::fast_ap_locate(distance, __ldg(loss.keys + safe) == anchor.key,
-                                                    loss.bins, loss.centers, &pairs.upper[i]);
-    pairs.entry[i] = other == safe && other != anchor.index ? entry : -1;
-  }
-  return pairs;
-}
-
-/* Each of `copies` threads fills a histogram of its own, which needs no atomics and so is
- * repeatable. They are interleaved, [entry][copy], to keep a warp's lanes in different banks. */
-template <class real>
-GL_INLINE void fill_histogram(const gl_fast_ap &loss, const gl_strip &strip,
-                              const Anchor<real> &anchor, int copies, real *own, double *table) {
-  const int entries = 2 * (loss.bins + 2), thread = (int)threadIdx.x;
-  if (thread < copies) {
-    for (int entry = 0; entry < entries; entry++) own[entry * copies + thread] = 0;
-    for (int first = thread; first < loss.rows; first += copies * PAIRS_IN_FLIGHT) {
-      const Pairs<real> pairs = locate_pairs(loss, strip, anchor, first, copies);
+    for (int i = 0; i < COUNT; i++) {
+      if (entry[i] < 0) continue;
+      const Word above = (Word)(upper[i] * (real)ONE), below = ONE - above;
+      overflows |= (atomicAdd(own + entry[i] * copies, below) > ~below) << 2 * i;
+      overflows |= (atomicAdd(own + (entry[i] + 2) * copies, above) > ~above) << (2 * i + 1);
+    }
+    if (overflows == 0) return;
 #pragma unroll
-      for (int i = 0; i < PAIRS_IN_FLIGHT; i++) {
-        if (pairs.entry[i] < 0) continue;
-        real *lower = own + pairs.entry[i] * copies + thread;
-        const real below = lower[0], above = lower[2 * copies];
-        lower[0] = below + (1 - pairs.upper[i]);
-        lower[2 * copies] = above + pairs.upper[i];
-      }
+    for (int i = 0; i < 2 * COUNT; i++) {
+      if (overflows >> i & 1) atomicAdd(carries + entry[i / 2] + i % 2 * 2, 1u);
     }
   }
-  __syncthreads(); /* all copies are complete before they are added */
-  for (int entry = thread / WARP; entry < entries; entry += GL_BLOCK / WARP) {
-    double sum = 0;
-    for (int copy = thread % WARP; copy < copies; copy += WARP)
-      sum += (double)own[entry * copies + copy];
-    combine_lanes<ADD, 1>(&sum, WARP_LOG2);
-    if (thread % WARP == 0) table[entry] = sum;
-  }
-  __syncthreads(); /* the table is complete, and the copies may be overwritten */
-}
 
-template <class real>
-GL_INLINE void write_gradient(const gl_fast_ap &loss, const gl_strip &strip,
-                              const Anchor<real> &anchor, bool kept, const real *slope) {
-  for (int first = (int)threadIdx.x; first < strip.columns; first += GL_BLOCK * PAIRS_IN_FLIGHT) {
-    const Pairs<real> pairs = locate_pairs(loss, strip, anchor, first, GL_BLOCK);
-#pragma unroll
-    for (int i = 0; i < PAIRS_IN_FLIGHT; i++) {
-      const int other = first + i * GL_BLOCK;
-      if (other >= strip.columns) break;
-      const real gradient = kept && pairs.entry[i] >= 0 ? slope[pairs.entry[i]] : 0;
-      if (!strip.gradient_halves) {
-        anchor.scores[other] = gradient;
-        continue;
-      }
-      __nv_bfloat16 *halves = (__nv_bfloat16 *)strip.gradient_halves + blockIdx.x * strip.columns;
-      const __nv_bfloat16 high = __float2bfloat16((float)gradient);
-      halves[other] = high;
-      halves[strip.rows * strip.columns + other] =
-          __float2bfloat16((float)gradient - __bfloat162float(high));
+  __device__ __forceinline__ void fill_table(bool poisoned) const {
+    for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
+      double sum = carries[entry] * (WIDE ? 0x1p64 : 0x1p32);
+      /* Each starts at another copy, and so in another bank. */
+      for (int i = 0; i < copies; i++)
+        sum += (double)words[entry * copies + ((entry + i) & (copies - 1))];
+      table[entry] = poisoned ? (double)NAN : sum / (double)ONE;
     }
   }
-}
+};
+
+/* Where a packet's pairs fall. The entry is negative for a column that is no pair. */
+template <class real>
+struct Located {
+  static constexpr int WIDTH = Scores<real>::WIDTH;
+  int entry[WIDTH];
+  real upper[WIDTH];
+};
 
 template <class real>
-static __global__ void __launch_bounds__(GL_BLOCK, 4)
-    rank_anchors(const __grid_constant__ gl_fast_ap loss, const __grid_constant__ gl_strip strip,
+struct Ranking : ScoreRow<real> {
+  using ScoreRow<real>::WIDTH;
+  real squared_length, by_score;
+
+  __device__ Ranking(const gl_pairs &pairs, const gl_rows &rows)
+      : ScoreRow<real>(pairs, rows),
+        squared_length(((const real *)pairs.sides[GL_LEFT].squared_lengths)[this->anchor.index]),
+        by_score((real)(-2 * gl_score_unit(&pairs))) {}
+
+  __device__ __forceinline__ Located<real> locate(int first, const Group<real, WIDTH> &scores,
+                                                  bool plain) const {
+    const gl_pairs &pairs = this->pairs;
+    Located<real> found;
+    const auto locate_one = [&](int i, real other_squared_length, bool positive) {
+      const real distance = fma(by_score, scores.at[i], squared_length + other_squared_length);
+      found.entry[i] = Formula<real>::fast_ap_locate(distance, positive, pairs.bins, pairs.centers,
+                                                     &found.upper[i]);
+    };
+    if (plain) {
+#pragma unroll
+      for (int i = 0; i < WIDTH; i++) locate_one(i, 1, false);
+      return found;
+    }
+    const Relations relations = this->relate(first);
+    const auto others =
+        load_group<WIDTH>((const real *)pairs.sides[GL_RIGHT].squared_lengths + first);
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) {
+      locate_one(i, others.at[i], relations[i] == GL_POSITIVE);
+      if (relations[i] == GL_NO_PAIR) found.entry[i] = -1, found.upper[i] = 0;
+    }
+    return found;
+  }
+};
+
+template <class real>
+static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
+    fast_ap_rows(const __grid_constant__ gl_pairs pairs, const __grid_constant__ gl_rows rows,
                  int copies) {
-  extern __shared__ double table[];
-  real *scratch = (real *)(table + 2 * (loss.bins + 2)); /* the histograms, then the slopes */
-  const int index = (int)(strip.first + blockIdx.x), safe = min(index, (int)loss.rows - 1);
-  const Anchor<real> anchor = {(real *)strip.scores + blockIdx.x * strip.columns, loss.keys[safe],
-                               ((const real *)loss.squared_lengths)[safe], index};
-  const bool kept = gl_anchor_is_kept(&loss, index);
-  if (kept) fill_histogram(loss, strip, anchor, copies, scratch, table);
-  if (threadIdx.x == 0) {
-    int counted = 0;
-    const double term = kept ? Formula<real>::fast_ap_term(
-                                   table, loss.bins, loss.centers, gl_anchor_upstream(&loss, index),
-                                   strip.wants_gradient ? scratch : nullptr, &counted)
-                             : 0;
-    gl_record_term(&loss, index, term, counted);
+  extern __shared__ double memory[];
+  using Packet = typename Scores<real>::Packet;
+  const Ranking<real> row(pairs, rows);
+  if (!row.anchor.kept) {
+    if (threadIdx.x == 0) gl_record_anchor(&pairs, &row.anchor, 0, 0, 0, 0);
+    if (pairs.wants_gradient) row.write_zeros();
+    leave_strip(pairs, rows);
+    return;
   }
-  if (!strip.wants_gradient) return;
-  __syncthreads(); /* the slopes are written before they are looked up */
-  write_gradient(loss, strip, anchor, kept, scratch);
+  const Histogram<real> histogram(memory, 2 * (pairs.bins + 2), copies);
+  histogram.clear();
+  __syncthreads(); /* the words are zero before any is added to */
+  real weights = 0;
+  row.template sweep<false>([&](int first, const Packet &scores, bool plain) {
+    const Located<real> found = row.locate(first, scores, plain);
+    histogram.add(found.entry, found.upper);
+    for (const real upper : found.upper) weights += upper;
+  });
+  /* An integer cannot carry a NaN. The barrier also completes the words. */
+  histogram.fill_table(__syncthreads_or(isnan(weights)));
+  __syncthreads(); /* the table is complete, and the slopes may replace the words */
+  real *slopes = (real *)histogram.words;
+  if (threadIdx.x == 0) {
+    int counted;
+    const double term =
+        Formula<real>::fast_ap_term(histogram.table, pairs.bins, pairs.centers, row.anchor.upstream,
+                                    pairs.wants_gradient ? slopes : nullptr, &counted);
+    gl_record_anchor(&pairs, &row.anchor, term, counted, 0, 0);
+  }
+  if (pairs.wants_gradient) {
+    __syncthreads(); /* the slopes are written before they are looked up */
+    row.template sweep<true>([&](int first, const Packet &scores, bool plain) {
+      const Located<real> found = row.locate(first, scores, plain);
+      Packet gradient;
+#pragma unroll
+      for (int i = 0; i < row.WIDTH; i++)
+        gradient.at[i] = found.entry[i] < 0 ? 0 : slopes[found.entry[i]];
+      row.write_gradient(first, gradient);
+    });
+  }
+  leave_strip(pairs, rows);
 }
 
-static __global__ void sum_short_rows(const __grid_constant__ gl_fast_ap loss,
-                                      const __grid_constant__ gl_strip strip) {
-  const int64_t row = (int64_t)blockIdx.x * GL_BLOCK + threadIdx.x;
-  if (row < loss.rows) gl_sum_short_row(&loss, &strip, row);
+template <class real>
+static gpuloss_status launch(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  const int entries = 2 * (pairs->bins + 2);
+  int copies = WARP;
+  while (Histogram<real>::bytes(entries, copies) > SHARED_BYTES) copies /= 2;
+  void *arguments[] = {(void *)pairs, &rows, &copies};
+  return gl_launch_kernel((const void *)fast_ap_rows<real>, (unsigned)rows.count,
+                          threads_per_anchor(pairs), arguments,
+                          Histogram<real>::bytes(entries, copies), context);
 }
 
-gpuloss_status gl_cuda_rank(const gl_fast_ap *loss, const gl_strip *strip,
-                            const gl_context *context) {
-  const bool wide = strip->dtype == GPULOSS_FLOAT64;
-  const int entries = 2 * (loss->bins + 2), table_bytes = entries * (int)sizeof(double);
-  const int copy_bytes = entries * (int)(wide ? sizeof(double) : sizeof(float));
-  int copies = min((int)GL_BLOCK, (SHARED_BYTES - table_bytes) / copy_bytes);
-  if (copies > WARP) copies -= copies % WARP;
-  void *arguments[] = {(void *)loss, (void *)strip, &copies};
-  GL_TRY(gl_launch_kernel((const void *)(wide ? rank_anchors<double> : rank_anchors<float>),
-                          (unsigned)strip->rows, GL_BLOCK, arguments,
-                          table_bytes + copies * copy_bytes, context));
-  if (!strip->wants_gradient) return GPULOSS_OK;
-  return gl_launch_kernel((const void *)sum_short_rows,
-                          (unsigned)((loss->rows + GL_BLOCK - 1) / GL_BLOCK), GL_BLOCK, arguments,
-                          0, context);
+gpuloss_status gl_cuda_fast_ap(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  const bool wide = pairs->strip_dtype == GPULOSS_FLOAT64;
+  return (wide ? launch<double> : launch<float>)(pairs, rows, context);
 }

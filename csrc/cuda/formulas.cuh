@@ -98,8 +98,4 @@ GL_INLINE bool has_nothing_to_do(const gl_plan &plan) {
   return gl_guess_was_right(&plan, blockIdx.x == 0 && threadIdx.x == 0);
 }
 
-/* Fails a device-side assertion, as torch does for bad data. NDEBUG does not remove it. */
-extern "C" __device__ void __assertfail(const char *, const char *, unsigned, const char *, size_t);
-GL_INLINE void reject(const char *cause) { __assertfail(cause, "gpuloss", 0, "a loss", 1); }
-
 #endif

@@ -136,14 +136,6 @@ gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan, gl_sum
 }
 
 #ifndef __CUDA_ARCH__
-/* Tensor cores take bfloat16 from Ampere on. An error here shows again at the first launch. */
-static bool multiplies_halves() {
-  gpuloss_report unread;
-  const gl_context context = {nullptr, nullptr, 0, &unread};
-  gl_gpu gpu;
-  return gl_current_gpu(&context, &gpu) == GPULOSS_OK && gpu.major_version >= 8;
-}
-
 #define DECLARE_LAUNCHER(name, ...) GL_LAUNCHER(name);
 GL_FORMULAS(DECLARE_LAUNCHER)
 
@@ -161,6 +153,5 @@ static gpuloss_status step(gl_plan *plan, const gl_context *context) {
   return launch_formula(plan, GL_STEP, context);
 }
 
-const gl_backend gl_cuda_backend = {
-    engine, engine, gl_cuda_save_guess, step, gl_cuda_normalize, gl_cuda_rank, multiplies_halves};
+const gl_backend gl_cuda_backend = {engine, engine, gl_cuda_save_guess, step, &gl_cuda_pair_steps};
 #endif

@@ -35,6 +35,10 @@ static_assert(sizeof(gl_sum_slot) + 512 * GL_MOST_SHARING_BLOCKS * sizeof(gl_mai
                   GL_ROW_WORKSPACE_BYTES,
               "enough for a GPU of 512 multiprocessors");
 
+/* Fails a device-side assertion, as torch does for bad data. NDEBUG does not remove it. */
+extern "C" __device__ void __assertfail(const char *, const char *, unsigned, const char *, size_t);
+GL_INLINE void reject(const char *cause) { __assertfail(cause, "gpuloss", 0, "a loss", 1); }
+
 gpuloss_status gl_check_cuda(cudaError_t error, const gl_context *context);
 
 gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu);
@@ -54,7 +58,7 @@ gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record
 gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_context *context,
                                 gl_sum_slot **slot);
 
-static inline gpuloss_status gl_launch_kernel(const void *kernel, unsigned blocks, int threads,
+static inline gpuloss_status gl_launch_kernel(const void *kernel, dim3 blocks, int threads,
                                               void **arguments, size_t shared_bytes,
                                               const gl_context *context) {
   return gl_check_cuda(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes,
@@ -103,9 +107,5 @@ static inline gpuloss_status gl_launch_step(const void *kernel, gl_plan *plan, g
 /* Plans and launches one formula's kernel. instance.cu defines it. */
 #define GL_LAUNCHER(name) \
   gpuloss_status gl_cuda_##name(gl_plan *plan, gl_pass pass, const gl_context *context)
-
-gpuloss_status gl_cuda_normalize(const gl_fast_ap *loss, bool backward, const gl_context *context);
-gpuloss_status gl_cuda_rank(const gl_fast_ap *loss, const gl_strip *strip,
-                            const gl_context *context);
 
 #endif

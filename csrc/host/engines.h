@@ -89,8 +89,5 @@ static inline double gl_total(gl_sum sum) {
 
 gpuloss_status gl_host_pointwise(gl_plan *plan, bool backward, const gl_context *context);
 gpuloss_status gl_host_rowwise(gl_plan *plan, bool backward, const gl_context *context);
-gpuloss_status gl_host_normalize(const gl_fast_ap *loss, bool backward, const gl_context *context);
-gpuloss_status gl_host_rank(const gl_fast_ap *loss, const gl_strip *strip,
-                            const gl_context *context);
 
 #endif

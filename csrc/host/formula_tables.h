@@ -13,7 +13,7 @@
 #include "host/row.h"
 
 typedef struct reals {
-  real at[GPULOSS_MAX_INPUTS];
+  real at[GL_MAX_INPUTS];
 } reals;
 
 static reals narrow(const double *values, int count) {

@@ -19,14 +19,14 @@ static double derivative_of(const gl_plan *plan, int input, const double *x) {
 }
 
 typedef struct lines {
-  gl_line inputs[GPULOSS_MAX_INPUTS], gradients[GPULOSS_MAX_INPUTS], mask, output;
+  gl_line inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS], mask, output;
 } lines;
 
 static lines lines_of(const gl_plan *plan, int64_t index) {
   const gl_row row = gl_split_row(plan, index);
   lines result = {.mask = gl_line_of(plan, &plan->mask, row),
                   .output = gl_line_of(plan, &plan->output, row)};
-  for (int i = 0; i < GPULOSS_MAX_INPUTS; i++) {
+  for (int i = 0; i < GL_MAX_INPUTS; i++) {
     result.inputs[i] = gl_line_of(plan, &plan->inputs[i], row);
     result.gradients[i] = gl_line_of(plan, &plan->gradients[i], row);
   }
@@ -48,7 +48,7 @@ static gpuloss_status forward(const gl_plan *plan, gpuloss_report *report) {
   for (int64_t index = 0; index < plan->rows; index++) {
     const lines row = lines_of(plan, index);
     for (int64_t column = 0; column < plan->width; column++) {
-      double x[GPULOSS_MAX_INPUTS] = {0};
+      double x[GL_MAX_INPUTS] = {0};
       const bool kept = read_element(plan, &row, column, x);
       const char *fault = kept ? formula_of(plan)->fault(x) : NULL;
       if (fault) return gl_fail(report, GPULOSS_BAD_DATA, "%s", fault);
@@ -75,7 +75,7 @@ static void differentiate(const gl_plan *plan) {
   for (int64_t index = 0; index < plan->rows; index++) {
     const lines row = lines_of(plan, index);
     for (int64_t column = 0; column < plan->width; column++) {
-      double x[GPULOSS_MAX_INPUTS] = {0};
+      double x[GL_MAX_INPUTS] = {0};
       const bool kept = read_element(plan, &row, column, x);
       const double upstream = reduced ? shared_upstream : gl_read(row.output, column);
       for (int i = 0; i < plan->input_count; i++) {

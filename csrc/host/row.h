@@ -15,20 +15,20 @@ typedef struct row_formula {
 typedef struct open_row {
   const row_formula *formula;
   const gl_plan *plan;
-  gl_line inputs[GPULOSS_MAX_INPUTS];
+  gl_line inputs[GL_MAX_INPUTS];
   int64_t label; /* -1 without a class */
   row_state state;
 } open_row;
 
 static void read_element(const open_row *row, int64_t column, real *x) {
-  for (int i = 0; i < GPULOSS_MAX_INPUTS; i++) x[i] = (real)gl_read(row->inputs[i], column);
+  for (int i = 0; i < GL_MAX_INPUTS; i++) x[i] = (real)gl_read(row->inputs[i], column);
 }
 
 /* Sums columns `first` to `end` against their own peaks, which it leaves in the row's state.
  * `rests` get what rounding took from the sums. */
 static void sum_part(open_row *row, int64_t first, int64_t end, real *sums, real *rests) {
   const row_formula *formula = row->formula;
-  real x[GPULOSS_MAX_INPUTS], peak[GL_MAX_SUMS];
+  real x[GL_MAX_INPUTS], peak[GL_MAX_SUMS];
   for (int i = 0; i < formula->peaks; i++) row->state.peak[i] = -REAL_MAX;
   for (int64_t column = first; formula->peaks > 0 && column < end; column++) {
     read_element(row, column, x);
@@ -79,7 +79,7 @@ static gl_line output_line(const gl_plan *plan, gl_row place, int output) {
 }
 
 static int64_t column_of_peak(const open_row *row) {
-  real x[GPULOSS_MAX_INPUTS], peak[GL_MAX_SUMS];
+  real x[GL_MAX_INPUTS], peak[GL_MAX_SUMS];
   for (int64_t column = 0; column < row->plan->width; column++) {
     read_element(row, column, x);
     row->formula->find_peaks(x, &row->state, peak);
@@ -115,15 +115,15 @@ static void differentiate_row(open_row *row, int64_t index, gl_row place, bool k
   for (int i = 0; formula->outputs > 1 && i < formula->outputs; i++)
     row->state.upstream[i] = (real)gl_read(output_line(plan, place, i), 0);
   const double upstream = formula->outputs > 1 ? 1 : gl_row_upstream(plan, place);
-  gl_line gradients[GPULOSS_MAX_INPUTS];
-  for (int i = 0; i < GPULOSS_MAX_INPUTS; i++)
+  gl_line gradients[GL_MAX_INPUTS];
+  for (int i = 0; i < GL_MAX_INPUTS; i++)
     gradients[i] = gl_line_of(plan, &plan->gradients[i], place);
   for (int64_t column = 0; column < plan->width; column++) {
-    real x[GPULOSS_MAX_INPUTS];
+    real x[GL_MAX_INPUTS];
     read_element(row, column, x); /* once, since a gradient may replace its input */
     const bool at_label = column == row->label;
     const bool reached = kept && (formula->sums > 0 || at_label);
-    for (int i = 0; i < GPULOSS_MAX_INPUTS; i++) {
+    for (int i = 0; i < GL_MAX_INPUTS; i++) {
       if (!gl_line_exists(gradients[i])) continue;
       const real slope = formula->derivative(i, x, at_label, &row->state);
       gl_write(gradients[i], column, reached ? upstream * (double)slope : 0);
@@ -135,7 +135,7 @@ static gpuloss_status run_row(const row_formula *formula, const gl_plan *plan, i
                               bool backward, gl_row_result *result, gpuloss_report *report) {
   const gl_row place = gl_split_row(plan, index);
   open_row row = {.formula = formula, .plan = plan, .label = -1};
-  for (int i = 0; i < GPULOSS_MAX_INPUTS; i++)
+  for (int i = 0; i < GL_MAX_INPUTS; i++)
     row.inputs[i] = gl_line_of(plan, &plan->inputs[i], place);
   for (int i = 0; i < GL_MAX_PARAMETERS; i++) row.state.parameter[i] = plan->PARAMETERS[i];
   row.state.inverse_width = (real)plan->inverse_width;

@@ -34,11 +34,14 @@
  *                               p logits, q logits                    scale
  *
  *   strips
- *   "fast_ap"                   embeddings [N, D], labels [N]         num_bins, centers*
+ *   "fast_ap"                   rows, labels, gallery?, its labels?   num_bins, centers*, own*
+ *   "supcon", "nt_xent"         the same, scale?                      scale, own*
+ *   "info_nce"                  queries, keys, target?, scale?        scale, symmetric*
+ *   "siglip"                    queries, keys, scale?, bias?          scale, bias
  *
- * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. A scale is positive,
- * and multiplies the logits. The options are four: smoothing, z_loss, scale, and a softcap or 0.
- * Chi-square needs a float64 output if eps is below 1e-15.
+ * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. A rowwise scale is
+ * positive, and multiplies the logits. The options are four: smoothing, z_loss, scale, and a
+ * softcap or 0. Chi-square needs a float64 output if eps is below 1e-15.
  *
  * "token_stats" is never reduced. Its output has a first axis of 4, for the log-probability, the
  * entropy, logsumexp and the argmax, so it is float32 up to 2^24 classes, or float64.
@@ -49,7 +52,12 @@
  * that largest logit divided by the softcap, or without one by the scale. Gradients treat the last
  * as constant.
  *
- * Inputs broadcast together, with these exceptions, none of which has a gradient. A class or label
+ * A strips loss tells its inputs apart by their axes: matrices [N, D] and [M, D], a vector with an
+ * entry for each row of one, and 0-d numbers. An input scale multiplies the parameter, and an input
+ * bias, which needs an input scale, is added to it. With `own`, the gallery starts with the rows
+ * themselves, and none is paired with itself. `symmetric` needs a reduction and no target.
+ *
+ * Other inputs broadcast together, with these exceptions, none of which has a gradient. A class or label
  * broadcasts to the terms, a list of classes has the input's shape, and a class weight is a vector
  * with one entry per class. Classes are int64 or uint8.
  *
@@ -74,7 +82,7 @@ extern "C" {
 
 /* A call may have more axes than this if the strides let them merge down to this many. */
 #define GPULOSS_MAX_DIMS 8
-#define GPULOSS_MAX_INPUTS 4
+#define GPULOSS_MAX_INPUTS 5
 #define GPULOSS_MAX_BINS 1024
 
 typedef enum gpuloss_status {
@@ -124,7 +132,14 @@ typedef enum gpuloss_flag {
   /* For backward: `gradients` still hold what forward wrote for its expected upstream gradient.
    * They are left as they are if that was right, which is found on the device. Otherwise they are
    * computed again, or with heads, scaled. */
-  GPULOSS_GRADIENTS_WRITTEN = 2
+  GPULOSS_GRADIENTS_WRITTEN = 2,
+  /* Large products of a strips loss may keep the dtype of float16 or bfloat16 matrices. FastAP's
+   * never do. */
+  GPULOSS_HALF_PRODUCTS = 4,
+  /* For both passes of a reduced strips loss, whose forward pass finds the gradients: backward will
+   * not be asked for that of the first matrix, or of the second. */
+  GPULOSS_FIRST_IS_CONSTANT = 8,
+  GPULOSS_SECOND_IS_CONSTANT = 16
 } gpuloss_flag;
 
 /* A strided view. `data` is on the call's device; `sizes` and `strides` (in elements) are on the
@@ -161,8 +176,9 @@ typedef struct gpuloss_head {
   int32_t dtype; /* that the input, weight and bias are rounded to, and of the logits */
 } gpuloss_head;
 
-/* Arithmetic is float64 if `output` or an input other than a rowwise loss's label is float64, and
- * float32 otherwise. Later releases only append fields, for which zero means today's behaviour. */
+/* Arithmetic is float64 if `output` or an input is, and float32 otherwise. Labels and a strips
+ * loss's numbers do not count. Later releases only append fields, for which zero means today's
+ * behaviour. */
 typedef struct gpuloss_call {
   size_t struct_size; /* sizeof(gpuloss_call) */
   const char *loss;
@@ -226,15 +242,16 @@ typedef struct gpuloss_report {
 /* `saved` holds this many numbers of the arithmetic's type:
  *   pointwise: two for a mean with a mask or a weight;
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
- *   strips:    if reduced, one for each element of the first input, and one more.
+ *   strips:    if reduced, four, and one for each element of each matrix, with its sizes rounded up
+ *              to positive multiples of 8. A constant second matrix takes none.
  * An expected upstream gradient adds one. */
 typedef struct gpuloss_loss_info {
   const char *name;
   int32_t engine;      /* a gpuloss_engine */
-  int32_t input_count; /* without a weight */
+  int32_t input_count; /* without those that may be left out */
   int32_t parameter_count;
   int32_t saved_per_row;
-  int32_t label_input;  /* the index of the classes or labels, or 0 if there are none */
+  int32_t label_input;  /* the index of a rowwise loss's classes or labels, or 0 */
   int32_t takes_weight; /* 1 if a weight may follow the other inputs */
   int32_t outputs;      /* per term; if more than 1, the size of the output's first axis */
 } gpuloss_loss_info;

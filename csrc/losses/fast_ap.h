@@ -10,9 +10,9 @@ FORMULA int fast_ap_locate(real distance, int positive, int bins, int centers, r
   const real clamped = distance < 0 ? 0 : distance > 4 ? 4 : distance;
   const real position = clamped * ((real)bins / 4) + (centers ? (real)0.5 : 0);
   /* fmin drops a NaN, so the entry is always in range; `upper` carries the NaN instead. */
-  const real cell = fmin(floor(position), (real)(bins - 1 + centers));
-  *upper = position - cell;
-  return 2 * (int)cell + positive;
+  const int cell = (int)fmin(position, (real)(bins - 1 + centers));
+  *upper = position - (real)cell;
+  return 2 * cell + positive;
 }
 
 /* Turns the histogram into running sums over the scored cells: [2 * cell] of all pairs and

@@ -1,4 +1,4 @@
-/* Not a loss. The strips engine computes terms and gradients itself, then has the pointwise engine
+/* Not a loss. The heads compute terms and gradients themselves, then have the pointwise engine
  * reduce the former, scale the latter and convert factors, so masks, divisors and dtypes are
  * handled in one place. A gradient may replace its input. */
 

@@ -18,9 +18,9 @@ const c10::TypedOperatorHandle<Signature> &op(const char *name) {
   return handle;
 }
 
-std::vector<at::Tensor> call_forward(GPULOSS_PARAMETERS, bool save) {
+std::vector<at::Tensor> call_forward(GPULOSS_PARAMETERS, int64_t wanted) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return op<Forward>("gpuloss::loss_forward").call(GPULOSS_ARGUMENTS, save);
+  return op<Forward>("gpuloss::loss_forward").call(GPULOSS_ARGUMENTS, wanted);
 }
 
 bool is_dual(const at::Tensor &tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
@@ -40,9 +40,7 @@ std::string gradient_key(size_t input) { return "gradient " + std::to_string(inp
 
 // The gradients stay out of the saved tensors, so that the first backward can give them away.
 std::vector<at::Tensor> forward_with_gradients(AutogradContext *context, GPULOSS_PARAMETERS,
-                                               const Hints &hints) {
-  int64_t wanted = 0;
-  for (size_t i = 0; i < inputs.size(); i++) wanted |= int64_t{inputs[i].requires_grad()} << i;
+                                               const Hints &hints, int64_t wanted) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Gradients gradients;
   std::vector<at::Tensor> outputs = forward_expecting(GPULOSS_ARGUMENTS, hints, wanted, gradients);
@@ -80,9 +78,11 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
                             const OptionalTensor &mask, const OptionalTensor &divisor,
                             std::optional<double> host_divisor, at::ScalarType dtype,
                             const Hints &hints) {
+    int64_t wanted = 0;
+    for (size_t i = 0; i < inputs.size(); i++) wanted |= int64_t{inputs[i].requires_grad()} << i;
     std::vector<at::Tensor> outputs =
-        hints.expects() ? forward_with_gradients(context, GPULOSS_ARGUMENTS, hints)
-                        : call_forward(GPULOSS_ARGUMENTS, /*save=*/true);
+        hints.expects() ? forward_with_gradients(context, GPULOSS_ARGUMENTS, hints, wanted)
+                        : call_forward(GPULOSS_ARGUMENTS, wanted);
     if (hints.overwrites) context->saved_data["overwrites"] = true;
     variable_list tensors;
     tensors.reserve(inputs.size() + 3);
@@ -152,7 +152,7 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
 namespace {
 
 at::Tensor loss_without_autograd(GPULOSS_PARAMETERS) {
-  return std::move(call_forward(GPULOSS_ARGUMENTS, /*save=*/false)[0]);
+  return std::move(call_forward(GPULOSS_ARGUMENTS, /*wanted=*/0)[0]);
 }
 
 at::Tensor record_loss(GPULOSS_PARAMETERS, const Hints &hints) {
@@ -194,7 +194,7 @@ PythonHooks &python_hooks() {
 TORCH_LIBRARY(gpuloss, library) {
   const std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   library.def("loss(" GPULOSS_SCHEMA ") -> Tensor", tags);
-  library.def("loss_forward(" GPULOSS_SCHEMA ", bool save) -> Tensor[]", tags);
+  library.def("loss_forward(" GPULOSS_SCHEMA ", int wanted) -> Tensor[]", tags);
   library.def("loss_backward(" GPULOSS_SCHEMA
               ", Tensor upstream, Tensor? saved, int wanted) -> Tensor[]",
               tags);

@@ -1,6 +1,5 @@
 #include "core_call.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -26,15 +25,6 @@ constexpr at::ScalarType kScalarTypes[] = {at::ScalarType::Undefined,
 gpuloss_tensor describe(const at::Tensor &tensor, void *data) {
   return {data, tensor.sizes().data(), tensor.strides().data(), static_cast<int32_t>(tensor.dim()),
           dtype_of(tensor.scalar_type())};
-}
-
-// Where the user allows TF32, one plain product is faster than three exact ones. Where the user
-// allows float16 sums, torch refuses a float16 product with a float32 result.
-bool splits_products() {
-  const at::Context &settings = at::globalContext();
-  return !settings.allowFP16AccumulationCuBLAS() &&
-         settings.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
-             at::Float32Precision::TF32;
 }
 
 }  // namespace
@@ -77,7 +67,6 @@ CoreCall::CoreCall(const gpuloss_loss_info &info, at::Device device,
   if (!device.is_cuda()) return;
   call.device = GPULOSS_CUDA;
   call.stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
-  if (info.engine == GPULOSS_STRIPS && splits_products()) call.flags |= GPULOSS_SPLIT_PRODUCTS;
 }
 
 gpuloss_tensor CoreCall::read(const at::Tensor &tensor) {

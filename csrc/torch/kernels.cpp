@@ -1,4 +1,5 @@
 // The forward and backward ops: find the shapes, allocate, and call the C core.
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
@@ -10,23 +11,46 @@
 namespace gpuloss {
 namespace {
 
+// Where the user allows TF32, one plain product is faster than three exact ones. Where the user
+// allows float16 sums, torch refuses a float16 product with a float32 result.
+uint32_t product_flags(at::ScalarType dtype) {
+  const at::Context &settings = at::globalContext();
+  const bool widens_float16 = !settings.allowFP16AccumulationCuBLAS();
+  const bool exact = settings.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
+                     at::Float32Precision::TF32;
+  return (widens_float16 && exact ? GPULOSS_SPLIT_PRODUCTS : 0) |
+         (widens_float16 || dtype != at::kHalf ? GPULOSS_HALF_PRODUCTS : 0);
+}
+
+// The matrices of a strips loss that get no gradient.
+uint32_t constant_flags(at::TensorList inputs, int64_t wanted) {
+  uint32_t flags = 0, next = GPULOSS_FIRST_IS_CONSTANT;
+  for (size_t i = 0; i < inputs.size(); i++) {
+    if (inputs[i].dim() != 2) continue;
+    if (!(wanted >> i & 1)) flags |= next;
+    next = GPULOSS_SECOND_IS_CONSTANT;
+  }
+  return flags;
+}
+
 // The shapes of one call. Sizes are symbolic, so the Meta kernels share this with the real ones.
 class Shapes {
  public:
   Shapes(std::string_view name, at::TensorList inputs, int64_t dim, at::ScalarType dtype)
-      : info(&loss_info(name)) {
+      : info(&loss_info(name)), inputs(inputs), pairs(info->engine == GPULOSS_STRIPS) {
     const auto required = static_cast<size_t>(info->input_count);
     weighted = info->takes_weight && inputs.size() == required + 1;
-    TORCH_CHECK_VALUE(inputs.size() == required + weighted, name, " takes ", required,
+    const size_t most = pairs ? GPULOSS_MAX_INPUTS : required + weighted;
+    TORCH_CHECK_VALUE(inputs.size() >= required && inputs.size() <= most, name, " takes ", required,
                       " inputs, not ", inputs.size());
-    leading = info->label_input ? inputs.slice(0, info->label_input) : inputs;
+    leading = inputs.slice(0, pairs ? 1 : info->label_input ? info->label_input : inputs.size());
     full.assign(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end());
     real = dtype == at::kDouble ? at::kDouble : at::kFloat;
     for (size_t i = 0; i < inputs.size(); i++) {
       const at::Tensor &input = inputs[i];
-      const bool is_label = info->engine == GPULOSS_ROWWISE && i == leading.size();
+      const bool sets_precision = pairs ? input.dim() == 2 : i != leading.size();
       if (!input.is_cpu() && device.is_cpu()) device = input.device();
-      if (input.scalar_type() == at::kDouble && !is_label) real = at::kDouble;
+      if (input.scalar_type() == at::kDouble && sets_precision) real = at::kDouble;
       if (i > 0 && i < leading.size() && !is_full(input))
         full = at::infer_size_symdimvector(full, input.sym_sizes());
     }
@@ -62,10 +86,12 @@ class Shapes {
   }
 
   // Leaves exactly the `wanted` gradients defined, and keeps those that are.
-  void allocate(at::TensorList inputs, int64_t wanted, Gradients &gradients) const {
+  void allocate(int64_t wanted, Gradients &gradients) const {
     for (size_t i = 0; i < inputs.size(); i++) {
       if (!(wanted >> i & 1)) {
         gradients[i].reset();
+      } else if (pairs) {
+        gradients[i] = empty(inputs[i].sym_sizes(), inputs[i].scalar_type());
       } else if (!gradients[i].defined()) {
         // A broadcast input's gradient is summed afterwards, so it must not be rounded yet.
         gradients[i] = empty_full(is_full(inputs[i]) ? inputs[i].scalar_type() : real);
@@ -74,14 +100,24 @@ class Shapes {
   }
 
   // The size that gpuloss.h states for `saved`, if the call has one.
-  std::optional<c10::SymInt> saved_numbers(int64_t reduction, bool masked) const {
+  std::optional<c10::SymInt> saved_numbers(int64_t reduction, bool masked, int64_t wanted) const {
     const int64_t reduced = reduction != GPULOSS_NONE;
     if (info->engine == GPULOSS_ROWWISE)
       return c10::multiply_integers(terms) * static_cast<int64_t>(info->saved_per_row) + reduced;
-    if (info->engine == GPULOSS_STRIPS && reduced) return c10::multiply_integers(full) + 1;
+    if (pairs && reduced) return saved_by_pairs(wanted);
     if (info->engine == GPULOSS_POINTWISE && (masked || weighted) && reduction == GPULOSS_MEAN)
       return c10::SymInt(2);
     return std::nullopt;
+  }
+
+  c10::SymInt saved_by_pairs(int64_t wanted) const {
+    const auto padded = [](const c10::SymInt &size) { return (size.max(1) + 7) / 8 * 8; };
+    c10::SymInt numbers = 4;
+    for (size_t i = 0; i < inputs.size(); i++) {
+      if (inputs[i].dim() == 2 && (i == 0 || wanted >> i & 1))
+        numbers += padded(inputs[i].sym_size(0)) * padded(inputs[i].sym_size(1));
+    }
+    return numbers;
   }
 
   // What input `index` broadcasts to. A class weight and a list of classes do not broadcast.
@@ -93,8 +129,8 @@ class Shapes {
   }
 
   const gpuloss_loss_info *info;
-  at::TensorList leading;  // the inputs before any label
-  bool weighted;
+  at::TensorList inputs, leading;  // the latter broadcast together
+  bool pairs, weighted;
   at::Device device = at::kCPU;
   at::ScalarType real;
   at::SymDimVector full, terms;
@@ -102,10 +138,13 @@ class Shapes {
 
 class LossCall : public CoreCall {
  public:
-  LossCall(const Shapes &shapes, at::TensorList inputs, at::ArrayRef<double> parameters,
-           int64_t dim, int64_t reduction, const OptionalTensor &mask,
-           const OptionalTensor &divisor, const std::optional<double> &host_divisor)
+  LossCall(const Shapes &shapes, int64_t wanted, at::ArrayRef<double> parameters, int64_t dim,
+           int64_t reduction, const OptionalTensor &mask, const OptionalTensor &divisor,
+           const std::optional<double> &host_divisor)
       : CoreCall(*shapes.info, shapes.device, parameters, dim, reduction), shapes_(shapes) {
+    const at::TensorList inputs = shapes.inputs;
+    if (shapes.pairs)
+      call.flags |= product_flags(inputs[0].scalar_type()) | constant_flags(inputs, wanted);
     for (size_t i = 0; i < inputs.size(); i++)
       add_input(read_as(inputs[i], shapes.extent_of(inputs[i], i)));
     if (mask) call.mask = read_as(*mask, shapes.terms);
@@ -128,13 +167,13 @@ class LossCall : public CoreCall {
 };
 
 template <bool kRun>
-std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, bool save) {
+std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, int64_t wanted) {
   const Shapes shapes(name, inputs, dim, dtype);
   at::Tensor output = shapes.empty_output(reduction, dtype), saved;
-  if (const auto count = shapes.saved_numbers(reduction, mask.has_value()); save && count)
+  if (const auto count = shapes.saved_numbers(reduction, mask.has_value(), wanted); wanted && count)
     saved = shapes.empty({*count}, shapes.real);
   if constexpr (kRun) {
-    LossCall core(shapes, inputs, parameters, dim, reduction, mask, divisor, host_divisor);
+    LossCall core(shapes, wanted, parameters, dim, reduction, mask, divisor, host_divisor);
     core.call.output = written(output);
     core.run(gpuloss_forward, saved);
   }
@@ -147,9 +186,9 @@ std::vector<at::Tensor> differentiate(GPULOSS_PARAMETERS, const at::Tensor &upst
                                       const OptionalTensor &saved, int64_t wanted,
                                       Gradients &gradients, uint32_t flags) {
   const Shapes shapes(name, inputs, dim, dtype);
-  shapes.allocate(inputs, wanted, gradients);
+  shapes.allocate(wanted, gradients);
   if constexpr (kRun) {
-    LossCall core(shapes, inputs, parameters, dim, reduction, mask, divisor, host_divisor);
+    LossCall core(shapes, wanted, parameters, dim, reduction, mask, divisor, host_divisor);
     core.write_to(gradients);
     core.call.flags |= flags;
     core.call.output = core.read_as(upstream, upstream.sym_sizes());
@@ -161,7 +200,7 @@ std::vector<at::Tensor> differentiate(GPULOSS_PARAMETERS, const at::Tensor &upst
   std::vector<at::Tensor> result;
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!gradients[i].defined()) continue;
-    if (!shapes.is_full(inputs[i])) {
+    if (!shapes.pairs && !shapes.is_full(inputs[i])) {
       gradients[i] =
           at::sum_to(gradients[i], inputs[i].sym_sizes()).to(inputs[i].scalar_type()).contiguous();
     }
@@ -191,9 +230,9 @@ std::vector<at::Tensor> forward_expecting(GPULOSS_PARAMETERS, const Hints &hints
   const Shapes shapes(name, inputs, dim, dtype);
   at::Tensor output = shapes.empty_output(reduction, dtype);
   at::Tensor saved = shapes.empty(
-      {shapes.saved_numbers(reduction, mask.has_value()).value_or(0) + 1}, shapes.real);
-  shapes.allocate(inputs, wanted, gradients);
-  LossCall core(shapes, inputs, parameters, dim, reduction, mask, divisor, host_divisor);
+      {shapes.saved_numbers(reduction, mask.has_value(), wanted).value_or(0) + 1}, shapes.real);
+  shapes.allocate(wanted, gradients);
+  LossCall core(shapes, wanted, parameters, dim, reduction, mask, divisor, host_divisor);
   core.call.output = written(output);
   core.write_to(gradients);
   if (hints.expected) core.call.expected = core.read(*hints.expected);

@@ -28,8 +28,8 @@ using OptionalTensor = std::optional<at::Tensor>;
 
 // The differentiable loss.
 using Loss = at::Tensor(GPULOSS_PARAMETERS);
-// Returns the loss, then what backward needs if `save` is set and it needs anything.
-using Forward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, bool save);
+// Returns the loss, then anything that backward needs for the inputs whose bits are in `wanted`.
+using Forward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, int64_t wanted);
 // Returns a gradient for each input whose bit is set in `wanted`.
 using Backward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, const at::Tensor &upstream,
                                          const OptionalTensor &saved, int64_t wanted);

@@ -6,8 +6,9 @@ Each fused one also takes these keywords:
   "mean" divides by the kept terms, and is 0 if there are none.
 - divisor: a number or 0-d tensor that replaces the denominator of "mean".
 - out_dtype: the result's dtype.
-- expect_grad (but for FastAP): the upstream gradient that a reduced loss will probably get. Forward
-  then writes the gradients too. The result is the same if the guess is wrong.
+- expect_grad: the upstream gradient that a reduced loss will probably get. Forward then writes the
+  gradients too. The result is the same if the guess is wrong. The losses on all pairs of embeddings
+  need none.
 """
 
 from gpuloss.functional._binary import (
@@ -22,6 +23,7 @@ from gpuloss.functional._classes import (
     multilabel_margin_loss,
     nll_loss,
 )
+from gpuloss.functional._contrastive import info_nce_loss, siglip_loss
 from gpuloss.functional._divergences import (
     chi_square_divergence,
     distillation_loss,
@@ -41,6 +43,7 @@ from gpuloss.functional._linear import (
     linear_distillation_loss,
     linear_token_stats,
 )
+from gpuloss.functional._metric import fast_ap_loss, nt_xent_loss, supcon_loss
 from gpuloss.functional._regression import (
     gaussian_nll_loss,
     huber_loss,
@@ -51,7 +54,6 @@ from gpuloss.functional._regression import (
     value_loss,
 )
 from gpuloss.functional._sequences import ctc_loss
-from gpuloss.functional._strips import fast_ap_loss
 from gpuloss.functional._tokens import token_stats
 
 __all__ = [
@@ -67,6 +69,7 @@ __all__ = [
     "gaussian_nll_loss",
     "hinge_embedding_loss",
     "huber_loss",
+    "info_nce_loss",
     "js_divergence",
     "kl_div",
     "l1_loss",
@@ -79,9 +82,12 @@ __all__ = [
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
     "nll_loss",
+    "nt_xent_loss",
     "poisson_nll_loss",
+    "siglip_loss",
     "smooth_l1_loss",
     "soft_margin_loss",
+    "supcon_loss",
     "token_stats",
     "triplet_margin_loss",
     "triplet_margin_with_distance_loss",

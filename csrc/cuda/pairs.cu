@@ -1,0 +1,31 @@
+/* The table of steps, and the launch that ends a strip. */
+#include "cuda/pair_rows.cuh"
+
+static __global__ void close_large_strip(const __grid_constant__ gl_pairs pairs, gl_rows rows) {
+  close_strip(pairs, rows, blockIdx.x, gridDim.x);
+}
+
+gpuloss_status gl_cuda_rank(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  GL_TRY((pairs->loss == GL_FAST_AP ? gl_cuda_fast_ap : gl_cuda_contrastive)(pairs, rows, context));
+  const bool last = rows.first + rows.count == pairs->sides[GL_LEFT].padded_rows;
+  const bool follows = pairs->loss == GL_FAST_AP && pairs->wants_gradient;
+  if (pairs->small || !(last || follows)) return GPULOSS_OK;
+  const unsigned blocks = follows ? blocks_for(pairs->sides[GL_RIGHT].padded_rows, GL_MAX_TEAM) : 1;
+  void *arguments[] = {(void *)pairs, &rows};
+  return gl_launch_kernel((const void *)close_large_strip, blocks, GL_MAX_TEAM, arguments, 0,
+                          context);
+}
+
+#ifndef __CUDA_ARCH__
+/* Tensor cores take bfloat16 from Ampere on. An error here shows again at the first launch. */
+static bool multiplies_halves() {
+  gpuloss_report unread;
+  const gl_context context = {nullptr, nullptr, 0, &unread};
+  gl_gpu gpu;
+  return gl_current_gpu(&context, &gpu) == GPULOSS_OK && gpu.major_version >= 8;
+}
+
+const gl_pair_steps gl_cuda_pair_steps = {
+    gl_cuda_prepare,         gl_cuda_sum_columns,    gl_cuda_merge_columns, gl_cuda_rank,
+    gl_cuda_write_gradients, gl_cuda_multiply_small, multiplies_halves};
+#endif

@@ -1,0 +1,99 @@
+"""A batch that is divided among ranks: each rank's anchors meet all ranks' rows.
+
+Every rank returns the whole batch's loss, and backward gives the gradient of the sum of these. DDP
+then averages the parameters' gradients, which leaves those of one process.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpuloss import _dtypes
+from gpuloss._ranks import check_group, gathered
+from gpuloss._table import SUM
+from gpuloss.reference.strips import comparable
+
+_FLOATING = sorted(_dtypes.FLOATING, key=str)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        total = own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(upstream, ctx.group), None
+
+
+class _AllRows(torch.autograd.Function):
+    """This rank's rows come first, so that an anchor's own column stays on the diagonal."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, sizes: list[int], group: Any) -> Tensor:
+        rank = group.rank()
+        ctx.group, ctx.start, ctx.count = group, sum(sizes[:rank]), sizes[rank]
+        padding = own.new_zeros((max(sizes) - len(own), *own.shape[1:]))
+        every = gathered(torch.cat([own, padding]), group)
+        parts = [rows[:size] for rows, size in zip(every, sizes, strict=True)]
+        return torch.cat(parts[rank:] + parts[:rank])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        by_rank = upstream.to(_dtypes.arithmetic(upstream.dtype)).roll(ctx.start, 0)
+        own = _SumOverRanks.apply(by_rank, ctx.group).narrow(0, ctx.start, ctx.count)
+        return own.to(upstream.dtype, copy=True), None, None
+
+
+class Batch:
+    """The ranks exchange their sizes on the host, so making one waits for the GPU."""
+
+    def __init__(self, group: Any, inputs: Sequence[Tensor], settings: Sequence[float]) -> None:
+        """The first of `inputs` is what `gather` will take. The ranks check that they agree on the
+        rest of what decides which exchanges follow.
+        """
+        check_group("batch_group", group)
+        self.group = group
+        traits: list[float] = [*settings]
+        for tensor in inputs:
+            dtype = _FLOATING.index(tensor.dtype) if tensor.dtype in _FLOATING else -1
+            traits += [dtype, tensor.requires_grad and torch.is_grad_enabled(), *tensor.shape[1:]]
+        own = torch.tensor([len(inputs[0]), hash(tuple(traits))], device=inputs[0].device)
+        self.sizes, digests = gathered(own, group).T.tolist()
+        if len(set(digests)) > 1:
+            raise ValueError(
+                "every rank of batch_group needs the same options, and inputs with the same width, "
+                "dtype and requires_grad"
+            )
+
+    def gather(self, own: Tensor) -> Tensor:
+        every: Tensor = _AllRows.apply(own, self.sizes, self.group)
+        return every
+
+    def reduce(
+        self, own_sum: Tensor, own_count: Tensor, code: int, divisor: Tensor | float | None
+    ) -> Tensor:
+        own = torch.stack([own_sum.double(), own_count.double()])
+        both: Tensor = _SumOverRanks.apply(own, self.group)
+        total, count = both[0], both[1].detach()
+        if code == SUM:
+            return total
+        denominator = count if divisor is None else divisor + torch.zeros_like(count)
+        return total / torch.where(count == 0, 1.0, denominator)
+
+
+def count_matches(labels: Tensor, gallery_labels: Tensor) -> Tensor:
+    """How many of the gallery's labels equal each label, in memory that is linear."""
+    labels, gallery_labels = comparable(labels, gallery_labels)
+    numbers = gallery_labels == gallery_labels
+    if gallery_labels.is_floating_point():  # a search cannot pass a NaN
+        gallery_labels = torch.where(numbers, gallery_labels, torch.inf)
+    ordered, labels = gallery_labels.sort().values, labels.contiguous()
+    end = torch.searchsorted(ordered, labels, right=True).minimum(numbers.sum())
+    return (end - torch.searchsorted(ordered, labels)).clamp_min(0) * (labels == labels)

@@ -1,0 +1,151 @@
+"""The losses on queries and keys."""
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from gpuloss import _checks, _dispatch, _pairs
+from gpuloss._batches import Batch
+from gpuloss._pairs import Reduction
+from gpuloss._public import public
+from gpuloss._table import INFO_NCE, NONE, SIGLIP, Loss
+from gpuloss.reference.common import reject
+
+
+def _require_diagonal(queries: Tensor, keys: Tensor, reason: str) -> None:
+    if keys.shape[0] < queries.shape[0]:
+        raise ValueError(
+            f"{reason}, each query needs its key, but queries has shape {list(queries.shape)} "
+            f"and keys has {list(keys.shape)}"
+        )
+
+
+def _add_number(name: str, value: Tensor | float, neutral: float, to: dict[str, Tensor]) -> float:
+    """A tensor joins the inputs. Returns the core's parameter."""
+    if not isinstance(value, Tensor):
+        return _checks.number(name, value)
+    to[name] = _pairs.learned(name, value)
+    return neutral
+
+
+def _kept_targets(target: Tensor, mask: Tensor | None) -> Tensor:
+    kept = _checks.flat_mask(mask, target.shape, target)
+    return target.long() if kept is None else torch.where(kept != 0, target.long(), 0)
+
+
+@_disable_dynamo
+def _run_on_ranks(
+    group: object,
+    loss: Loss,
+    inputs: dict[str, Tensor],
+    parameters: tuple[float, ...],
+    reduction: Reduction,
+) -> Tensor:
+    keys = inputs["keys"]
+    batch = Batch(group, (keys, *inputs.values()), (*parameters, reduction.code))
+    gathered = {**inputs, "keys": batch.gather(keys)}
+    if "target" in inputs:
+        outside = _kept_targets(inputs["target"], reduction.mask) >= len(keys)
+        reject(outside, IndexError, "An index in target is out of bounds for this rank's keys")
+    return _pairs.run_on_batch(batch, loss, gathered, parameters, reduction)
+
+
+def _run(
+    loss: Loss,
+    inputs: dict[str, Tensor],
+    parameters: tuple[float, ...],
+    reduction: Reduction,
+    group: object,
+) -> Tensor:
+    if group is None:
+        return _pairs.run(loss, inputs, parameters, reduction)
+    result: Tensor = _run_on_ranks(group, loss, inputs, parameters, reduction)
+    return result
+
+
+def _run_each_way(
+    inputs: dict[str, Tensor], scale: float, reduction: Reduction, group: object
+) -> Tensor:
+    """Two calls, for what the core's symmetric pass does not take."""
+    dtype, wide = _pairs.result_dtype(inputs, reduction)
+    unrounded = Reduction(reduction.code, reduction.mask, reduction.divisor, wide)
+    if "scale" in inputs and inputs["scale"].is_floating_point():  # its two gradients may cancel
+        inputs = {**inputs, "scale": inputs["scale"].to(wide)}
+    forth = _run(INFO_NCE, inputs, (scale, 0.0), unrounded, group)
+    queries, keys = inputs["queries"], inputs["keys"]
+    if "target" in inputs:
+        answers = keys[_kept_targets(inputs["target"], reduction.mask)]
+    else:
+        answers = keys[: queries.shape[0]]
+    turned = {name: value for name, value in inputs.items() if name != "target"}
+    turned["queries"], turned["keys"] = answers, queries
+    return ((forth + _run(INFO_NCE, turned, (scale, 0.0), unrounded, group)) / 2).to(dtype)
+
+
+@public
+def info_nce_loss(
+    queries: Tensor,
+    keys: Tensor,
+    target: Tensor | None = None,
+    *,
+    scale: Tensor | float = 20.0,
+    symmetric: bool = False,
+    reduction: str = "mean",
+    mask: Tensor | None = None,
+    divisor: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_group: "torch.distributed.ProcessGroup | None" = None,
+) -> Tensor:
+    """The cross-entropy of scale * queries @ keys.T, without ever holding that matrix.
+
+    `queries` is [N, D] and `keys` [M, D]; neither is normalised. `target` [N] names each query's
+    key, by default the one at its own index. `scale` may be a learned tensor.
+
+    With `symmetric`, that key also ranks all queries, and a term is the mean of both directions.
+    This is CLIP's loss. With `batch_group`, the other ranks' rows are further negatives, and
+    `target` counts this rank's keys.
+    """
+    reducing = Reduction(_checks.reduction(reduction), mask, divisor, out_dtype)
+    _pairs.check_matrices(queries=queries, keys=keys)
+    inputs = {"queries": queries, "keys": keys}
+    if target is None:
+        _require_diagonal(queries, keys, "Without a target")
+    else:
+        inputs["target"] = _pairs.one_per_row("target", target, "queries", queries)
+        if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+            raise TypeError(f"target must hold indices of keys, but has dtype {target.dtype}")
+    factor = _add_number("scale", scale, 1.0, inputs)
+    if symmetric and (target is not None or batch_group is not None or reducing.code == NONE):
+        return _run_each_way(inputs, factor, reducing, batch_group)
+    return _run(INFO_NCE, inputs, (factor, 1.0 if symmetric else 0.0), reducing, batch_group)
+
+
+@public
+def siglip_loss(
+    queries: Tensor,
+    keys: Tensor,
+    scale: Tensor | float,
+    bias: Tensor | float,
+    *,
+    reduction: str = "mean",
+    mask: Tensor | None = None,
+    divisor: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_group: "torch.distributed.ProcessGroup | None" = None,
+) -> Tensor:
+    """The sigmoid loss (Zhai et al., 2023) of `queries` [N, D] and `keys` [M, D].
+
+    A query's term is -sum(logsigmoid(+-(scale * dot product + bias))) over all keys, with + for the
+    key at its own index. Rows are not normalised. `scale` and `bias` may be learned tensors. With
+    `batch_group`, the other ranks' keys are further negatives.
+    """
+    reducing = Reduction(_checks.reduction(reduction), mask, divisor, out_dtype)
+    _pairs.check_matrices(queries=queries, keys=keys)
+    if batch_group is not None:
+        _require_diagonal(queries, keys, "With batch_group")
+    inputs = {"queries": queries, "keys": keys}
+    factor = _add_number("scale", scale, 1.0, inputs)
+    if isinstance(bias, Tensor) and "scale" not in inputs:  # the core knows a bias by its place
+        inputs["scale"] = _dispatch.as_tensor(1.0, torch.float32, queries.device)
+    parameters = (factor, _add_number("bias", bias, 0.0, inputs))
+    return _run(SIGLIP, inputs, parameters, reducing, batch_group)
