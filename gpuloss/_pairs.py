@@ -52,6 +52,8 @@ def one_per_row(name: str, vector: Any, matrix_name: str, matrix: Tensor) -> Ten
             f"{name} must have one entry per row of {matrix_name}, but has shape "
             f"{list(vector.shape)} where {matrix_name} has {list(matrix.shape)}"
         )
+    if vector.is_meta:  # it has no values to move
+        _checks.same_device(name, vector, matrix_name, matrix)
     if vector.dtype == torch.uint64:
         vector = vector.view(torch.int64)
     elif vector.requires_grad:

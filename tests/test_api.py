@@ -163,7 +163,7 @@ def test_bad_inputs(case, mode):
     x, y, *rest = case.inputs()
     with gpuloss.backend(mode):
         with pytest.raises((RuntimeError, ValueError), match=r"(?=.*\b7\b)(?=.*\b5\b)"):
-            case(x, y[:5], *rest)
+            case(x, y[:5] if case.engine != "strips" or y.dim() == 1 else y[:, :5], *rest)
         with pytest.raises(TypeError, match="must be a Tensor, not list"):
             case(x, [1.0], *rest)
         with pytest.raises((TypeError, gpuloss.UnsupportedError), match=r"torch\.complex64"):

@@ -14,8 +14,11 @@ def embedded(x, shape, view):
     return view(torch.full(shape, filler, dtype=x.dtype, device=x.device)).copy_(x)
 
 
-def padded(x, before, after):
+def padded(x, margins):
+    if x.dim() == 0:
+        return x
     width = x.shape[-1]
+    before, after = margins(width)
     return embedded(
         x, (*x.shape[:-1], before + width + after), lambda t: t[..., before : before + width]
     )
@@ -25,8 +28,8 @@ LAYOUTS = {
     "contiguous": lambda x: x,
     "transposed": lambda x: x.t().contiguous().t(),
     "offset": lambda x: embedded(x, (x.numel() + 1,), lambda t: t[1:].view(x.shape)),
-    "aligned_slice": lambda x: padded(x, 8, -x.shape[-1] % 8),
-    "unaligned_slice": lambda x: padded(x, 1, 2),
+    "aligned_slice": lambda x: padded(x, lambda width: (8, -width % 8)),
+    "unaligned_slice": lambda x: padded(x, lambda _: (1, 2)),
     "every_other": lambda x: embedded(x, (*x.shape, 2), lambda t: t[..., 1]),
 }
 

@@ -184,7 +184,7 @@ def test_export(case, strict):
 
     function, count = case.function, len(case.makers) - len(case.named)
     inputs = case.inputs()
-    shapes = [{0: torch.export.Dim.DYNAMIC} if len(x) == 7 else None for x in inputs]
+    shapes = [{0: torch.export.Dim.DYNAMIC} if x.shape[:1] == (7,) else None for x in inputs]
     program = torch.export.export(Model(), (inputs,), dynamic_shapes=(shapes,), strict=strict)
     assert "gpuloss.loss" in program.graph_module.code
     longer = case.inputs((12, 12))

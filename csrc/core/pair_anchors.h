@@ -26,7 +26,8 @@ GL_INLINE gl_anchor gl_open_anchor(const gl_pairs *pairs, int64_t row) {
   gl_anchor anchor;
   anchor.key = pairs->sides[GL_LEFT].keys[row];
   anchor.index = (int32_t)row;
-  anchor.special = !pairs->labelled ? (int32_t)anchor.key : pairs->drops_itself ? anchor.index : -1;
+  const int64_t special = !pairs->labelled ? anchor.key : pairs->drops_itself ? row : -1;
+  anchor.special = special < pairs->sides[GL_RIGHT].rows ? (int32_t)special : -1;
   anchor.kept = gl_anchor_is_kept(pairs, row);
   anchor.upstream = anchor.kept && pairs->backward ? gl_load_view(&pairs->output, row, 0) : 1;
   anchor.scale = gl_logit_scale(pairs) * gl_score_unit(pairs);
@@ -39,9 +40,10 @@ GL_INLINE gl_anchor gl_open_anchor(const gl_pairs *pairs, int64_t row) {
 /* `key` is the column's, if the loss has labels. */
 GL_INLINE gl_relation gl_relate(const gl_pairs *pairs, const gl_anchor *anchor, int column,
                                 int64_t key) {
-  if (column >= (int)pairs->sides[GL_RIGHT].rows) return GL_NO_PAIR;
-  if (column == anchor->special) return pairs->labelled ? GL_NO_PAIR : GL_POSITIVE;
-  return pairs->labelled && key == anchor->key ? GL_POSITIVE : GL_NEGATIVE;
+  const bool special = column == anchor->special;
+  const bool positive = pairs->labelled ? key == anchor->key : special;
+  const bool unpaired = (column >= (int)pairs->sides[GL_RIGHT].rows) | (pairs->labelled & special);
+  return unpaired ? GL_NO_PAIR : positive ? GL_POSITIVE : GL_NEGATIVE;
 }
 
 GL_INLINE int64_t gl_pairs_per_anchor(const gl_pairs *pairs) {
@@ -96,7 +98,7 @@ GL_INLINE void gl_write_totals(const gl_pairs *pairs, gl_anchor_totals all) {
 GL_INLINE double gl_load_strip_gradient(const gl_pairs *pairs, gl_rows rows, int64_t row,
                                         int64_t column) {
   const int64_t columns = pairs->sides[GL_RIGHT].padded_rows, index = row * columns + column;
-  if (!pairs->split) return gl_load(pairs->scores, pairs->strip_dtype, index);
+  if (!pairs->splits_gradient) return gl_load(pairs->scores, pairs->strip_dtype, index);
   return gl_load(pairs->gradient_halves, GPULOSS_BFLOAT16, index) +
          gl_load(pairs->gradient_halves, GPULOSS_BFLOAT16, rows.count * columns + index);
 }

@@ -53,19 +53,23 @@ GL_INLINE double gl_normalized(const gl_side *side, int64_t row, int64_t column,
 /* A power of two that takes the largest element near the top of float16's range, and so keeps the
  * low halves out of its subnormals. */
 GL_INLINE double gl_magnifier(const gl_pairs *pairs, const gl_side *side) {
-  if (!pairs->split) return 1;
+  if (!pairs->splits_scores) return 1;
   const float largest = side->largest && *side->largest > 0 ? *side->largest : 1;
   return ldexp(1.0, 13 - ilogbf(largest));
+}
+
+/* Whether the first product replaces them. With labels, more than one step adds to a row. */
+GL_INLINE bool gl_overwrites_sums(const gl_pairs *pairs, const gl_side *side) {
+  return side->trained && !pairs->labelled;
 }
 
 GL_INLINE void gl_store_factor(const gl_pairs *pairs, const gl_side *side, int64_t row,
                                int64_t column, double value, double magnifier) {
   const int64_t depth = pairs->padded_depth, index = row * depth + column;
-  if (side->sums) gl_store(side->sums, pairs->real_dtype, index, 0);
-  if (!pairs->split) {
-    gl_store(side->values, pairs->strip_dtype, index, value);
-    return;
-  }
+  if (side->sums && !gl_overwrites_sums(pairs, side))
+    gl_store(side->sums, pairs->real_dtype, index, 0);
+  if (side->values) gl_store(side->values, pairs->strip_dtype, index, value);
+  if (!pairs->splits_scores) return;
   uint16_t *halves = side->score_halves + 4 * row * depth + column;
   const uint16_t high = GL_DOUBLE_TO_HALF(value * magnifier);
   halves[0] = halves[2 * depth] = halves[3 * depth] = high;

@@ -30,7 +30,7 @@ typedef struct gl_side {
   gl_view matrix, labels, gradient; /* the caller's; InfoNCE's labels are its target */
   int64_t rows, padded_rows;
 
-  /* The factor, which is the matrix after any normalising: `values`, or if products are split, its
+  /* The factor, which is the matrix after any normalising: `values`, or for a split product its
    * halves. Scores take float16 halves for their 22 bits. Gradients have no known range, and take
    * bfloat16 halves. */
   void *values;              /* [rows][depth], of the strip's dtype */
@@ -83,10 +83,10 @@ typedef struct gl_pairs {
   bool counts_terms; /* a mean is 0 if nothing counts */
 
   int32_t real_dtype, strip_dtype;
-  bool split, wants_gradient;
+  bool splits_scores, splits_gradient, wants_gradient;
   bool small; /* launches cost more than arithmetic, so the backend multiplies by itself */
 
-  void *scores;              /* [rows][columns]; replaced by their gradient unless split */
+  void *scores;              /* [rows][columns]; replaced by their gradient unless that is split */
   uint16_t *gradient_halves; /* bfloat16 [high, low][rows][columns] */
   gl_columns columns;
   gl_anchor_totals *anchor_totals;
@@ -101,7 +101,7 @@ typedef struct gl_product {
 } gl_product;
 
 typedef struct gl_pair_steps {
-  /* Writes the factors and what else a side holds per row, and zeroes its sums. */
+  /* Writes the factors and what else a side holds per row, and zeroes the sums that need it. */
   gpuloss_status (*prepare)(const gl_pairs *pairs, const gl_context *context);
   /* Adds a strip to the columns' partial sums, or if `fresh` replaces them. */
   gpuloss_status (*sum_columns)(const gl_pairs *pairs, gl_rows rows, bool fresh,

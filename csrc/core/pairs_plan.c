@@ -48,9 +48,14 @@ static void choose_products(const gl_job *job, gl_pairs *pairs) {
   if (work <= largest_small_product || !steps->multiplies_halves()) return;
   if (may_keep_dtype(job, pairs)) {
     pairs->strip_dtype = pairs->sides[GL_LEFT].matrix.dtype;
-  } else {
-    pairs->split = job->call->flags & GPULOSS_SPLIT_PRODUCTS && work >= smallest_split_product;
+    return;
   }
+  pairs->splits_scores = job->call->flags & GPULOSS_SPLIT_PRODUCTS && work >= smallest_split_product;
+  /* Where rows share a large component, it cancels in the gradient, but the split's error in it
+   * does not. Normalising projects that error out, and half inputs have a larger one anyway. */
+  const bool halves = gl_dtype_bytes(pairs->sides[GL_LEFT].matrix.dtype) == 2 &&
+                      gl_dtype_bytes(pairs->sides[GL_RIGHT].matrix.dtype) == 2;
+  pairs->splits_gradient = pairs->splits_scores && (pairs->labelled || halves);
 }
 
 int64_t gl_plan_pairs(const gl_job *job, gl_pairs *pairs) {
@@ -60,11 +65,11 @@ int64_t gl_plan_pairs(const gl_job *job, gl_pairs *pairs) {
   pairs->columns.parts = 1;
   if (job->call->device == GPULOSS_HOST) return least(rows, HOST_STRIP_ROWS);
 
-  const int64_t score_bytes = pairs->split ? 8 : gl_dtype_bytes(pairs->strip_dtype);
+  const int64_t score_bytes = pairs->splits_gradient ? 8 : gl_dtype_bytes(pairs->strip_dtype);
   int64_t height = (pairs->symmetric ? SYMMETRIC_STRIP_BYTES : STRIP_BYTES) / score_bytes / columns;
   /* Past that budget a strip stays in proportion to the right matrix. */
   height = most(height, least(USUAL_STRIP_ROWS, 2 * pairs->padded_depth));
-  if (pairs->split) height = least(height, TALLEST_SPLIT_STRIP);
+  if (pairs->splits_gradient) height = least(height, TALLEST_SPLIT_STRIP);
   const int64_t step = height < ROW_STEP ? GL_PAIR_ALIGNMENT : ROW_STEP;
   height = least(rows, gl_round_up(divide_up(rows, divide_up(rows, height / step * step)), step));
   pairs->columns.parts = least(least(divide_up(PARTIAL_COLUMN_SUMS, columns), MOST_COLUMN_PARTS),
@@ -88,11 +93,11 @@ static void lay_out_side(gl_pairs *pairs, int index, gl_arena *arena) {
   gl_side *side = &pairs->sides[index];
   const size_t real_bytes = (size_t)gl_dtype_bytes(pairs->real_dtype);
   const int64_t rows = side->padded_rows, elements = rows * pairs->padded_depth;
-  if (pairs->split) {
-    side->score_halves = gl_take(arena, 4 * elements, sizeof(uint16_t));
-    if (pairs->sides[!index].trained)
-      side->gradient_halves = gl_take(arena, 2 * elements, sizeof(uint16_t));
-  } else {
+  const bool multiplies_back = pairs->sides[!index].trained;
+  if (pairs->splits_scores) side->score_halves = gl_take(arena, 4 * elements, sizeof(uint16_t));
+  if (multiplies_back && pairs->splits_gradient) {
+    side->gradient_halves = gl_take(arena, 2 * elements, sizeof(uint16_t));
+  } else if (multiplies_back || !pairs->splits_scores) {
     side->values = gl_take(arena, elements, (size_t)gl_dtype_bytes(pairs->strip_dtype));
   }
   if (side->trained && pairs->backward) side->sums = gl_take(arena, elements, real_bytes);
@@ -108,12 +113,12 @@ size_t gl_lay_out_workspace(gl_pairs *pairs, int64_t height, void *workspace) {
   gl_arena arena = {workspace, 0};
   for (int side = 0; side < pairs->side_count; side++) lay_out_side(pairs, side, &arena);
   if (pairs->side_count == 1) *right = *left;
-  if (pairs->split && !pairs->labelled) {
+  if (pairs->splits_scores && !pairs->labelled) {
     left->largest = gl_take(&arena, 2, sizeof(float));
     right->largest = left->largest ? left->largest + 1 : NULL;
   }
   pairs->scores = gl_take(&arena, height * columns, (size_t)gl_dtype_bytes(pairs->strip_dtype));
-  if (pairs->split && pairs->wants_gradient)
+  if (pairs->splits_gradient && pairs->wants_gradient)
     pairs->gradient_halves = gl_take(&arena, 2 * height * columns, sizeof(uint16_t));
   if (pairs->symmetric) {
     gl_columns *own = &pairs->columns;

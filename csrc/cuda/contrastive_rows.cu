@@ -38,29 +38,20 @@ static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
   const real bias = (real)row.anchor.bias, upstream = (real)row.anchor.upstream;
   real term = 0, by_bias = 0;
   if (row.anchor.kept) {
-    row.template sweep<false>([&](int first, const Packet &scores, bool plain) {
-      Packet shares, gradient;
-      const auto take = [&](int i, bool positive) {
-        shares.at[i] = Contrastive<real>::siglip_share(fma(scores.at[i], row.scale, bias), positive,
-                                                       &gradient.at[i]);
-        gradient.at[i] *= upstream;
-      };
-      if (plain) {
+    row.template sweep<Sweep::FORWARDS>([&](int first, const Packet &scores, auto relations) {
+      Packet gradient;
+      real shares = 0, slopes = 0;
 #pragma unroll
-        for (int i = 0; i < row.WIDTH; i++) take(i, false);
-      } else {
-        const Relations relations = row.relate(first);
-#pragma unroll
-        for (int i = 0; i < row.WIDTH; i++) {
-          take(i, relations[i] == GL_POSITIVE);
-          if (relations[i] == GL_NO_PAIR) shares.at[i] = gradient.at[i] = 0;
-        }
+      for (int i = 0; i < row.WIDTH; i++) {
+        real slope;
+        const real share = Contrastive<real>::siglip_share(fma(scores.at[i], row.scale, bias),
+                                                           relations[i] == GL_POSITIVE, &slope);
+        const bool paired = relations[i] != GL_NO_PAIR;
+        shares += paired ? share : 0;
+        slopes += gradient.at[i] = paired ? slope * upstream : 0;
       }
-      real sums[2] = {};
-#pragma unroll
-      for (int i = 0; i < row.WIDTH; i++) sums[0] += shares.at[i], sums[1] += gradient.at[i];
-      term += sums[0];
-      by_bias += sums[1];
+      term += shares;
+      by_bias += slopes;
       if (pairs.wants_gradient) row.write(first, scores, gradient);
     });
   } else if (pairs.wants_gradient) {
@@ -90,14 +81,11 @@ struct SoftmaxRow : LogitRow<stored> {
     __shared__ real peaks[1][MOST_WARPS], sums[1][MOST_WARPS];
     const gl_relation last_rival = softmax.holds_positives ? GL_POSITIVE : GL_NEGATIVE;
     RunningSoftmax<real> own;
-    this->template sweep<false>([&](int first, const Packet &scores, bool plain) {
+    this->template sweep<Sweep::FORWARDS>([&](int, const Packet &scores, auto relations) {
       Packet logits = this->logits_of(scores);
-      if (!plain) {
-        const Relations relations = this->relate(first);
 #pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-          if (relations[i] > last_rival) logits.at[i] = -(real)INFINITY;
-        }
+      for (int i = 0; i < WIDTH; i++) {
+        if (relations.MIXED && relations[i] > last_rival) logits.at[i] = -(real)INFINITY;
       }
       own.add(logits.at);
     });
@@ -108,37 +96,40 @@ struct SoftmaxRow : LogitRow<stored> {
     softmax.log_sum = log(softmax.sum);
   }
 
+  /* Without labels there is one, which each thread reads before the sweeps. */
+  __device__ __forceinline__ real lone_positive() const {
+    return pairs.labelled ? 0 : rounded_product((real)this->scores[anchor.special], this->scale);
+  }
+
   /* Returns the term. */
-  __device__ __forceinline__ double sum_positives(double *count) {
+  __device__ __forceinline__ double sum_positives(real lone, double *count) {
     __shared__ double exchange[3][MOST_WARPS];
     real positives = 0, shares = 0, slopes = 0;
-    const int step = blockDim.x * WIDTH;
-    /* Without labels there is one positive, and only its packet is looked at. */
-    const int start = pairs.labelled ? 0 : anchor.special & -step;
-    const int end = pairs.labelled ? this->columns : anchor.special + 1;
-    for (int first = start + threadIdx.x * WIDTH; first < end; first += step) {
-      if (this->is_plain(first)) continue;
-      const Packet logits = this->logits_of(this->widen(this->load(this->scores + first)));
-      const Relations relations = this->relate(first);
+    const auto add = [&](real logit, bool positive) {
+      real slope;
+      const real share = Formula::positive_share(&softmax, logit, &slope);
+      if (positive) positives++, shares += share, slopes += slope;
+    };
+    if (pairs.labelled) {
+      this->template sweep<Sweep::MIXED_ONLY>([&](int, const Packet &scores, auto relations) {
+        const Packet logits = this->logits_of(scores);
 #pragma unroll
-      for (int i = 0; i < WIDTH; i++) {
-        if (relations[i] != GL_POSITIVE) continue;
-        real slope;
-        positives++;
-        shares += Formula::positive_share(&softmax, logits.at[i], &slope);
-        slopes += slope;
-      }
+        for (int i = 0; i < WIDTH; i++) add(logits.at[i], relations[i] == GL_POSITIVE);
+      });
+    } else {
+      add(lone, true);
     }
     double sums[] = {positives, shares, slopes};
-    combine_team<ADD, 3>(sums, block_log2(), exchange);
+    if (pairs.labelled) combine_team<ADD, 3>(sums, block_log2(), exchange);
     return Formula::softmax_term(&softmax, sums[0], sums[1], sums[2],
                                  sums[0] < (double)gl_pairs_per_anchor(&pairs), anchor.upstream,
                                  count);
   }
 
   __device__ __forceinline__ void write_gradients() {
+    __syncwarp(); /* in a block of one warp, no barrier has followed the lone positive's read */
     const real *logsumexp = (const real *)pairs.columns.logsumexp;
-    this->template sweep<true>([&](int first, Packet scores, bool plain) {
+    this->template sweep<Sweep::BACKWARDS>([&](int first, const Packet &scores, auto relations) {
       const Packet logits = this->logits_of(scores);
       Packet gradient;
 #pragma unroll
@@ -150,14 +141,10 @@ struct SoftmaxRow : LogitRow<stored> {
         for (int i = 0; i < WIDTH; i++)
           gradient.at[i] += softmax_exp(logits.at[i] - columns.at[i], (real)1);
       }
-      if (!plain) {
-        const Relations relations = this->relate(first);
 #pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-          if (relations[i] == GL_NO_PAIR) gradient.at[i] = 0;
-          if (relations[i] != GL_POSITIVE) continue;
-          gradient.at[i] = Formula::positive_gradient(&softmax, logits.at[i]) - column_pull;
-        }
+      for (int i = 0; i < WIDTH; i++) {
+        const real positive = Formula::positive_gradient(&softmax, logits.at[i]) - column_pull;
+        if (relations[i] != GL_NEGATIVE) gradient.at[i] = relations[i] == GL_POSITIVE ? positive : 0;
       }
       this->write(first, scores, gradient);
     });
@@ -175,8 +162,9 @@ static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
   SoftmaxRow<stored> row(pairs, rows);
   double own_term = 0, own_count = 0, by_score = 0;
   if (row.anchor.kept) {
+    const real lone = row.lone_positive();
     row.sum_rivals();
-    own_term = row.sum_positives(&own_count);
+    own_term = row.sum_positives(lone, &own_count);
   }
   if (threadIdx.x == 0) term = own_term, count = own_count;
   if (pairs.wants_gradient) {

@@ -1,4 +1,6 @@
 /* FastAP's row function. */
+#include <algorithm>
+
 #include "cuda/pair_rows.cuh"
 #include "losses/prelude.h"
 
@@ -9,15 +11,15 @@ struct Formula {
 
 enum { SHARED_BYTES = 46 * 1024 }; /* a GPU grants this much without being asked */
 
-/* Sums weights in fixed point. Integer sums do not depend on their order, so the bits repeat, and
- * a float's weight is a whole number of these units wherever its position is past 1/2. Each lane
- * has its own copy of the words where they fit, so that a warp's atomics never meet. With more
- * bins, lanes share a copy, but the pairs spread over more entries. */
+/* Sums weights in fixed point. Integer sums do not depend on their order, so the bits repeat. The
+ * unit is as fine as a distance's own rounding. Each lane has its own copy of the words where they
+ * fit, so that a warp's atomics never meet. With more bins, lanes share a copy, but the pairs spread
+ * over more entries. */
 template <class real>
 struct Histogram {
   static constexpr bool WIDE = sizeof(real) == sizeof(double);
   using Word = std::conditional_t<WIDE, unsigned long long, unsigned>;
-  static constexpr Word ONE = (Word)1 << (WIDE ? 52 : 24);
+  static constexpr Word ONE = (Word)1 << (WIDE ? 51 : 22);
 
   int entries, copies;
   double *table;
@@ -40,22 +42,28 @@ struct Histogram {
     for (int i = threadIdx.x; i < entries; i += blockDim.x) carries[i] = 0;
   }
 
-  /* A pair at a negative entry adds nothing. */
+  /* Adding 2 leaves the weight in the low bits. */
+  GL_INLINE Word in_units(real weight) {
+    const real numbers[] = {weight + 2, 2};
+    Word bits[2];
+    memcpy(bits, numbers, sizeof bits);
+    return bits[0] - bits[1];
+  }
+
   template <int COUNT>
   __device__ __forceinline__ void add(const int (&entry)[COUNT], const real (&upper)[COUNT]) const {
     Word *own = words + (threadIdx.x & (copies - 1));
-    unsigned overflows = 0;
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      if (entry[i] < 0) continue;
-      const Word above = (Word)(upper[i] * (real)ONE), below = ONE - above;
-      overflows |= (atomicAdd(own + entry[i] * copies, below) > ~below) << 2 * i;
-      overflows |= (atomicAdd(own + (entry[i] + 2) * copies, above) > ~above) << (2 * i + 1);
-    }
-    if (overflows == 0) return;
+    Word added[2 * COUNT], before[2 * COUNT], fullest = 0;
 #pragma unroll
     for (int i = 0; i < 2 * COUNT; i++) {
-      if (overflows >> i & 1) atomicAdd(carries + entry[i / 2] + i % 2 * 2, 1u);
+      added[i] = i % 2 ? in_units(upper[i / 2]) : ONE - in_units(upper[i / 2]);
+      before[i] = atomicAdd(own + entry[i / 2] * copies + i % 2 * 2 * copies, added[i]);
+      fullest = max(fullest, before[i]);
+    }
+    if (fullest <= ~ONE) return;
+#pragma unroll
+    for (int i = 0; i < 2 * COUNT; i++) {
+      if (before[i] > ~added[i]) atomicAdd(carries + entry[i / 2] + i % 2 * 2, 1u);
     }
   }
 
@@ -70,13 +78,15 @@ struct Histogram {
   }
 };
 
-/* Where a packet's pairs fall. The entry is negative for a column that is no pair. */
+/* Where a packet's pairs fall. A column that is no pair goes to two cells past the table's. */
 template <class real>
 struct Located {
   static constexpr int WIDTH = Scores<real>::WIDTH;
   int entry[WIDTH];
   real upper[WIDTH];
 };
+
+static __host__ __device__ int entries_for(int bins) { return 2 * (bins + 4); }
 
 template <class real>
 struct Ranking : ScoreRow<real> {
@@ -88,31 +98,65 @@ struct Ranking : ScoreRow<real> {
         squared_length(((const real *)pairs.sides[GL_LEFT].squared_lengths)[this->anchor.index]),
         by_score((real)(-2 * gl_score_unit(&pairs))) {}
 
+  template <class Kinds>
   __device__ __forceinline__ Located<real> locate(int first, const Group<real, WIDTH> &scores,
-                                                  bool plain) const {
+                                                  Kinds relations) const {
     const gl_pairs &pairs = this->pairs;
+    Group<real, WIDTH> others;
+    if (Kinds::MIXED)
+      others = load_group<WIDTH>((const real *)pairs.sides[GL_RIGHT].squared_lengths + first);
     Located<real> found;
-    const auto locate_one = [&](int i, real other_squared_length, bool positive) {
-      const real distance = fma(by_score, scores.at[i], squared_length + other_squared_length);
-      found.entry[i] = Formula<real>::fast_ap_locate(distance, positive, pairs.bins, pairs.centers,
-                                                     &found.upper[i]);
-    };
-    if (plain) {
-#pragma unroll
-      for (int i = 0; i < WIDTH; i++) locate_one(i, 1, false);
-      return found;
-    }
-    const Relations relations = this->relate(first);
-    const auto others =
-        load_group<WIDTH>((const real *)pairs.sides[GL_RIGHT].squared_lengths + first);
 #pragma unroll
     for (int i = 0; i < WIDTH; i++) {
-      locate_one(i, others.at[i], relations[i] == GL_POSITIVE);
-      if (relations[i] == GL_NO_PAIR) found.entry[i] = -1, found.upper[i] = 0;
+      const real lengths = squared_length + (Kinds::MIXED ? others.at[i] : 1);
+      found.entry[i] = Formula<real>::fast_ap_locate(fma(by_score, scores.at[i], lengths),
+                                                     relations[i] == GL_POSITIVE, pairs.bins,
+                                                     pairs.centers, &found.upper[i]);
+      if (relations[i] == GL_NO_PAIR) found.entry[i] = 2 * (pairs.bins + 2), found.upper[i] = 0;
     }
     return found;
   }
 };
+
+/* The sum over the lanes below this one, or those above. */
+template <bool BELOW, class Sums>
+GL_INLINE Sums sum_of_other_lanes(Sums sums) {
+  const int lanes_beyond = BELOW ? threadIdx.x : WARP - 1 - threadIdx.x;
+  const auto from = [&](double value, int distance) {
+    const double other =
+        BELOW ? __shfl_up_sync(~0u, value, distance) : __shfl_down_sync(~0u, value, distance);
+    return distance <= lanes_beyond ? other : 0;
+  };
+  sums = {from(sums.all, 1), from(sums.positives, 1)};
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2)
+    sums = {sums.all + from(sums.all, distance), sums.positives + from(sums.positives, distance)};
+  return sums;
+}
+
+/* The first warp turns the table into the anchor's term and the slopes. Each lane has a range. */
+template <class real>
+GL_INLINE void score_table(const gl_pairs &pairs, const gl_anchor &anchor, double *table,
+                           real *slopes) {
+  using F = Formula<real>;
+  const int bins = pairs.bins, centers = pairs.centers, cells = bins / WARP + 1;
+  const int first = centers + (int)threadIdx.x * cells;
+  const typename F::fast_ap_range range = {table, first, min(first + cells, bins + 1), centers};
+  const auto weights = F::fast_ap_weights(range), below = sum_of_other_lanes<true>(weights);
+  double totals[] = {0, weights.positives};
+  const auto by = F::fast_ap_ascend(range, below, &totals[0]);
+  combine_lanes<ADD, 2>(totals, WARP_LOG2);
+  const double area = totals[0], mass = totals[1] + F::fast_ap_eps(centers);
+  if (threadIdx.x == 0)
+    gl_record_anchor(&pairs, &anchor, F::fast_ap_term(area, mass), F::fast_ap_counts(area, mass), 0,
+                     0);
+  if (!pairs.wants_gradient) return;
+  F::fast_ap_descend(range, below, sum_of_other_lanes<false>(by), centers ? area / mass : 0);
+  __syncwarp(); /* a slope needs the next lane's cell */
+  const double scale = F::fast_ap_slope_scale(area, mass, bins, anchor.upstream);
+  for (int entry = threadIdx.x; entry < entries_for(bins); entry += WARP)
+    slopes[entry] = entry < 2 * bins + 2 ? F::fast_ap_slope(table, entry, bins, centers, scale) : 0;
+}
 
 template <class real>
 static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
@@ -121,54 +165,48 @@ static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
   extern __shared__ double memory[];
   using Packet = typename Scores<real>::Packet;
   const Ranking<real> row(pairs, rows);
-  if (!row.anchor.kept) {
+  if (row.anchor.kept) {
+    const Histogram<real> histogram(memory, entries_for(pairs.bins), copies);
+    histogram.clear();
+    __syncthreads(); /* the words are zero before any is added to */
+    real weights = 0;
+    row.template sweep<Sweep::FORWARDS>([&](int first, const Packet &scores, auto relations) {
+      const Located<real> found = row.locate(first, scores, relations);
+      histogram.add(found.entry, found.upper);
+      for (const real upper : found.upper) weights += upper;
+    });
+    /* An integer cannot carry a NaN. The barrier also completes the words. */
+    histogram.fill_table(__syncthreads_or(isnan(weights)));
+    __syncthreads(); /* the table is complete, and the slopes may replace the words */
+    real *slopes = (real *)histogram.words;
+    if (threadIdx.x < WARP) score_table(pairs, row.anchor, histogram.table, slopes);
+    if (pairs.wants_gradient) {
+      __syncthreads(); /* the slopes are written before they are looked up */
+      row.template sweep<Sweep::BACKWARDS>([&](int first, const Packet &scores, auto relations) {
+        const Located<real> found = row.locate(first, scores, relations);
+        Packet gradient;
+#pragma unroll
+        for (int i = 0; i < row.WIDTH; i++) gradient.at[i] = slopes[found.entry[i]];
+        row.write_gradient(first, gradient);
+      });
+    }
+  } else {
     if (threadIdx.x == 0) gl_record_anchor(&pairs, &row.anchor, 0, 0, 0, 0);
     if (pairs.wants_gradient) row.write_zeros();
-    leave_strip(pairs, rows);
-    return;
-  }
-  const Histogram<real> histogram(memory, 2 * (pairs.bins + 2), copies);
-  histogram.clear();
-  __syncthreads(); /* the words are zero before any is added to */
-  real weights = 0;
-  row.template sweep<false>([&](int first, const Packet &scores, bool plain) {
-    const Located<real> found = row.locate(first, scores, plain);
-    histogram.add(found.entry, found.upper);
-    for (const real upper : found.upper) weights += upper;
-  });
-  /* An integer cannot carry a NaN. The barrier also completes the words. */
-  histogram.fill_table(__syncthreads_or(isnan(weights)));
-  __syncthreads(); /* the table is complete, and the slopes may replace the words */
-  real *slopes = (real *)histogram.words;
-  if (threadIdx.x == 0) {
-    int counted;
-    const double term =
-        Formula<real>::fast_ap_term(histogram.table, pairs.bins, pairs.centers, row.anchor.upstream,
-                                    pairs.wants_gradient ? slopes : nullptr, &counted);
-    gl_record_anchor(&pairs, &row.anchor, term, counted, 0, 0);
-  }
-  if (pairs.wants_gradient) {
-    __syncthreads(); /* the slopes are written before they are looked up */
-    row.template sweep<true>([&](int first, const Packet &scores, bool plain) {
-      const Located<real> found = row.locate(first, scores, plain);
-      Packet gradient;
-#pragma unroll
-      for (int i = 0; i < row.WIDTH; i++)
-        gradient.at[i] = found.entry[i] < 0 ? 0 : slopes[found.entry[i]];
-      row.write_gradient(first, gradient);
-    });
   }
   leave_strip(pairs, rows);
 }
 
 template <class real>
 static gpuloss_status launch(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
-  const int entries = 2 * (pairs->bins + 2);
+  const int entries = entries_for(pairs->bins);
   int copies = WARP;
   while (Histogram<real>::bytes(entries, copies) > SHARED_BYTES) copies /= 2;
+  /* Enough to clear and add up the words in a few steps. */
+  const int threads = std::max(threads_per_anchor(pairs), entries > 2 * WARP ? (int)GL_BLOCK : 0);
   void *arguments[] = {(void *)pairs, &rows, &copies};
   return gl_launch_kernel((const void *)fast_ap_rows<real>, (unsigned)rows.count,
-                          threads_per_anchor(pairs), arguments,
+threads, arguments,
                           Histogram<real>::bytes(entries, copies), context);
 }
 

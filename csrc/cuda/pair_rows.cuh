@@ -69,9 +69,18 @@ struct Scores {
 
 /* Of a packet's columns to the anchor. */
 struct Relations {
+  static constexpr bool MIXED = true;
   unsigned bits;
   __device__ gl_relation operator[](int i) const { return (gl_relation)(bits >> 2 * i & 3); }
 };
+
+struct Negatives {
+  static constexpr bool MIXED = false;
+  __device__ gl_relation operator[](int) const { return GL_NEGATIVE; }
+};
+
+/* Going backwards starts with what the last sweep left in the cache. */
+enum class Sweep { FORWARDS, BACKWARDS, MIXED_ONLY };
 
 GL_INLINE int block_log2() { return 31 - __clz(blockDim.x); }
 
@@ -80,6 +89,8 @@ struct ScoreRow : Scores<stored> {
   using typename Scores<stored>::real;
   using typename Scores<stored>::Packet;
   using Scores<stored>::WIDTH;
+  /* In columns: between a thread's packets of one batch, and of a warp's whole batch. */
+  static constexpr int PACKET_STEP = WARP * WIDTH, WARP_BATCH = PACKETS_IN_FLIGHT * PACKET_STEP;
 
   const gl_pairs &pairs;
   const gl_rows &rows;
@@ -96,60 +107,89 @@ struct ScoreRow : Scores<stored> {
         two_tags(gl_tag_of(anchor.key, 1) * 0x10001u),
         scores((stored *)pairs.scores + (int64_t)blockIdx.x * columns) {}
 
-  /* True only if the packet's columns are all negatives, and unit rows if they are normalised. */
-  __device__ __forceinline__ bool is_plain(int first) const {
-    const bool special = (unsigned)(anchor.special - first) < WIDTH;
-    if (!pairs.labelled) return !special && first + WIDTH <= (int)pairs.sides[GL_RIGHT].rows;
-    constexpr unsigned MARKS = GL_UNUSUAL_TAG * 0x10001u;
-    unsigned plain = MARKS;
-    const auto tags = load_group<WIDTH / 2>((const unsigned *)(pairs.sides[GL_RIGHT].tags + first));
-    /* The sum carries into a tag's mark where its hash differs from the anchor's. */
-    for (const unsigned two : tags.at) plain &= (((two ^ two_tags) & ~MARKS) + ~MARKS) & ~two;
-    return plain == MARKS && !special;
-  }
-
-  /* Unrolled, the keys would take registers from the sweeps. */
-  __device__ __forceinline__ Relations relate(int first) const {
-    unsigned bits = 0;
-#pragma unroll 1
-    for (int column = first + WIDTH - 2; column >= first; column -= 2) {
-      Group<int64_t, 2> keys = {};
-      if (pairs.labelled) keys = load_group<2>(pairs.sides[GL_RIGHT].keys + column);
-      bits = bits << 4 | gl_relate(&pairs, &anchor, column + 1, keys.at[1]) << 2 |
-             gl_relate(&pairs, &anchor, column, keys.at[0]);
-    }
-    return {bits};
-  }
-
-  /* Calls visit(first column, packet, is_plain) for each of this thread's packets. BACKWARDS starts
-   * with what the last sweep left in the cache. */
-  template <bool BACKWARDS, class Visit>
-  __device__ __forceinline__ void sweep(Visit visit) const {
-    const int step = (int)blockDim.x * WIDTH, leap = PACKETS_IN_FLIGHT * step;
-    const int own = (int)threadIdx.x * WIDTH;
-    for (int start = BACKWARDS ? (columns - 1) & -leap : 0; BACKWARDS ? start >= 0 : start < columns;
-         start += BACKWARDS ? -leap : leap) {
-      uint4 bits[PACKETS_IN_FLIGHT];
-      bool plain[PACKETS_IN_FLIGHT];
-#pragma unroll
+  /* Returns a bit for each of a batch's packets that may hold more than negatives, or if rows are
+   * normalised, more than unit rows. */
+  __device__ __forceinline__ unsigned mixed_packets(int first) const {
+    const int end = (int)pairs.sides[GL_RIGHT].rows;
+    const unsigned to_special = anchor.special - first;
+    unsigned mixed = to_special < WARP_BATCH && to_special % PACKET_STEP < WIDTH
+                         ? 1u << to_special / PACKET_STEP
+                         : 0;
+    if (first + WARP_BATCH > end) {
       for (int i = 0; i < PACKETS_IN_FLIGHT; i++) {
-        const int first = start + i * step + own;
-        if (first < columns) bits[i] = this->load(scores + first);
+        const int column = first + i * PACKET_STEP;
+        mixed |= (column < columns && column + WIDTH > end) << i;
       }
+    }
+    if (!pairs.labelled) return mixed;
+    const unsigned *tags = (const unsigned *)(pairs.sides[GL_RIGHT].tags + first);
+    constexpr unsigned MARKS = GL_UNUSUAL_TAG * 0x10001u;
 #pragma unroll
-      for (int i = 0; i < PACKETS_IN_FLIGHT; i++)
-        plain[i] = is_plain(min(start + i * step + own, columns - WIDTH));
+    for (int i = 0; i < PACKETS_IN_FLIGHT; i++) {
+      const bool inside = first + i * PACKET_STEP < columns;
+      Group<unsigned, WIDTH / 2> own = {};
+      if (inside) own = load_group<WIDTH / 2>(tags + i * PACKET_STEP / 2);
+      unsigned plain = MARKS;
+      /* The sum carries into a tag's mark where its hash differs from the anchor's. */
+      for (const unsigned two : own.at) plain &= (((two ^ two_tags) & ~MARKS) + ~MARKS) & ~two;
+      mixed |= (inside && plain != MARKS) << i;
+    }
+    return mixed;
+  }
+
+  __device__ __forceinline__ Relations relate(int first) const {
+    constexpr int AT_ONCE = WIDTH < 4 ? WIDTH : 4; /* more keys would spill registers */
+    Relations relations = {0};
+#pragma unroll 1
+    for (int column = first + WIDTH - AT_ONCE; column >= first; column -= AT_ONCE) {
+      Group<int64_t, AT_ONCE> keys = {};
+      if (pairs.labelled) keys = load_group<AT_ONCE>(pairs.sides[GL_RIGHT].keys + column);
+#pragma unroll
+      for (int i = AT_ONCE - 1; i >= 0; i--)
+        relations.bits = relations.bits << 2 | gl_relate(&pairs, &anchor, column + i, keys.at[i]);
+    }
+    return relations;
+  }
+
+  /* Calls visit(first column, scores, relations) for this thread's packets. Most have `Negatives`,
+   * and so get a copy of `visit` without tests. The others share one copy. */
+  template <Sweep KIND, class Visit>
+  __device__ __forceinline__ void sweep(Visit visit) const {
+    constexpr bool BACKWARDS = KIND == Sweep::BACKWARDS;
+    const int leap = (int)blockDim.x * PACKETS_IN_FLIGHT * WIDTH;
+    const int own = (int)(threadIdx.x / WARP * WARP_BATCH + threadIdx.x % WARP * WIDTH);
+    for (int first = own + (BACKWARDS ? (columns - 1) & -leap : 0);
+         BACKWARDS ? first >= 0 : first < columns; first += BACKWARDS ? -leap : leap) {
+      unsigned mixed = KIND == Sweep::MIXED_ONLY ? mixed_packets(first) : 0;
+      const stored *batch = scores + first;
+      uint4 bits[PACKETS_IN_FLIGHT] = {};
 #pragma unroll
       for (int i = 0; i < PACKETS_IN_FLIGHT; i++) {
-        const int first = start + i * step + own;
-        if (first < columns) visit(first, this->widen(bits[i]), plain[i]);
+        if (KIND == Sweep::MIXED_ONLY ? mixed >> i & 1 : first + i * PACKET_STEP < columns)
+          bits[i] = this->load(batch + i * PACKET_STEP);
+      }
+      if constexpr (KIND != Sweep::MIXED_ONLY) {
+        mixed = mixed_packets(first);
+#pragma unroll
+        for (int i = 0; i < PACKETS_IN_FLIGHT; i++) {
+          const int column = first + i * PACKET_STEP;
+          if (column < columns && !(mixed >> i & 1))
+            visit(column, this->widen(bits[i]), Negatives{});
+        }
+      }
+      for (; mixed != 0; mixed &= mixed - 1) {
+        const int index = __ffs(mixed) - 1, column = first + index * PACKET_STEP;
+        uint4 chosen = bits[0];
+#pragma unroll
+        for (int i = 1; i < PACKETS_IN_FLIGHT; i++) chosen = index == i ? bits[i] : chosen;
+        visit(column, this->widen(chosen), relate(column));
       }
     }
   }
 
   __device__ __forceinline__ void write_gradient(int first, const Packet &gradient) const {
     if constexpr (std::is_same_v<stored, float>) {
-      if (pairs.split) {
+      if (pairs.splits_gradient) {
         Group<__nv_bfloat162, 2> high, low;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
@@ -215,8 +255,8 @@ static inline int64_t packets_in(const gl_pairs *pairs, int64_t columns) {
 /* A power of two. Long rows take large blocks, so that few of them share the L2 cache. */
 static inline int threads_per_anchor(const gl_pairs *pairs) {
   const int64_t packets = packets_in(pairs, pairs->sides[GL_RIGHT].padded_rows);
-  int threads = pairs->small ? 2 * WARP : WARP;
-  while (threads < TUNE("THREADS", GL_MAX_TEAM) && threads * TUNE("PACKETS", 2 * PACKETS_IN_FLIGHT) < packets) threads *= 2;
+  int threads = WARP;
+  while (threads < TUNE("THREADS", GL_MAX_TEAM) && threads * (pairs->small ? PACKETS_IN_FLIGHT : TUNE("PACKETS", 16)) < packets) threads *= 2;
   return threads;
 }
 

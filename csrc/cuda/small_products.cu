@@ -33,7 +33,7 @@ struct Slab {
     }
   }
 
-  __device__ __forceinline__ void share(float (*tile)[TILE + 1]) const {
+  __device__ __forceinline__ void share(float (*tile)[TILE + 2]) const {
 #pragma unroll
     for (int i = 0; i < LOADS; i++) tile[place(i).y][place(i).x] = held[i];
   }
@@ -48,9 +48,9 @@ GL_INLINE Slab slab_of(const gl_matrix &matrix, int axis, int first) {
 /* Products that add to one matrix do so in order, since each element has the same thread. */
 static __global__ void __launch_bounds__(GL_BLOCK, 2)
     multiply_small(const __grid_constant__ Products products) {
-  __shared__ float a_tile[DEPTH][TILE + 1], b_tile[DEPTH][TILE + 1];
+  __shared__ __align__(8) float a_tile[DEPTH][TILE + 2], b_tile[DEPTH][TILE + 2];
   const int top = blockIdx.x * TILE, left = blockIdx.y * TILE;
-  const int y = threadIdx.x / SIDE, x = threadIdx.x % SIDE;
+  const int y = threadIdx.x / SIDE * 2, x = threadIdx.x % SIDE * 2;
   for (int index = 0; index < products.count; index++) {
     const gl_product &product = products.at[index];
     Slab a = slab_of(product.a, 0, top), b = slab_of(product.b, 1, left);
@@ -68,13 +68,14 @@ static __global__ void __launch_bounds__(GL_BLOCK, 2)
       float sums[2][2] = {};
 #pragma unroll 16
       for (int k = 0; k < DEPTH; k++) {
+        const float2 down = *(const float2 *)&a_tile[k][y], across = *(const float2 *)&b_tile[k][x];
         for (int i = 0; i < 4; i++)
-          sums[i / 2][i % 2] += a_tile[k][y + i / 2 * SIDE] * b_tile[k][x + i % 2 * SIDE];
+          sums[i / 2][i % 2] += (i / 2 ? down.y : down.x) * (i % 2 ? across.y : across.x);
       }
       for (int i = 0; i < 4; i++) totals[i / 2][i % 2] += sums[i / 2][i % 2];
     }
     for (int i = 0; i < 4; i++) {
-      const int row = y + i / 2 * SIDE, column = x + i % 2 * SIDE;
+      const int row = y + i / 2, column = x + i % 2;
       if (row >= a.size || column >= b.size) continue;
       float *out = (float *)product.out.data + (top + row) * product.out.strides[0] + left + column;
       *out = totals[i / 2][i % 2] + (product.accumulates ? *out : 0);

@@ -55,25 +55,28 @@ static inline int locate_pair(const score_row *row, int column, double *upper) {
 
 static double fast_ap_row(score_row *row, double *count) {
   const gl_pairs *pairs = row->pairs;
-  double table[MAX_ENTRIES], slope[MAX_ENTRIES], upper, term = 0;
-  int counted = 0;
-  if (row->anchor.kept) {
-    memset(table, 0, sizeof(double) * 2 * (size_t)(pairs->bins + 2));
-    for (int column = 0; column < row->columns; column++) {
-      if (relation_at(row, column) == GL_NO_PAIR) continue;
-      const int entry = locate_pair(row, column, &upper);
-      table[entry] += 1 - upper;
-      table[entry + 2] += upper;
-    }
-    term = fast_ap_term(table, pairs->bins, pairs->centers, row->anchor.upstream,
-                        pairs->wants_gradient ? slope : NULL, &counted);
+  const int bins = pairs->bins, centers = pairs->centers;
+  double table[MAX_ENTRIES], upper, area = 0;
+  memset(table, 0, sizeof(double) * 2 * (size_t)(bins + 2));
+  for (int column = 0; row->anchor.kept && column < row->columns; column++) {
+    if (relation_at(row, column) == GL_NO_PAIR) continue;
+    const int entry = locate_pair(row, column, &upper);
+    table[entry] += 1 - upper;
+    table[entry + 2] += upper;
   }
+  const fast_ap_range cells = {table, centers, bins + 1, centers};
+  const fast_ap_sums none = {0, 0};
+  const double mass = fast_ap_weights(cells).positives + fast_ap_eps(centers);
+  fast_ap_ascend(cells, none, &area);
+  fast_ap_descend(cells, none, none, centers ? area / mass : 0);
+  const double scale = fast_ap_slope_scale(area, mass, bins, row->anchor.upstream);
   for (int column = 0; pairs->wants_gradient && column < row->columns; column++) {
     const bool paired = row->anchor.kept && relation_at(row, column) != GL_NO_PAIR;
-    write_gradient(row, column, paired, paired ? slope[locate_pair(row, column, &upper)] : 0);
+    const int entry = locate_pair(row, column, &upper);
+    write_gradient(row, column, paired, fast_ap_slope(table, entry, bins, centers, scale));
   }
-  *count = counted;
-  return term;
+  *count = row->anchor.kept && fast_ap_counts(area, mass);
+  return row->anchor.kept ? fast_ap_term(area, mass) : 0;
 }
 
 static double siglip_row(score_row *row, double *count) {

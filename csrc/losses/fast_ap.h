@@ -15,57 +15,79 @@ FORMULA int fast_ap_locate(real distance, int positive, int bins, int centers, r
   return 2 * cell + positive;
 }
 
-/* Turns the histogram into running sums over the scored cells: [2 * cell] of all pairs and
- * [2 * cell + 1] of positives. Returns the sum of h+ H+ / H, or NaN if any weight is NaN. */
-FORMULA double fast_ap_area(double *table, int bins, int centers) {
-  const double eps = centers ? 1e-10 : 0;
-  double all = 0, positives = 0, area = 0;
-  if (centers) table[0] = table[1] = 0;
-  for (int entry = 2 * centers; entry <= 2 * bins; entry += 2) {
-    const double here = table[entry + 1];
-    all += table[entry] + here;
-    positives += here;
-    table[entry] = all;
-    table[entry + 1] = positives;
-    if (all != 0) area += here * (positives / (all + eps));
+/* A range of the scored cells. The steps below take it through the table, in their order. Where
+ * several share the cells, each step starts from the sum of what the one before returned: for the
+ * ranges below on the way up, and for those above on the way down. */
+typedef struct fast_ap_range {
+  double *table;
+  int first, end, centers;
+} fast_ap_range;
+
+/* A number for all pairs, and one for the positives. */
+typedef struct fast_ap_sums {
+  double all, positives;
+} fast_ap_sums;
+
+FORMULA double fast_ap_eps(int centers) { return centers ? 1e-10 : 0; }
+
+FORMULA fast_ap_sums fast_ap_weights(fast_ap_range range) {
+  fast_ap_sums sums = {0, 0};
+  for (int entry = 2 * range.first; entry < 2 * range.end; entry += 2) {
+    sums.all += range.table[entry] + range.table[entry + 1];
+    sums.positives += range.table[entry + 1];
   }
-  return area;
+  return sums;
 }
 
-/* Fills slope[entry] with `upstream` times the loss's derivative by the dot product of a pair that
- * fast_ap_locate puts at that entry. `table` holds the running sums. */
-FORMULA void fast_ap_slopes(const double *table, int bins, int centers, double area,
-                            double upstream, real *slope) {
-  const double eps = centers ? 1e-10 : 0;
-  const double mass = table[2 * bins + 1] + eps;
-  /* The loss is 1 - area / mass, and a pair's position falls by bins / 2 per unit dot product. */
-  const double scale = mass == 0 ? 0 : upstream * bins / (2 * mass);
-  double by_all = 0, by_positives = 0, negative_above = 0, positive_above = 0;
-  for (int entry = 2 * bins; entry >= 0; entry -= 2) {
-    double negative = 0, positive = 0;
-    if (entry >= 2 * centers && table[entry] != 0) {
-      const double inverse = 1 / (table[entry] + eps);
-      const double precision = table[entry + 1] * inverse;
-      const double here = table[entry + 1] - (entry > 0 ? table[entry - 1] : 0);
-      by_all -= here * precision * inverse;
-      by_positives += here * inverse;
-      negative = by_all;
-      positive = by_all + by_positives + precision - (centers ? area / mass : 0);
-    }
-    slope[entry] = (real)(scale * (negative_above - negative));
-    slope[entry + 1] = (real)(scale * (positive_above - positive));
-    negative_above = negative;
-    positive_above = positive;
+/* Turns the cells into their running sums H and H+. Adds h+ H+ / H to `area`, and returns the sums
+ * of its derivatives by them. */
+FORMULA fast_ap_sums fast_ap_ascend(fast_ap_range range, fast_ap_sums below, double *area) {
+  fast_ap_sums by = {0, 0};
+  for (int entry = 2 * range.first; entry < 2 * range.end; entry += 2) {
+    const double here = range.table[entry + 1];
+    range.table[entry] = below.all += range.table[entry] + here;
+    range.table[entry + 1] = below.positives += here;
+    if (below.all == 0) continue;
+    const double inverse = 1 / (below.all + fast_ap_eps(range.centers));
+    *area += here * (below.positives * inverse);
+    by.all -= here * (below.positives * inverse) * inverse;
+    by.positives += here * inverse;
+  }
+  return by;
+}
+
+/* Turns the running sums into the area's derivatives by each entry's weight. "centers" also divides
+ * by the positives' weight, and passes area / mass as `offset`. */
+FORMULA void fast_ap_descend(fast_ap_range range, fast_ap_sums below, fast_ap_sums above,
+                             double offset) {
+  double *table = range.table;
+  for (int entry = 2 * range.end - 2; entry >= 2 * range.first; entry -= 2) {
+    if (table[entry] == 0) continue; /* and so is the positives' entry */
+    const double inverse = 1 / (table[entry] + fast_ap_eps(range.centers));
+    const double precision = table[entry + 1] * inverse;
+    const double here =
+        table[entry + 1] - (entry > 2 * range.first ? table[entry - 1] : below.positives);
+    above.all -= here * precision * inverse;
+    above.positives += here * inverse;
+    table[entry] = above.all;
+    table[entry + 1] = above.all + above.positives + precision - offset;
   }
 }
 
-/* Consumes the histogram and returns the anchor's loss. `counted` says whether a mean includes it.
- * `slope` may be NULL. */
-FORMULA double fast_ap_term(double *table, int bins, int centers, double upstream, real *slope,
-                            int *counted) {
-  const double area = fast_ap_area(table, bins, centers);
-  const double mass = table[2 * bins + 1] + (centers ? 1e-10 : 0);
-  if (slope) fast_ap_slopes(table, bins, centers, area, isnan(area) ? area : upstream, slope);
-  *counted = mass != 0 || isnan(area);
-  return *counted ? 1 - area / mass : 0;
+/* `mass` is the positives' weight plus eps. An anchor without any does not count in a mean. */
+FORMULA int fast_ap_counts(double area, double mass) { return mass != 0 || isnan(area); }
+
+FORMULA double fast_ap_term(double area, double mass) {
+  return fast_ap_counts(area, mass) ? 1 - area / mass : 0;
+}
+
+/* A pair's position falls by bins / 2 per unit of its dot product. */
+FORMULA double fast_ap_slope_scale(double area, double mass, int bins, double upstream) {
+  return isnan(area) ? area : mass == 0 ? 0 : upstream * bins / (2 * mass);
+}
+
+/* The gradient by the dot product of a pair that fast_ap_locate puts at `entry`. */
+FORMULA real fast_ap_slope(const double *table, int entry, int bins, int centers, double scale) {
+  const double lower = entry < 2 * centers ? 0 : table[entry];
+  return (real)(scale * ((entry < 2 * bins ? table[entry + 2] : 0) - lower));
 }
