@@ -55,8 +55,10 @@ $(VENV)/.built: $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py) setup.py pypro
 	$(PIP) --no-build-isolation --no-deps --editable .
 	@touch $@
 
-# Read from the metadata, because installing ".[test]" would build the package again.
+# Read from the metadata, because installing ".[test]" would build the package again. The
+# built-against torch is pinned, or torchvision would bring its own.
 $(VENV)/.extras: pyproject.toml | $(VENV)/.built
 	@$(EXTRAS) > $@.txt
+	@$(BIN)/pip freeze --disable-pip-version-check | grep '^torch==' >> $@.txt
 	$(PIP) --requirement $@.txt
 	@touch $@

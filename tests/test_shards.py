@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from datetime import timedelta
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from compare import FLOOR, REDUCTIONS, error, leaves, upstream_for, value_and_gradients, widened
 from heads import CROSS_ENTROPY, head, labels, plain_cross_entropy, products, strips_of
+from ranks import spawn, worlds
 
 import gpuloss
 from gpuloss import functional as G
@@ -158,9 +158,7 @@ def check_that_all_ranks_refuse(shard):
         )
 
 
-def work(rank, size, store, backend, device):
-    dist.init_process_group(backend, f"file://{store}", timedelta(minutes=3), size, rank)
-    torch.set_num_threads(1)
+def work(device):
     shard = Shard(device)
     checks = [
         check_values_and_gradients,
@@ -173,19 +171,8 @@ def work(rank, size, store, backend, device):
         torch.manual_seed(0)
         with gpuloss.backend(mode):
             check(shard)
-    dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(
-    ("size", "backend", "place"),
-    [
-        (2, "gloo", "cpu"),
-        (3, "gloo", "cpu"),
-        pytest.param(3, "gloo", "cuda", marks=pytest.mark.cuda),
-        pytest.param(1, "nccl", "cuda", marks=pytest.mark.cuda),
-    ],
-)
-def test_shards(size, backend, place, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(work, (size, tmp_path / "store", backend, place), nprocs=size)
+@worlds
+def test_shards(size, backend, place, tmp_path):
+    spawn(work, size, backend, place, tmp_path)

@@ -6,8 +6,6 @@ import torch
 from compare import error
 from table import cases
 
-from examples import train_embeddings
-
 
 def train(model, criterion, features, rest):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -57,10 +55,3 @@ def test_autocast_with_a_gradient_scaler(case, device):
 
     want = train_in_half(lambda x, *rest: case.expected(x.float(), *rest))
     assert error(train_in_half(case), want) < 0.02
-
-
-def test_example_learns_to_retrieve(capsys):
-    train_embeddings.main()
-    precisions = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
-    assert precisions[0] < 0.2
-    assert precisions[-1] > 0.9

@@ -54,14 +54,16 @@ GL_INLINE double gl_squared_length(const gl_pairs *pairs, int side, int64_t row)
   return gl_load(pairs->sides[side].squared_lengths, pairs->real_dtype, row);
 }
 
-/* `by_score` and `by_bias` are the sums of the row's gradient, with and without the stored score. */
+/* `by_score` and `by_bias` are the sums of the row's gradient, with and without the stored score.
+ */
 GL_INLINE void gl_record_anchor(const gl_pairs *pairs, const gl_anchor *anchor, double term,
                                 double count, double by_score, double by_bias) {
   if (anchor->index >= pairs->sides[GL_LEFT].rows) return;
   /* In a batch of one there is no pair to carry a NaN. */
   if (anchor->kept && isnan(gl_squared_length(pairs, GL_LEFT, anchor->index))) term = (double)NAN;
   const gl_anchor_totals totals = {term, count == 0 && isnan(term) ? 1 : count,
-                                   anchor->kept ? 1.0 : 0.0, by_score * gl_score_unit(pairs), by_bias};
+                                   anchor->kept ? 1.0 : 0.0, by_score * gl_score_unit(pairs),
+                                   by_bias};
   pairs->anchor_totals[anchor->index] = totals;
   if (pairs->reduction == GPULOSS_NONE && !pairs->backward)
     gl_store_view(&pairs->output, anchor->index, 0, term);

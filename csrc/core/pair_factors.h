@@ -139,7 +139,8 @@ GL_INLINE double gl_reduce(const gl_pairs *pairs, double sum, double count) {
 GL_INLINE double gl_outer_upstream(const gl_pairs *pairs) {
   if (gl_saved_total(pairs, GL_TOTAL_KEPT) == 0) return 0;
   if (pairs->reduction == GPULOSS_NONE) return 1;
-  return gl_reduce(pairs, gl_load_view(&pairs->output, 0, 0), gl_saved_total(pairs, GL_TOTAL_COUNT));
+  return gl_reduce(pairs, gl_load_view(&pairs->output, 0, 0),
+                   gl_saved_total(pairs, GL_TOTAL_COUNT));
 }
 
 /* The same for a row of the sums. A zero row has no gradient, nor has any if no anchor is kept. */

@@ -6,7 +6,13 @@
 #include "core/backend.h"
 #include "core/matrix.h"
 
-typedef enum gl_pair_loss { GL_FAST_AP, GL_SUPCON, GL_NT_XENT, GL_INFO_NCE, GL_SIGLIP } gl_pair_loss;
+typedef enum gl_pair_loss {
+  GL_FAST_AP,
+  GL_SUPCON,
+  GL_NT_XENT,
+  GL_INFO_NCE,
+  GL_SIGLIP
+} gl_pair_loss;
 
 enum { GL_LEFT, GL_RIGHT };
 

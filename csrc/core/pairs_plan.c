@@ -12,8 +12,8 @@ enum {
   STRIP_BYTES = 256 << 20,
   /* A symmetric loss scores all strips but one twice. */
   SYMMETRIC_STRIP_BYTES = 448 << 20,
-  /* Summing columns, each thread takes a few of them in some rows. */
-  PARTIAL_COLUMN_SUMS = 1 << 20,
+  /* Summing columns, a thread takes a packet of them in some rows. This many fill a large GPU. */
+  PARTIAL_COLUMN_SUMS = 3 << 18,
   MOST_COLUMN_PARTS = 64,
   FEWEST_ROWS_PER_PART = 16,
   LONGEST_SMALL_SIDE = 1024
@@ -50,7 +50,8 @@ static void choose_products(const gl_job *job, gl_pairs *pairs) {
     pairs->strip_dtype = pairs->sides[GL_LEFT].matrix.dtype;
     return;
   }
-  pairs->splits_scores = job->call->flags & GPULOSS_SPLIT_PRODUCTS && work >= smallest_split_product;
+  pairs->splits_scores =
+      job->call->flags & GPULOSS_SPLIT_PRODUCTS && work >= smallest_split_product;
   /* Where rows share a large component, it cancels in the gradient, but the split's error in it
    * does not. Normalising projects that error out, and half inputs have a larger one anyway. */
   const bool halves = gl_dtype_bytes(pairs->sides[GL_LEFT].matrix.dtype) == 2 &&
@@ -72,7 +73,7 @@ int64_t gl_plan_pairs(const gl_job *job, gl_pairs *pairs) {
   if (pairs->splits_gradient) height = least(height, TALLEST_SPLIT_STRIP);
   const int64_t step = height < ROW_STEP ? GL_PAIR_ALIGNMENT : ROW_STEP;
   height = least(rows, gl_round_up(divide_up(rows, divide_up(rows, height / step * step)), step));
-  pairs->columns.parts = least(least(divide_up(PARTIAL_COLUMN_SUMS, columns), MOST_COLUMN_PARTS),
+  pairs->columns.parts = least(least(most(PARTIAL_COLUMN_SUMS / rows, 1), MOST_COLUMN_PARTS),
                                divide_up(height, FEWEST_ROWS_PER_PART));
   return height;
 }

@@ -56,7 +56,8 @@ static gl_product product_to(const gl_pairs *pairs, int index, gl_rows rows, boo
       rows_of(pairs->splits_gradient ? (void *)other->gradient_halves : other->values, dtype,
               (gl_rows){summed.first + (low_factor ? other->padded_rows : 0), summed.count},
               pairs->padded_depth);
-  const bool first = (index == GL_LEFT || rows.first == 0) && low_gradient == pairs->splits_gradient;
+  const bool first =
+      (index == GL_LEFT || rows.first == 0) && low_gradient == pairs->splits_gradient;
   const bool accumulates = !(first && gl_overwrites_sums(pairs, &pairs->sides[index]));
   return (gl_product){
       index == GL_LEFT ? gradient : gl_transposed(gradient), factor,

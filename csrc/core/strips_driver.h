@@ -1,5 +1,5 @@
-/* The strips engine: a loss on the rows of left x right^T, without ever holding that matrix. This is
- * what heads and pairs share: the workspace, matrices, and the loop over strips. */
+/* The strips engine: a loss on the rows of left x right^T, without ever holding that matrix. This
+ * is what heads and pairs share: the workspace, matrices, and the loop over strips. */
 #ifndef GL_CORE_STRIPS_DRIVER_H
 #define GL_CORE_STRIPS_DRIVER_H
 

@@ -144,7 +144,8 @@ struct SoftmaxRow : LogitRow<stored> {
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) {
         const real positive = Formula::positive_gradient(&softmax, logits.at[i]) - column_pull;
-        if (relations[i] != GL_NEGATIVE) gradient.at[i] = relations[i] == GL_POSITIVE ? positive : 0;
+        if (relations[i] != GL_NEGATIVE)
+          gradient.at[i] = relations[i] == GL_POSITIVE ? positive : 0;
       }
       this->write(first, scores, gradient);
     });

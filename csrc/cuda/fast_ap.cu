@@ -13,8 +13,8 @@ enum { SHARED_BYTES = 46 * 1024 }; /* a GPU grants this much without being asked
 
 /* Sums weights in fixed point. Integer sums do not depend on their order, so the bits repeat. The
  * unit is as fine as a distance's own rounding. Each lane has its own copy of the words where they
- * fit, so that a warp's atomics never meet. With more bins, lanes share a copy, but the pairs spread
- * over more entries. */
+ * fit, so that a warp's atomics never meet. With more bins, lanes share a copy, but the pairs
+ * spread over more entries. */
 template <class real>
 struct Histogram {
   static constexpr bool WIDE = sizeof(real) == sizeof(double);
@@ -205,9 +205,8 @@ static gpuloss_status launch(const gl_pairs *pairs, gl_rows rows, const gl_conte
   /* Enough to clear and add up the words in a few steps. */
   const int threads = std::max(threads_per_anchor(pairs), entries > 2 * WARP ? (int)GL_BLOCK : 0);
   void *arguments[] = {(void *)pairs, &rows, &copies};
-  return gl_launch_kernel((const void *)fast_ap_rows<real>, (unsigned)rows.count,
-threads, arguments,
-                          Histogram<real>::bytes(entries, copies), context);
+  return gl_launch_kernel((const void *)fast_ap_rows<real>, (unsigned)rows.count, threads,
+                          arguments, Histogram<real>::bytes(entries, copies), context);
 }
 
 gpuloss_status gl_cuda_fast_ap(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {

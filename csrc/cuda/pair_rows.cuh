@@ -53,8 +53,8 @@ struct Scores {
 #pragma unroll
       for (int i = 0; i < WIDTH; i += 2) {
         if constexpr (std::is_same_v<stored, __half>) {
-          const __half2 two = __floats2half2_rn(packet.at[i] * GL_FLOAT16_GAIN,
-                                                packet.at[i + 1] * GL_FLOAT16_GAIN);
+          const __half2 two =
+              __floats2half2_rn(packet.at[i] * GL_FLOAT16_GAIN, packet.at[i + 1] * GL_FLOAT16_GAIN);
           memcpy(&words[i / 2], &two, sizeof two);
         } else {
           const __nv_bfloat162 two = __floats2bfloat162_rn(packet.at[i], packet.at[i + 1]);
@@ -250,13 +250,12 @@ static inline int64_t packets_in(const gl_pairs *pairs, int64_t columns) {
   return columns / (dtype == GPULOSS_FLOAT64 ? 2 : dtype == GPULOSS_FLOAT32 ? 4 : 8);
 }
 
-#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
-
-/* A power of two. Long rows take large blocks, so that few of them share the L2 cache. */
+/* A power of two. Long rows take large blocks, so that few of them share the L2 cache. A small
+ * strip's blocks have threads to spare, for the one that closes it. */
 static inline int threads_per_anchor(const gl_pairs *pairs) {
   const int64_t packets = packets_in(pairs, pairs->sides[GL_RIGHT].padded_rows);
-  int threads = WARP;
-  while (threads < TUNE("THREADS", GL_MAX_TEAM) && threads * (pairs->small ? PACKETS_IN_FLIGHT : TUNE("PACKETS", 16)) < packets) threads *= 2;
+  int threads = pairs->small ? 4 * WARP : WARP;
+  while (threads < GL_MAX_TEAM && threads * 2 * PACKETS_IN_FLIGHT < packets) threads *= 2;
   return threads;
 }
 

@@ -22,7 +22,7 @@ static inline unsigned blocks_for(int64_t items, int per_block) {
 }
 
 /* The instance of a kernel template for a strip's dtype. */
-#define GL_FOR_STRIP(pairs, kernel)                                        \
+#define GL_FOR_STRIP(pairs, kernel)                                         \
   ((pairs)->strip_dtype == GPULOSS_FLOAT32   ? (const void *)kernel<float>  \
    : (pairs)->strip_dtype == GPULOSS_FLOAT64 ? (const void *)kernel<double> \
    : (pairs)->strip_dtype == GPULOSS_FLOAT16 ? (const void *)kernel<__half> \

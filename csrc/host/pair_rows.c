@@ -18,8 +18,8 @@ typedef struct score_row {
 
 static score_row open_row(const gl_pairs *pairs, gl_rows rows, int64_t row) {
   const int64_t columns = pairs->sides[GL_RIGHT].padded_rows;
-  return (score_row){pairs, gl_open_anchor(pairs, rows.first + row), row * columns, (int)columns,
-                     0,     0};
+  return (score_row){pairs, gl_open_anchor(pairs, rows.first + row), row * columns, (int)columns, 0,
+                     0};
 }
 
 static inline double score_at(const score_row *row, int column) {

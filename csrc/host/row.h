@@ -135,8 +135,7 @@ static gpuloss_status run_row(const row_formula *formula, const gl_plan *plan, i
                               bool backward, gl_row_result *result, gpuloss_report *report) {
   const gl_row place = gl_split_row(plan, index);
   open_row row = {.formula = formula, .plan = plan, .label = -1};
-  for (int i = 0; i < GL_MAX_INPUTS; i++)
-    row.inputs[i] = gl_line_of(plan, &plan->inputs[i], place);
+  for (int i = 0; i < GL_MAX_INPUTS; i++) row.inputs[i] = gl_line_of(plan, &plan->inputs[i], place);
   for (int i = 0; i < GL_MAX_PARAMETERS; i++) row.state.parameter[i] = plan->PARAMETERS[i];
   row.state.inverse_width = (real)plan->inverse_width;
 

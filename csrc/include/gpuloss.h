@@ -57,9 +57,9 @@
  * bias, which needs an input scale, is added to it. With `own`, the gallery starts with the rows
  * themselves, and none is paired with itself. `symmetric` needs a reduction and no target.
  *
- * Other inputs broadcast together, with these exceptions, none of which has a gradient. A class or label
- * broadcasts to the terms, a list of classes has the input's shape, and a class weight is a vector
- * with one entry per class. Classes are int64 or uint8.
+ * Other inputs broadcast together, with these exceptions, none of which has a gradient. A class or
+ * label broadcasts to the terms, a list of classes has the input's shape, and a class weight is a
+ * vector with one entry per class. Classes are int64 or uint8.
  *
  * The unreduced losses are the "terms". A pointwise loss has one per element of its broadcast
  * inputs, a rowwise loss one per row along `dim`, and a strips loss one per row of its first
