@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import peers
+from benchmarks import pairs, peers
 from gpuloss import TokenStats
 from gpuloss import functional as G
 
@@ -117,19 +117,6 @@ def _token_stats(logits: Tensor, target: Tensor) -> Tensor:
     return (0.01 * (log_p.exp() * log_p).sum(-1) - log_p.gather(-1, target[:, None])[:, 0]).mean()
 
 
-def _fast_ap(embeddings: Tensor, labels: Tensor, bins: int = 10) -> Tensor:
-    unit = F.normalize(embeddings, dim=1)
-    other = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-    same = (labels[:, None] == labels) & other
-    position = (2 - 2 * unit @ unit.T) * (bins / 4)
-    knots = torch.arange(bins + 1, device=labels.device)[:, None, None]
-    weights = (1 - (position - knots).abs()).relu()
-    positives, seen = (weights * same).sum(2), (weights * other).sum(2).cumsum(0)
-    area = (positives * positives.cumsum(0) / torch.where(seen > 0, seen, 1.0)).sum(0)
-    count = same.sum(1)
-    return torch.where(count > 0, 1 - area / count.clamp_min(1), 0.0).sum() / (count > 0).sum()
-
-
 def _drop_in(
     name: str,
     *makers: Maker,
@@ -180,7 +167,6 @@ LOSSES = {
     "triplet with distance": _drop_in(
         "triplet_margin_with_distance_loss", *_THREE, trained=(0, 1, 2)
     ),
-    "FastAP": Loss(G.fast_ap_loss, _fast_ap, (_clusters, _labels), peers=peers.fast_ap()),
 }
 
 # Timed only at the sizes of language models.
@@ -246,4 +232,33 @@ WITH_HEADS = {
         trained=(0, 1),
     ),
 }
-LOSSES |= OF_TOKENS | WITH_HEADS
+
+
+def _views(shape: Shape) -> Tensor:
+    """Unit rows. Each call gives another noisy view of the same items."""
+    items = torch.randn(shape, device="cuda", generator=torch.Generator("cuda").manual_seed(2))
+    return F.normalize(items + _normal(shape))
+
+
+def _number(value: float) -> Maker:
+    return lambda _: torch.tensor(value, device="cuda")
+
+
+ON_PAIRS = {
+    "FastAP": Loss(G.fast_ap_loss, pairs.fast_ap, (_clusters, _labels), peers=peers.fast_ap()),
+    "SupCon": Loss(G.supcon_loss, pairs.supcon, (_clusters, _labels)),
+    "NT-Xent": Loss(G.nt_xent_loss, pairs.nt_xent, (_clusters, _labels)),
+    "CLIP": Loss(
+        lambda queries, keys, scale: G.info_nce_loss(queries, keys, scale=scale, symmetric=True),
+        pairs.clip,
+        (_views, _views, _number(16.0)),
+        trained=(0, 1, 2),
+    ),
+    "SigLIP": Loss(
+        G.siglip_loss,
+        pairs.siglip,
+        (_views, _views, _number(8.0), _number(-10.0)),
+        trained=(0, 1, 2, 3),
+    ),
+}
+LOSSES |= OF_TOKENS | WITH_HEADS | ON_PAIRS

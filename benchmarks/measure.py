@@ -109,7 +109,8 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     if workload.loss == "linear cross-entropy" and workload.group == "heads":
         steps["products"] = partial(_three_products, *inputs[:2])
     # Products draw so much power that a short loop's clock rate depends on what ran before it.
-    loops = (11 if workload.group == "small" else 5, 0.4 if workload.group == "heads" else 0.02)
+    draws_power = workload.group in ("heads", "products") and workload.shape[0] >= 8192
+    loops = (11 if workload.group == "small" else 5, 0.4 if draws_power else 0.02)
     result = {
         "name": workload.name,
         "group": workload.group,

@@ -52,6 +52,10 @@ _AGAINST_COMPILE: dict[str, Callable[[Result], str]] = {
     "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.1f}x",
     "Peak MiB": _peaks,
 }
+_OF_PRODUCTS: dict[str, Callable[[Result], str]] = {
+    **_AGAINST_COMPILE,
+    "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.2f}x",
+}
 _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
     "small": (
         "Small inputs, where the host's time decides",
@@ -65,15 +69,14 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
         {"Of the limit": share_of_limit, "Peak MiB": _peaks},
     ),
     "tokens": ("Tokens of a language model", {"Of the limit": share_of_limit, **_AGAINST_COMPILE}),
-    "products": ("Products", _AGAINST_COMPILE),
+    "products": ("All pairs of embeddings, as rows x features", _OF_PRODUCTS),
     "heads": (
         "With the linear layer, as tokens x features x classes",
         {
             "Three products": lambda r: (
                 f"{r['step_us']['products']:.0f}" if "products" in r["step_us"] else ""
             ),
-            "Step, over compile": lambda r: f"{_speed_up(r, 'step_us', 'compile'):.2f}x",
-            "Peak MiB": _peaks,
+            **_OF_PRODUCTS,
         },
     ),
 }

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.losses import LOSSES, OF_TOKENS, WITH_HEADS, Function, Shape
+from benchmarks.losses import LOSSES, OF_TOKENS, ON_PAIRS, WITH_HEADS, Function, Shape
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Workload:
 
 _SQUARE, _LARGE, _IMAGES = (16384, 16384), (16384, 8192), (16, 19, 512, 1024)
 _ON_SQUARES = ("value", "Poisson", "hinge", "chi-square")
-_MEMORY_BOUND = [name for name in LOSSES if name not in ("FastAP", *OF_TOKENS, *WITH_HEADS)]
+_MEMORY_BOUND = [name for name in LOSSES if name not in (*ON_PAIRS, *OF_TOKENS, *WITH_HEADS)]
 _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-entropy")]
 _TOKENS, _ODD, _PAIRS = (8192, 131072), (8192, 50257), (4096, 131072)
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -114,6 +114,12 @@ WORKLOADS = [
     Workload("products", "FastAP", (256, 128)),
     Workload("products", "FastAP", (4096, 512)),
     Workload("products", "FastAP", (16384, 512)),
+    *(
+        Workload("products", loss, (32768, 768), torch.bfloat16)
+        for loss in ("CLIP", "SigLIP", "SupCon", "NT-Xent")
+    ),
+    Workload("products", "CLIP", (256, 512)),
+    Workload("products", "CLIP", (16384, 512)),
     *(
         Workload("heads", loss, shape, torch.bfloat16)
         for loss, shape in [

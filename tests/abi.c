@@ -138,6 +138,43 @@ static void test_strips_ask_for_workspace(void) {
   free(call.workspace);
 }
 
+/* With keys of zeros every logit is the bias, 0. */
+static void test_pairs_with_learned_numbers(void) {
+  double queries[8] = {1, 2, 1, 2, 1, 2, 1, 2}, keys[8] = {0}, scale = 3, bias = 0, output = 0;
+  double parameters[] = {2, 0}, key_gradient[8], bias_gradient = 0;
+  _Alignas(16) double saved[4 + 2 * 8 * 8];
+  _Alignas(16) char workspace[1 << 14];
+  int multiply_result = 0;
+  gpuloss_tensor inputs[] = {matrix(queries),
+                             matrix(keys),
+                             {&scale, NULL, NULL, 0, GPULOSS_FLOAT64},
+                             {&bias, NULL, NULL, 0, GPULOSS_FLOAT64}};
+  const gpuloss_tensor gradients[4] = {
+      [1] = matrix(key_gradient), [3] = {&bias_gradient, NULL, NULL, 0, GPULOSS_FLOAT64}};
+  gpuloss_call call = call_of("siglip", inputs, parameters, &output);
+  call.input_count = 4;
+  call.flags = GPULOSS_FIRST_IS_CONSTANT;
+  call.multiply = multiply;
+  call.callback_context = &multiply_result;
+  call.workspace = workspace;
+  call.workspace_bytes = sizeof workspace;
+  call.saved = saved;
+  gpuloss_report report;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_SHORT_BUFFER &&
+        report.saved_bytes == sizeof saved);
+  call.saved_bytes = sizeof saved;
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && fabs(output - 4 * log(2)) < 1e-12);
+  output = 1;
+  call.gradients = gradients;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && bias_gradient == 1 && key_gradient[7] == 3);
+  call.flags = GPULOSS_SECOND_IS_CONSTANT;
+  CHECK(gpuloss_backward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "constant"));
+  inputs[1] = inputs[2];
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "1 matrices"));
+}
+
 static int fail_on_first_strip(void *context, int64_t first, int64_t rows) {
   return context && first == 0 && rows == 3;
 }
@@ -235,6 +272,7 @@ int main(void) {
   test_classes();
   test_an_expected_gradient();
   test_strips_ask_for_workspace();
+  test_pairs_with_learned_numbers();
   test_a_head();
   test_bad_calls();
   return failures != 0;

@@ -16,6 +16,7 @@ from compare import (
     ran_in_the_core,
     reductions,
     value_and_gradients,
+    widened,
 )
 from pytorch_metric_learning import losses
 from table import (
@@ -201,8 +202,7 @@ def test_duplicates_and_a_zero_row(case, mode, dtype, device):
         matrix[1:4], matrix[0] = matrix[4], 0
     with gpuloss.backend(mode):
         value, *gradients = value_and_gradients(case, inputs)
-    exact = [x.double() if x.is_floating_point() else x for x in inputs]
-    assert error(value, case.expected(*exact)) < 1e-5
+    assert error(value, case.expected(*map(widened, inputs))) < 1e-5
     assert all(gradient.isfinite().all() for gradient in gradients)
     assert not case.has("labelled") or gradients[0][0].eq(0).all()
 
@@ -425,3 +425,43 @@ def test_memory_is_far_below_the_matrix_of_pairs(case):
     torch.cuda.reset_peak_memory_stats()
     assert value_and_gradients(case, inputs)[0].isfinite()
     assert torch.cuda.max_memory_allocated() - before < rows * rows * 4 / 6
+
+
+@among("fast_ap_gallery", "supcon_gallery", "clip_more_keys", "siglip_bias")
+@pytest.mark.parametrize("depth", [0, 1, 5000])
+def test_any_depth(case, depth, device):
+    inputs = case.inputs((9, depth), torch.float64, device)
+    got, want = (value_and_gradients(function, inputs) for function in (case, case.expected))
+    torch.testing.assert_close(got, want)
+
+
+@among("fast_ap_gallery", "supcon_gallery")
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_few_queries_against_a_huge_gallery(case, dtype):
+    """FastAP's fixed-point sums then carry."""
+    queries, labels, *_ = case.inputs((9, 6), dtype, "cuda")
+    others = torch.randn(2**21 + 3, 6, dtype=dtype, device="cuda")
+    inputs = [queries, labels, others, torch.randint(3, others.shape[:1], device="cuda")]
+    value, *_ = assert_accurate(case, inputs, floor=floor_of(case))
+    assert error(value, case.expected(*map(widened, inputs))) < 1e-5
+
+
+@pytest.mark.cuda
+@pytest.mark.xdist_group("large")
+def test_a_strip_past_two_to_the_32_scores():
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB")
+    keys = torch.randn(2**22 + 8200, 512, dtype=torch.bfloat16, device="cuda")
+    target = torch.randint(len(keys), (1024,), device="cuda")
+    queries = keys[target] / 64 + torch.randn(1024, 512, device="cuda").bfloat16() / 16
+
+    def results(rows):
+        def loss(x):
+            return G.info_nce_loss(x, keys, target[rows], scale=1.0, reduction="none")
+
+        x = queries[rows].requires_grad_()
+        return loss(x), torch.autograd.grad(loss(x).sum(), x)[0]
+
+    for whole, last in zip(results(slice(None)), results(slice(-8, None)), strict=True):
+        assert error(whole[-8:], last.double()) < 1e-2
