@@ -4,6 +4,7 @@ Every rank returns the whole batch's loss, and backward gives the gradient of th
 then averages the parameters' gradients, which leaves those of one process.
 """
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,6 @@ from gpuloss import _dtypes
 from gpuloss._ranks import check_group, gathered
 from gpuloss._table import SUM
 from gpuloss.reference.strips import comparable
-
-_FLOATING = sorted(_dtypes.FLOATING, key=str)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -54,22 +53,32 @@ class _AllRows(torch.autograd.Function):
 class Batch:
     """The ranks exchange their sizes on the host, so making one waits for the GPU."""
 
-    def __init__(self, group: Any, inputs: Sequence[Tensor], settings: Sequence[float]) -> None:
+    def __init__(self, group: Any, inputs: Sequence[Tensor], settings: Sequence[object]) -> None:
         """The first of `inputs` is what `gather` will take. The ranks check that they agree on the
-        rest of what decides which exchanges follow.
+        rest of what decides the loss, and which exchanges follow. Of a tensor among the
+        `settings`, the value is not read.
         """
         check_group("batch_group", group)
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError("torch.func cannot transform a loss with batch_group")
         self.group = group
-        traits: list[float] = [*settings]
-        for tensor in inputs:
-            dtype = _FLOATING.index(tensor.dtype) if tensor.dtype in _FLOATING else -1
-            traits += [dtype, tensor.requires_grad and torch.is_grad_enabled(), *tensor.shape[1:]]
-        own = torch.tensor([len(inputs[0]), hash(tuple(traits))], device=inputs[0].device)
+        recording = torch.is_grad_enabled()
+        traits = [
+            *(None if isinstance(value, Tensor) else str(value) for value in settings),
+            *(
+                (x.dtype, x.requires_grad and recording, x.shape[1:])
+                for x in inputs
+                if x.dim() != 1
+            ),
+            *(x.dtype if x.is_floating_point() else None for x in inputs if x.dim() == 1),
+        ]
+        digest = zlib.crc32(str(traits).encode())
+        own = torch.tensor([len(inputs[0]), digest], device=inputs[0].device)
         self.sizes, digests = gathered(own, group).T.tolist()
         if len(set(digests)) > 1:
             raise ValueError(
-                "every rank of batch_group needs the same options, and inputs with the same width, "
-                "dtype and requires_grad"
+                "every rank of batch_group needs the same loss and options, and inputs with the "
+                "same width, dtype and requires_grad"
             )
 
     def gather(self, own: Tensor) -> Tensor:

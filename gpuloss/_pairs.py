@@ -24,6 +24,11 @@ class Reduction(NamedTuple):
     divisor: Tensor | float | None
     out_dtype: torch.dtype | None
 
+    def settings(self) -> tuple[object, ...]:
+        """What ranks must agree on."""
+        divisor = self.divisor
+        return self.code, float(divisor) if isinstance(divisor, int) else divisor
+
 
 def _tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
@@ -66,6 +71,11 @@ def learned(name: str, value: Tensor) -> Tensor:
     if value.numel() != 1:
         raise ValueError(f"{name} must hold one number, but has shape {list(value.shape)}")
     return value if value.dim() == 0 else value.reshape(())
+
+
+def varying(number: float, like: Tensor) -> Tensor:
+    """In compiled code a parameter is a constant, which would compile again for each value."""
+    return _dispatch.as_tensor(number, torch.float64, like.device)
 
 
 def run(

@@ -142,7 +142,7 @@ static void test_strips_ask_for_workspace(void) {
 static void test_pairs_with_learned_numbers(void) {
   double queries[8] = {1, 2, 1, 2, 1, 2, 1, 2}, keys[8] = {0}, scale = 3, bias = 0, output = 0;
   double parameters[] = {2, 0}, key_gradient[8], bias_gradient = 0;
-  _Alignas(16) double saved[4 + 2 * 8 * 8];
+  _Alignas(16) double saved[8 + 2 * 8 * 8];
   _Alignas(16) char workspace[1 << 14];
   int multiply_result = 0;
   gpuloss_tensor inputs[] = {matrix(queries),

@@ -105,7 +105,9 @@ def check_targets_count_this_ranks_keys(device):
     for symmetric in (False, True):
         module = gpuloss.InfoNCELoss(scale=2.0, symmetric=symmetric, batch_group=dist.group.WORLD)
         want = info_nce(queries.flatten(0, 1), keys.flatten(0, 1), whole, 2.0, symmetric).mean()
-        torch.testing.assert_close(module(queries[rank], keys[rank], target[rank]), want)
+        torch.testing.assert_close(
+            copy.deepcopy(module)(queries[rank], keys[rank], target[rank]), want
+        )
 
 
 def check_halves_and_special_values(device):
@@ -134,6 +136,17 @@ def check_that_all_ranks_refuse(_device):
     ]:
         with pytest.raises(ValueError, match="every rank of batch_group needs the same"):
             G.fast_ap_loss(x, labels, batch_group=group)
+    x = torch.ones(4, 3)
+    for call in [
+        lambda: G.info_nce_loss(x, x, symmetric=rank == 1, batch_group=group),
+        lambda: (G.supcon_loss if rank else G.nt_xent_loss)(x, labels, 0.1, batch_group=group),
+        lambda: G.siglip_loss(x, x, 1, 0, divisor=2 + rank, batch_group=group),
+    ]:
+        with pytest.raises(ValueError, match="every rank of batch_group needs the same"):
+            call()
+    assert G.info_nce_loss(x, x, scale=float("nan"), batch_group=group).isnan()
+    with pytest.raises(RuntimeError, match=r"torch\.func cannot"):
+        torch.func.grad(lambda x: G.supcon_loss(x, labels, batch_group=group))(x)
     with pytest.raises(IndexError, match="this rank's keys"):
         G.info_nce_loss(torch.ones(4, 3), torch.ones(4, 3), labels + 1, batch_group=group)
 

@@ -77,6 +77,12 @@ def test_rows_shorter_than_the_normalising_floor(case, reduction, device):
     assert_accurate(case, [x, labels], reduction=reduction)
 
 
+def test_a_row_that_rounds_to_the_floor(device):
+    x, labels = torch.randn(12, 4, device=device), torch.arange(12, device=device) % 3
+    x[0] = torch.tensor([1e-12, 0, 0, 0])
+    assert_accurate(with_bins(BY_NAME["fast_ap"], 7), [x, labels])
+
+
 @cases(only="binned")
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 2.0**100), (torch.float64, 2.0**700)])
 def test_lengths_that_overflow_when_squared(case, dtype, scale, device):

@@ -68,6 +68,10 @@ def test_two_ranks(tmp_path):
 
 
 def test_refuses_what_it_cannot_honour():
+    images, *rest = features()
+    for name in NAMES:
+        with pytest.raises(ValueError, match="as many rows"):
+            getattr(ours, name)()(images[1:], *rest)
     with pytest.raises(ValueError, match="gather_with_grad must be True"):
         ours.ClipLoss(world_size=2)
     with pytest.raises(ValueError, match=r"world_size is 2, but torch\.distributed has 0"):

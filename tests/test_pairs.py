@@ -34,6 +34,7 @@ from table import (
     siglip,
     supcon,
 )
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import gpuloss
 from gpuloss import functional as G
@@ -129,11 +130,31 @@ def test_variants_under_transforms(case, device):
     inputs = case.inputs((6, 3), torch.float64, device)
     assert torch.autograd.gradcheck(case, leaves(inputs), check_forward_ad=True)
     assert torch.autograd.gradgradcheck(case, leaves(inputs))
+    torch.compiler.reset()
     compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager", dynamic=True)
     for shape in [(9, 4), (21, 10)]:
         inputs = case.inputs(shape, device=device)
         got = value_and_gradients(lambda *given: case.call(compiled, given), inputs)
         torch.testing.assert_close(got, value_and_gradients(case, inputs))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, y, labels, number: G.supcon_loss(x, labels, number),
+        lambda x, y, labels, number: G.info_nce_loss(x, y, scale=number),
+        lambda x, y, labels, number: G.siglip_loss(x, y, number, -number),
+    ],
+)
+@modes
+def test_a_scheduled_number_does_not_compile_again(call, mode, device):
+    inputs, counter = ALL["info_nce"].inputs(device=device), CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, backend=counter)
+    with gpuloss.backend(mode):
+        for number in (0.3, 0.4, 0.5, 0.6, 0.7):
+            torch.testing.assert_close(compiled(*inputs, number), call(*inputs, number))
+    assert counter.frame_count <= 2
 
 
 @pytest.mark.parametrize("name", ["SupConLoss", "NTXentLoss"])
@@ -401,6 +422,27 @@ def test_rows_that_are_nearly_parallel(case):
 def test_split_products_take_any_range(case, size):
     queries, keys, *target = case.inputs((2048, 512), device="cuda")
     assert_accurate(case, [queries * size, keys / size, *target])
+
+
+@among("clip_learned", "siglip")
+@pytest.mark.cuda
+def test_float16_products_past_its_range(case):
+    inputs = case.inputs((1024, 128), torch.float16, "cuda")
+    inputs[:3] = inputs[0] * 2**13, inputs[1] * 2**7, inputs[2].float() / 2**20
+    small = [inputs[0] / 2**13, inputs[1] / 2**7, inputs[2] * 2**20, *inputs[3:]]
+    got, want = (value_and_gradients(case, x, divisor=1) for x in (inputs, small))
+    for a, factor, b in zip(got, (1, 2**13, 2**7, 2**-20), want, strict=False):
+        assert error(a.double() * factor, b.double()) < 2e-3
+
+
+@pytest.mark.cuda
+def test_a_setting_may_change_before_backward(monkeypatch):
+    inputs = leaves(ALL["clip"].inputs((1024, 128), torch.float16, "cuda"))
+    value = ALL["clip"](*inputs)
+    want = torch.autograd.grad(value, inputs, retain_graph=True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_same_bits(torch.autograd.grad(value, inputs), want)
+    assert_accurate(ALL["clip"], inputs)
 
 
 @pytest.mark.cuda

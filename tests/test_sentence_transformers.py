@@ -66,6 +66,13 @@ def test_other_options_run_the_librarys_code(options):
         torch.testing.assert_close(results(ours, model, texts), results(theirs, model, texts))
 
 
+def test_float16_with_a_zero_row(device):
+    inputs = list(torch.randn(2, 6, 8, device=device).half())
+    inputs[0][0] = 0
+    got, want = (kind(None).compute_loss_from_embeddings(inputs, None) for kind in KINDS)
+    torch.testing.assert_close(got, want)
+
+
 def work(_device):
     torch.manual_seed(dist.get_rank())
     inputs = list(torch.randn(3, 7, 8))

@@ -87,11 +87,10 @@ GL_INLINE gl_anchor_totals gl_totals_of_anchor(const gl_pairs *pairs, int64_t ro
 }
 
 GL_INLINE void gl_write_totals(const gl_pairs *pairs, gl_anchor_totals all) {
-  const bool any = all.kept != 0;
-  gl_store(pairs->totals, pairs->real_dtype, GL_TOTAL_COUNT, all.count);
-  gl_store(pairs->totals, pairs->real_dtype, GL_TOTAL_KEPT, all.kept);
-  gl_store(pairs->totals, pairs->real_dtype, GL_TOTAL_BY_SCALE, any ? all.by_scale : 0);
-  gl_store(pairs->totals, pairs->real_dtype, GL_TOTAL_BY_BIAS, any ? all.by_bias : 0);
+  double totals[GL_TOTALS] = {all.count, all.kept, all.by_scale, all.by_bias, 1, 1};
+  for (int side = GL_LEFT; pairs->strip_dtype == GPULOSS_FLOAT16 && side <= GL_RIGHT; side++)
+    totals[GL_TOTAL_UNITS + side] /= GL_FLOAT16_GAIN * gl_magnifier(pairs, &pairs->sides[!side]);
+  for (int i = 0; i < GL_TOTALS; i++) gl_store(pairs->totals, pairs->real_dtype, i, totals[i]);
   if (pairs->reduction != GPULOSS_NONE)
     gl_store_view(&pairs->output, 0, 0, gl_reduce(pairs, all.term, all.count));
 }
@@ -120,8 +119,8 @@ GL_INLINE void gl_follow_short_rows(const gl_pairs *pairs, gl_rows rows, int64_t
     const bool anchor = which == GL_LEFT;
     if (!side->trained || index >= side->rows) continue;
     if (anchor && (index < rows.first || index >= rows.first + rows.count)) continue;
-    const double squared_length = gl_squared_length(pairs, which, index);
-    if (!(squared_length > 0 && squared_length < 1)) continue;
+    if (!(side->tags[index] & GL_UNUSUAL_TAG && gl_squared_length(pairs, which, index) > 0))
+      continue;
     double pull = 0;
     for (int64_t other = 0; other < (anchor ? pairs->sides[GL_RIGHT].rows : rows.count); other++) {
       pull += anchor ? gl_load_strip_gradient(pairs, rows, index - rows.first, other)

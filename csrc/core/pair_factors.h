@@ -50,12 +50,16 @@ GL_INLINE double gl_normalized(const gl_side *side, int64_t row, int64_t column,
   return normalizer == 0 ? 0 : gl_load_view(&side->matrix, row, column) * normalizer;
 }
 
-/* A power of two that takes the largest element near the top of float16's range, and so keeps the
- * low halves out of its subnormals. */
+/* The power of two that a factor is multiplied by on its way to float16. Split, the largest element
+ * goes near the top of the range, which keeps the low halves out of the subnormals. Whole, it is
+ * only made small enough that no score can overflow. */
 GL_INLINE double gl_magnifier(const gl_pairs *pairs, const gl_side *side) {
-  if (!pairs->splits_scores) return 1;
+  if (!pairs->splits_scores && !side->largest) return 1;
   const float largest = side->largest && *side->largest > 0 ? *side->largest : 1;
-  return ldexp(1.0, 13 - ilogbf(largest));
+  const int exponent =
+      (pairs->splits_scores ? 13 : 6 - ilogbf((float)pairs->padded_depth * 2) / 2) -
+      ilogbf(largest);
+  return pairs->splits_scores || exponent < 0 ? ldexp(1.0, exponent) : 1;
 }
 
 /* Whether the first product replaces them. With labels, more than one step adds to a row. */
@@ -68,7 +72,9 @@ GL_INLINE void gl_store_factor(const gl_pairs *pairs, const gl_side *side, int64
   const int64_t depth = pairs->padded_depth, index = row * depth + column;
   if (side->sums && !gl_overwrites_sums(pairs, side))
     gl_store(side->sums, pairs->real_dtype, index, 0);
-  if (side->values) gl_store(side->values, pairs->strip_dtype, index, value);
+  if (side->values)
+    gl_store(side->values, pairs->strip_dtype, index,
+             pairs->splits_scores ? value : value * magnifier);
   if (!pairs->splits_scores) return;
   uint16_t *halves = side->score_halves + 4 * row * depth + column;
   const uint16_t high = GL_DOUBLE_TO_HALF(value * magnifier);
@@ -144,10 +150,10 @@ GL_INLINE double gl_outer_upstream(const gl_pairs *pairs) {
 }
 
 /* The same for a row of the sums. A zero row has no gradient, nor has any if no anchor is kept. */
-GL_INLINE double gl_sum_multiplier(const gl_pairs *pairs, double normalizer) {
+GL_INLINE double gl_sum_multiplier(const gl_pairs *pairs, int side, double normalizer) {
   if (normalizer == 0 || gl_saved_total(pairs, GL_TOTAL_KEPT) == 0) return 0;
-  const double gain = pairs->strip_dtype == GPULOSS_FLOAT16 ? GL_FLOAT16_GAIN : 1;
-  return gl_outer_upstream(pairs) * gl_logit_scale(pairs) / gain * normalizer;
+  const double unit = gl_saved_total(pairs, GL_TOTAL_UNITS + side);
+  return gl_outer_upstream(pairs) * gl_logit_scale(pairs) * unit * normalizer;
 }
 
 GL_INLINE double gl_load_sum(const gl_pairs *pairs, const gl_side *side, int64_t row,
@@ -166,10 +172,11 @@ GL_INLINE void gl_store_gradient(const gl_side *side, int64_t row, int64_t colum
 }
 
 GL_INLINE void gl_store_number_gradients(const gl_pairs *pairs) {
+  const bool any = gl_saved_total(pairs, GL_TOTAL_KEPT) != 0;
   const double upstream = gl_outer_upstream(pairs);
   if (pairs->scale_gradient.dtype != GPULOSS_ABSENT) {
     const double by_scale = gl_saved_total(pairs, GL_TOTAL_BY_SCALE) * pairs->scale;
-    gl_store_view(&pairs->scale_gradient, 0, 0, upstream * by_scale);
+    gl_store_view(&pairs->scale_gradient, 0, 0, any ? upstream * by_scale : 0);
   }
   if (pairs->bias_gradient.dtype != GPULOSS_ABSENT)
     gl_store_view(&pairs->bias_gradient, 0, 0, upstream * gl_saved_total(pairs, GL_TOTAL_BY_BIAS));

@@ -39,7 +39,9 @@ static gpuloss_status row_function(const void *state, gl_rows rows) {
     GL_TRY(work->steps->sum_columns(pairs, rows, fresh, work->context));
     if (pairs->wants_gradient || last) GL_TRY(work->steps->merge_columns(pairs, work->context));
   }
-  return work->steps->rank(pairs, rows, work->context);
+  GL_TRY(work->steps->rank(pairs, rows, work->context));
+  if (pairs->small || !(last || gl_rows_to_follow(pairs) > 0)) return GPULOSS_OK;
+  return work->steps->close(pairs, rows, work->context);
 }
 
 static gpuloss_status multiply_back(const void *state, gl_rows rows) {

@@ -16,8 +16,16 @@ typedef enum gl_pair_loss {
 
 enum { GL_LEFT, GL_RIGHT };
 
-/* What a reduced forward pass saves before the sides' sums. */
-enum { GL_TOTAL_COUNT, GL_TOTAL_KEPT, GL_TOTAL_BY_SCALE, GL_TOTAL_BY_BIAS, GL_TOTALS };
+/* What a reduced forward pass saves before the sides' sums. Each side's unit undoes what float16
+ * scaled them by, so backward need not plan as forward did. The room to spare aligns the sums. */
+enum {
+  GL_TOTAL_COUNT,
+  GL_TOTAL_KEPT,
+  GL_TOTAL_BY_SCALE,
+  GL_TOTAL_BY_BIAS,
+  GL_TOTAL_UNITS,
+  GL_TOTALS = 8
+};
 
 enum {
   GL_PAIR_ALIGNMENT = 8, /* rows and depth are padded with zeros to what tensor cores want */
@@ -42,7 +50,7 @@ typedef struct gl_side {
   void *values;              /* [rows][depth], of the strip's dtype */
   uint16_t *score_halves;    /* float16 [rows][high, low, high, high][depth] */
   uint16_t *gradient_halves; /* bfloat16 [high, low][rows][depth] */
-  float *largest;            /* finite element, if the halves need it */
+  float *largest;            /* finite element, if float16 needs it */
 
   void *sums;   /* real [rows][depth]: the strips' gradients times the other factor */
   bool trained; /* otherwise `sums` is NULL or stays 0 */
@@ -113,9 +121,11 @@ typedef struct gl_pair_steps {
   gpuloss_status (*sum_columns)(const gl_pairs *pairs, gl_rows rows, bool fresh,
                                 const gl_context *context);
   gpuloss_status (*merge_columns)(const gl_pairs *pairs, const gl_context *context);
-  /* The row function. It turns a strip into its anchors' totals and into its own gradient. After
-   * the last strip it also adds up the totals. */
+  /* The row function. It turns a strip into its anchors' totals and into its own gradient. If the
+   * problem is small, it also closes the strip. */
   gpuloss_status (*rank)(const gl_pairs *pairs, gl_rows rows, const gl_context *context);
+  /* Follows short rows, and after the last strip adds up the totals. */
+  gpuloss_status (*close)(const gl_pairs *pairs, gl_rows rows, const gl_context *context);
   /* Turns the sums and the totals into the caller's gradients. */
   gpuloss_status (*write_gradients)(const gl_pairs *pairs, const gl_context *context);
 

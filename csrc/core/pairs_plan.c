@@ -23,9 +23,6 @@ enum {
  * From the second, tensor cores save more than the split's extra calls cost. */
 static const double largest_small_product = 1 << 26, smallest_split_product = 1 << 30;
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-
 static bool may_keep_dtype(const gl_job *job, const gl_pairs *pairs) {
   const int dtype = pairs->sides[GL_LEFT].matrix.dtype;
   if (!(job->call->flags & GPULOSS_HALF_PRODUCTS) || pairs->loss == GL_FAST_AP ||
@@ -44,7 +41,7 @@ static void choose_products(const gl_job *job, gl_pairs *pairs) {
                 columns = pairs->sides[GL_RIGHT].padded_rows, depth = pairs->padded_depth;
   const double work = (double)rows * (double)columns * (double)depth;
   pairs->small =
-      work <= largest_small_product && most(most(rows, columns), depth) <= LONGEST_SMALL_SIDE;
+      work <= largest_small_product && larger(larger(rows, columns), depth) <= LONGEST_SMALL_SIDE;
   if (work <= largest_small_product || !steps->multiplies_halves()) return;
   if (may_keep_dtype(job, pairs)) {
     pairs->strip_dtype = pairs->sides[GL_LEFT].matrix.dtype;
@@ -64,17 +61,17 @@ int64_t gl_plan_pairs(const gl_job *job, gl_pairs *pairs) {
   const int64_t rows = pairs->sides[GL_LEFT].padded_rows,
                 columns = pairs->sides[GL_RIGHT].padded_rows;
   pairs->columns.parts = 1;
-  if (job->call->device == GPULOSS_HOST) return least(rows, HOST_STRIP_ROWS);
+  if (job->call->device == GPULOSS_HOST) return smaller(rows, HOST_STRIP_ROWS);
 
   const int64_t score_bytes = pairs->splits_gradient ? 8 : gl_dtype_bytes(pairs->strip_dtype);
   int64_t height = (pairs->symmetric ? SYMMETRIC_STRIP_BYTES : STRIP_BYTES) / score_bytes / columns;
   /* Past that budget a strip stays in proportion to the right matrix. */
-  height = most(height, least(USUAL_STRIP_ROWS, 2 * pairs->padded_depth));
-  if (pairs->splits_gradient) height = least(height, TALLEST_SPLIT_STRIP);
+  height = larger(height, smaller(USUAL_STRIP_ROWS, 2 * pairs->padded_depth));
+  if (pairs->splits_gradient) height = smaller(height, TALLEST_SPLIT_STRIP);
   const int64_t step = height < ROW_STEP ? GL_PAIR_ALIGNMENT : ROW_STEP;
-  height = least(rows, gl_round_up(divide_up(rows, divide_up(rows, height / step * step)), step));
-  pairs->columns.parts = least(least(most(PARTIAL_COLUMN_SUMS / rows, 1), MOST_COLUMN_PARTS),
-                               divide_up(height, FEWEST_ROWS_PER_PART));
+  height = smaller(rows, gl_round_up(divide_up(rows, divide_up(rows, height / step * step)), step));
+  pairs->columns.parts = smaller(smaller(larger(PARTIAL_COLUMN_SUMS / rows, 1), MOST_COLUMN_PARTS),
+                                 divide_up(height, FEWEST_ROWS_PER_PART));
   return height;
 }
 
@@ -114,7 +111,7 @@ size_t gl_lay_out_workspace(gl_pairs *pairs, int64_t height, void *workspace) {
   gl_arena arena = {workspace, 0};
   for (int side = 0; side < pairs->side_count; side++) lay_out_side(pairs, side, &arena);
   if (pairs->side_count == 1) *right = *left;
-  if (pairs->splits_scores && !pairs->labelled) {
+  if ((pairs->splits_scores || pairs->strip_dtype == GPULOSS_FLOAT16) && !pairs->labelled) {
     left->largest = gl_take(&arena, 2, sizeof(float));
     right->largest = left->largest ? left->largest + 1 : NULL;
   }

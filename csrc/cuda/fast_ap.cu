@@ -9,8 +9,6 @@ struct Formula {
 #include "losses/fast_ap.h"
 };
 
-enum { SHARED_BYTES = 46 * 1024 }; /* a GPU grants this much without being asked */
-
 /* Sums weights in fixed point. Integer sums do not depend on their order, so the bits repeat. The
  * unit is as fine as a distance's own rounding. Each lane has its own copy of the words where they
  * fit, so that a warp's atomics never meet. With more bins, lanes share a copy, but the pairs
@@ -201,7 +199,7 @@ template <class real>
 static gpuloss_status launch(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
   const int entries = entries_for(pairs->bins);
   int copies = WARP;
-  while (Histogram<real>::bytes(entries, copies) > SHARED_BYTES) copies /= 2;
+  while (Histogram<real>::bytes(entries, copies) > GL_GRANTED_SHARED_BYTES) copies /= 2;
   /* Enough to clear and add up the words in a few steps. */
   const int threads = std::max(threads_per_anchor(pairs), entries > 2 * WARP ? (int)GL_BLOCK : 0);
   void *arguments[] = {(void *)pairs, &rows, &copies};

@@ -127,7 +127,7 @@ static __global__ void write_gradients(const __grid_constant__ gl_pairs pairs) {
   const gl_side &side = pairs.sides[place.side];
   if (!side.trained || place.row >= side.rows) return;
   const double length = length_of(pairs, place), normalizer = gl_normalizer(length);
-  const double multiplier = gl_sum_multiplier(&pairs, normalizer);
+  const double multiplier = gl_sum_multiplier(&pairs, place.side, normalizer);
   const gl_view all_sums = {side.sums, pairs.padded_depth, 1, pairs.real_dtype};
   const int depth = (int)pairs.depth, projected = gl_is_projected(&pairs, length) ? depth : 0;
   double along = 0, values[ELEMENTS_IN_FLIGHT], sums[ELEMENTS_IN_FLIGHT];

@@ -5,18 +5,18 @@ static __global__ void close_large_strip(const __grid_constant__ gl_pairs pairs,
   close_strip(pairs, rows, blockIdx.x, gridDim.x);
 }
 
-gpuloss_status gl_cuda_rank(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
-  GL_TRY((pairs->loss == GL_FAST_AP ? gl_cuda_fast_ap : gl_cuda_contrastive)(pairs, rows, context));
-  const bool last = rows.first + rows.count == pairs->sides[GL_LEFT].padded_rows;
-  const bool follows = pairs->loss == GL_FAST_AP && pairs->wants_gradient;
-  if (pairs->small || !(last || follows)) return GPULOSS_OK;
-  const unsigned blocks = follows ? blocks_for(pairs->sides[GL_RIGHT].padded_rows, GL_MAX_TEAM) : 1;
+gpuloss_status gl_cuda_close(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  const unsigned blocks = blocks_for(pairs->sides[GL_RIGHT].padded_rows, GL_MAX_TEAM);
   void *arguments[] = {(void *)pairs, &rows};
   return gl_launch_kernel((const void *)close_large_strip, blocks, GL_MAX_TEAM, arguments, 0,
                           context);
 }
 
 #ifndef __CUDA_ARCH__
+static gpuloss_status rank(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  return (pairs->loss == GL_FAST_AP ? gl_cuda_fast_ap : gl_cuda_contrastive)(pairs, rows, context);
+}
+
 /* Tensor cores take bfloat16 from Ampere on. An error here shows again at the first launch. */
 static bool multiplies_halves() {
   gpuloss_report unread;
@@ -26,6 +26,6 @@ static bool multiplies_halves() {
 }
 
 const gl_pair_steps gl_cuda_pair_steps = {
-    gl_cuda_prepare,         gl_cuda_sum_columns,    gl_cuda_merge_columns, gl_cuda_rank,
-    gl_cuda_write_gradients, gl_cuda_multiply_small, multiplies_halves};
+    gl_cuda_prepare, gl_cuda_sum_columns,     gl_cuda_merge_columns,  rank,
+    gl_cuda_close,   gl_cuda_write_gradients, gl_cuda_multiply_small, multiplies_halves};
 #endif

@@ -4,8 +4,8 @@
 
 enum { STREAM_SLOTS = 64 };
 
-/* What the system takes of each block's shared memory, and what a kernel gets without asking. */
-enum { RESERVED_SHARED_BYTES = 1024, GRANTED_SHARED_BYTES = 44 * 1024 };
+/* What the system takes of each block's shared memory. */
+enum { RESERVED_SHARED_BYTES = 1024 };
 
 /* Launches on one stream never overlap, so each stream that sums owns a slot for good. */
 static __device__ gl_sum_slot stream_slots[STREAM_SLOTS];
@@ -119,7 +119,7 @@ gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan, gl_sum
   const gl_launch &launch = plan->launch;
   const size_t shared_bytes = launch.staged_bytes;
   /* Always the same value for a kernel, so that calls from several threads cannot undercut it. */
-  if (shared_bytes > GRANTED_SHARED_BYTES)
+  if (shared_bytes > GL_GRANTED_SHARED_BYTES)
     GL_TRY(gl_check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                               (int)launch.most_shared_bytes),
                          context));

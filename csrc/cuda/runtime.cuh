@@ -10,6 +10,9 @@
 
 enum { GL_MAX_GPUS = 64 };
 
+/* What a kernel gets without asking, beside its static shared memory. */
+enum { GL_GRANTED_SHARED_BYTES = 44 * 1024 };
+
 struct gl_gpu {
   int index, multiprocessors, major_version;
   int shared_bytes; /* of a multiprocessor */

@@ -42,7 +42,7 @@ gpuloss_status gl_host_write_gradients(const gl_pairs *pairs, const gl_context *
     const gl_side *side = &pairs->sides[index];
     for (int64_t row = 0; side->trained && row < side->rows; row++) {
       const double length = length_of(pairs, index, row), normalizer = gl_normalizer(length);
-      const double multiplier = gl_sum_multiplier(pairs, normalizer);
+      const double multiplier = gl_sum_multiplier(pairs, index, normalizer);
       double along = 0;
       for (int64_t column = 0; gl_is_projected(pairs, length) && column < pairs->depth; column++) {
         along +=

@@ -164,6 +164,11 @@ static gpuloss_status rank(const gl_pairs *pairs, gl_rows rows, const gl_context
                                                    : softmax_row(&row, &count);
     gl_record_anchor(pairs, &row.anchor, term, count, row.by_score, row.by_bias);
   }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status close_strip(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  (void)context;
   for (int64_t row = 0; row < gl_rows_to_follow(pairs); row++)
     gl_follow_short_rows(pairs, rows, row);
   if (gl_is_last_strip(pairs, rows)) add_up_totals(pairs);
@@ -217,4 +222,5 @@ const gl_pair_steps gl_host_pair_steps = {.prepare = gl_host_prepare,
                                           .sum_columns = sum_columns,
                                           .merge_columns = merge_columns,
                                           .rank = rank,
+                                          .close = close_strip,
                                           .write_gradients = gl_host_write_gradients};

@@ -88,8 +88,8 @@ extern "C" {
 typedef enum gpuloss_status {
   GPULOSS_OK = 0,
   GPULOSS_INVALID_ARGUMENT = 1,
-  GPULOSS_UNSUPPORTED = 2,     /* valid, but past a limit or absent from this build */
-  GPULOSS_SHORT_BUFFER = 3,    /* nothing ran; the report says what `saved` and `workspace` need */
+  GPULOSS_UNSUPPORTED = 2,  /* valid, but past a limit or absent from this build */
+  GPULOSS_SHORT_BUFFER = 3, /* nothing ran; the report has the size of `saved`, then `workspace` */
   GPULOSS_NO_KERNEL_IMAGE = 4, /* this build has no code that the GPU and its driver can run */
   GPULOSS_CUDA_ERROR = 5,
   GPULOSS_CALLBACK_FAILED = 6,
@@ -133,8 +133,8 @@ typedef enum gpuloss_flag {
    * They are left as they are if that was right, which is found on the device. Otherwise they are
    * computed again, or with heads, scaled. */
   GPULOSS_GRADIENTS_WRITTEN = 2,
-  /* Large products of a strips loss may keep the dtype of float16 or bfloat16 matrices. FastAP's
-   * never do. */
+  /* `multiply` takes those factors too, and large products of a strips loss may keep the dtype of
+   * float16 or bfloat16 matrices. FastAP's never do. */
   GPULOSS_HALF_PRODUCTS = 4,
   /* For both passes of a reduced strips loss, whose forward pass finds the gradients: backward will
    * not be asked for that of the first matrix, or of the second. */
@@ -242,8 +242,8 @@ typedef struct gpuloss_report {
 /* `saved` holds this many numbers of the arithmetic's type:
  *   pointwise: two for a mean with a mask or a weight;
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
- *   strips:    if reduced, four, and one for each element of each matrix, with its sizes rounded up
- *              to positive multiples of 8. A constant second matrix takes none.
+ *   strips:    if reduced, eight, and one for each element of each matrix, with its sizes rounded
+ *              up to positive multiples of 8. A constant second matrix takes none.
  * An expected upstream gradient adds one. */
 typedef struct gpuloss_loss_info {
   const char *name;

@@ -112,7 +112,7 @@ class Shapes {
 
   c10::SymInt saved_by_pairs(int64_t wanted) const {
     const auto padded = [](const c10::SymInt &size) { return (size.max(1) + 7) / 8 * 8; };
-    c10::SymInt numbers = 4;
+    c10::SymInt numbers = 8;
     for (size_t i = 0; i < inputs.size(); i++) {
       if (inputs[i].dim() == 2 && (i == 0 || wanted >> i & 1))
         numbers += padded(inputs[i].sym_size(0)) * padded(inputs[i].sym_size(1));

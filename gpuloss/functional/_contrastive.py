@@ -22,9 +22,12 @@ def _require_diagonal(queries: Tensor, keys: Tensor, reason: str) -> None:
 
 def _add_number(name: str, value: Tensor | float, neutral: float, to: dict[str, Tensor]) -> float:
     """A tensor joins the inputs. Returns the core's parameter."""
-    if not isinstance(value, Tensor):
+    if isinstance(value, Tensor):
+        to[name] = _pairs.learned(name, value)
+    elif torch.compiler.is_compiling():
+        to[name] = _pairs.varying(_checks.number(name, value), to["queries"])
+    else:
         return _checks.number(name, value)
-    to[name] = _pairs.learned(name, value)
     return neutral
 
 
@@ -40,9 +43,10 @@ def _run_on_ranks(
     inputs: dict[str, Tensor],
     parameters: tuple[float, ...],
     reduction: Reduction,
+    turns: bool,
 ) -> Tensor:
-    keys = inputs["keys"]
-    batch = Batch(group, (keys, *inputs.values()), (*parameters, reduction.code))
+    keys, settings = inputs["keys"], (loss.name, turns, *parameters, *reduction.settings())
+    batch = Batch(group, (keys, *inputs.values()), settings)
     gathered = {**inputs, "keys": batch.gather(keys)}
     if "target" in inputs:
         outside = _kept_targets(inputs["target"], reduction.mask) >= len(keys)
@@ -56,10 +60,12 @@ def _run(
     parameters: tuple[float, ...],
     reduction: Reduction,
     group: object,
+    turns: bool = False,
 ) -> Tensor:
+    """`turns` says that the other direction follows."""
     if group is None:
         return _pairs.run(loss, inputs, parameters, reduction)
-    result: Tensor = _run_on_ranks(group, loss, inputs, parameters, reduction)
+    result: Tensor = _run_on_ranks(group, loss, inputs, parameters, reduction, turns)
     return result
 
 
@@ -71,7 +77,7 @@ def _run_each_way(
     unrounded = Reduction(reduction.code, reduction.mask, reduction.divisor, wide)
     if "scale" in inputs and inputs["scale"].is_floating_point():  # its two gradients may cancel
         inputs = {**inputs, "scale": inputs["scale"].to(wide)}
-    forth = _run(INFO_NCE, inputs, (scale, 0.0), unrounded, group)
+    forth = _run(INFO_NCE, inputs, (scale, 0.0), unrounded, group, turns=True)
     queries, keys = inputs["queries"], inputs["keys"]
     if "target" in inputs:
         answers = keys[_kept_targets(inputs["target"], reduction.mask)]

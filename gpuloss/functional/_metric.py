@@ -39,7 +39,7 @@ def _run_on_ranks(
 ) -> Tensor:
     own, labels = "ref_emb" not in inputs, inputs["labels"]
     rows = inputs.get("ref_emb", inputs["embeddings"])
-    batch = Batch(group, (rows, *inputs.values()), (*options, reduction.code))
+    batch = Batch(group, (rows, *inputs.values()), (loss.name, *options, *reduction.settings()))
     row_labels = inputs.get("ref_labels", labels)
     all_labels = batch.gather(row_labels if row_labels.is_floating_point() else row_labels.long())
     gathered = {**inputs, "ref_emb": batch.gather(rows), "ref_labels": all_labels}
@@ -80,8 +80,10 @@ def _run_at(
     group: object,
 ) -> Tensor:
     if not isinstance(temperature, Tensor):
-        scale = 1 / _checks.positive("temperature", temperature)
-        return _run(loss, inputs, (scale,), reduction, group)
+        number = _checks.positive("temperature", temperature)
+        if not torch.compiler.is_compiling():
+            return _run(loss, inputs, (1 / number,), reduction, group)
+        temperature = _pairs.varying(number, inputs["embeddings"])
     wide = _dtypes.arithmetic(_pairs.result_dtype(inputs, reduction)[1], temperature.dtype)
     inverse = _pairs.learned("temperature", temperature).to(wide).reciprocal()
     return _run(loss, {**inputs, "temperature": inverse}, (1.0,), reduction, group)

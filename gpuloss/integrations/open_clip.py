@@ -26,6 +26,14 @@ class _Loss(nn.Module):
         return dist.group.WORLD
 
 
+def _require_pairs(images: Tensor, texts: Tensor) -> None:
+    if images.shape[:1] != texts.shape[:1]:
+        raise ValueError(
+            "image_features and text_features must have as many rows, but have shapes "
+            f"{list(images.shape)} and {list(texts.shape)}"
+        )
+
+
 def _packed(loss: Tensor, output_dict: bool) -> Tensor | dict[str, Tensor]:
     return {"contrastive_loss": loss} if output_dict else loss
 
@@ -61,6 +69,7 @@ class ClipLoss(_Loss):
         logit_bias: Tensor | float | None = None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
+        _require_pairs(image_features, text_features)
         loss = functional.info_nce_loss(
             image_features,
             text_features,
@@ -99,6 +108,7 @@ class SigLipLoss(_Loss):
         logit_bias: Tensor | float | None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
+        _require_pairs(image_features, text_features)
         bias = 0.0 if logit_bias is None else logit_bias
         loss = functional.siglip_loss(
             image_features, text_features, logit_scale, bias, batch_group=self._group()

@@ -6,7 +6,7 @@ from sentence_transformers import util
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor
 
-from gpuloss import _dispatch, functional
+from gpuloss import _dispatch, _dtypes, functional
 
 __all__ = ["MultipleNegativesRankingLoss"]
 
@@ -35,7 +35,8 @@ class MultipleNegativesRankingLoss(losses.MultipleNegativesRankingLoss):
             return super().compute_loss_from_embeddings(embeddings, labels)
         queries, keys = embeddings[0], torch.cat(embeddings[1:])
         if self.similarity_fct is util.cos_sim:
-            queries, keys = util.normalize_embeddings(queries), util.normalize_embeddings(keys)
+            wide = _dtypes.arithmetic(queries.dtype, keys.dtype)  # as in cos_sim
+            queries, keys = (util.normalize_embeddings(x.to(wide)) for x in (queries, keys))
         gathers = self.gather_across_devices and dist.is_available() and dist.is_initialized()
         return functional.info_nce_loss(
             queries,
