@@ -265,6 +265,17 @@ def test_a_masked_query_may_hold_anything(case, mode, reduction, device):
         assert_same_bits(value_and_gradients(case, inputs, mask=mask, reduction=reduction), want)
 
 
+@among("info_nce", "clip_learned", "siglip")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_matrices_that_need_no_copy_are_left_alone(case, dtype, reduction, device):
+    inputs = case.inputs((1024, 128) if device.type == "cuda" else (16, 8), dtype, device)
+    before = [x.clone() for x in inputs]
+    for mask in (None, some_of(len(inputs[0]), device)):
+        assert_accurate(case, inputs, reduction=reduction, mask=mask)
+    assert_same_bits(inputs, before)
+
+
 @among("fast_ap_gallery")
 @reductions
 def test_short_rows_on_either_side(case, reduction, device):
@@ -397,7 +408,7 @@ def aligned(rows, depth, dtype, noise=1.0):
 @pytest.mark.cuda
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
-    ("rows", "dtype"), [(16500, torch.bfloat16), (16500, torch.float16), (12300, torch.float32)]
+    ("rows", "dtype"), [(24000, torch.bfloat16), (16500, torch.float16), (12300, torch.float32)]
 )
 def test_several_large_strips(case, rows, dtype):
     numbers = [torch.tensor(value, device="cuda") for value in (25.0, -10.0)]

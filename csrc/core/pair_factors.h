@@ -72,7 +72,7 @@ GL_INLINE void gl_store_factor(const gl_pairs *pairs, const gl_side *side, int64
   const int64_t depth = pairs->padded_depth, index = row * depth + column;
   if (side->sums && !gl_overwrites_sums(pairs, side))
     gl_store(side->sums, pairs->real_dtype, index, 0);
-  if (side->values)
+  if (side->values && !side->borrowed)
     gl_store(side->values, pairs->strip_dtype, index,
              pairs->splits_scores ? value : value * magnifier);
   if (!pairs->splits_scores) return;

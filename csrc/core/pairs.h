@@ -48,6 +48,7 @@ typedef struct gl_side {
    * halves. Scores take float16 halves for their 22 bits. Gradients have no known range, and take
    * bfloat16 halves. */
   void *values;              /* [rows][depth], of the strip's dtype */
+  bool borrowed;             /* `values` is the caller's matrix, and is only read */
   uint16_t *score_halves;    /* float16 [rows][high, low, high, high][depth] */
   uint16_t *gradient_halves; /* bfloat16 [high, low][rows][depth] */
   float *largest;            /* finite element, if float16 needs it */

@@ -11,7 +11,7 @@ enum {
   TALLEST_SPLIT_STRIP = 4096,
   STRIP_BYTES = 256 << 20,
   /* A symmetric loss scores all strips but one twice. */
-  SYMMETRIC_STRIP_BYTES = 448 << 20,
+  SYMMETRIC_STRIP_BYTES = 512 << 20,
   /* Summing columns, a thread takes a packet of them in some rows. This many fill a large GPU. */
   PARTIAL_COLUMN_SUMS = 3 << 18,
   MOST_COLUMN_PARTS = 64,
@@ -87,13 +87,29 @@ void gl_lay_out_saved(const gl_job *job, gl_pairs *pairs) {
   }
 }
 
+/* Whether a copy would be the same. A mask may zero rows of the left side, and float16 is scaled.
+ */
+static bool is_its_own_factor(const gl_pairs *pairs, int index) {
+  const gl_side *side = &pairs->sides[index];
+  const gl_view *matrix = &side->matrix;
+  const bool masked = index == GL_LEFT && pairs->mask.dtype != GPULOSS_ABSENT;
+  if (pairs->labelled || masked || pairs->splits_scores || matrix->dtype == GPULOSS_FLOAT16)
+    return false;
+  return matrix->dtype == pairs->strip_dtype && side->rows == side->padded_rows &&
+         pairs->depth == pairs->padded_depth && matrix->row_stride == pairs->depth &&
+         matrix->column_stride == 1 && (uintptr_t)matrix->data % 16 == 0;
+}
+
 static void lay_out_side(gl_pairs *pairs, int index, gl_arena *arena) {
   gl_side *side = &pairs->sides[index];
   const size_t real_bytes = (size_t)gl_dtype_bytes(pairs->real_dtype);
   const int64_t rows = side->padded_rows, elements = rows * pairs->padded_depth;
   const bool multiplies_back = pairs->sides[!index].trained;
   if (pairs->splits_scores) side->score_halves = gl_take(arena, 4 * elements, sizeof(uint16_t));
-  if (multiplies_back && pairs->splits_gradient) {
+  side->borrowed = is_its_own_factor(pairs, index);
+  if (side->borrowed) {
+    side->values = side->matrix.data;
+  } else if (multiplies_back && pairs->splits_gradient) {
     side->gradient_halves = gl_take(arena, 2 * elements, sizeof(uint16_t));
   } else if (multiplies_back || !pairs->splits_scores) {
     side->values = gl_take(arena, elements, (size_t)gl_dtype_bytes(pairs->strip_dtype));

@@ -99,7 +99,7 @@ static __global__ void prepare_factors(const __grid_constant__ gl_pairs pairs) {
   if (blockIdx.x == 0 && threadIdx.x == 0) *pairs.arrivals = 0;
   if (threadIdx.x % WARP == 0 && !gl_record_row(&pairs, place.side, place.row, length))
     reject("an index in target is out of bounds for the keys");
-  const int end = normalizer == 0 ? 0 : (int)pairs.depth;
+  const int end = normalizer == 0 || side.borrowed ? 0 : (int)pairs.depth;
   FOR_EACH_BATCH(first, pairs.padded_depth) {
     double values[ELEMENTS_IN_FLIGHT];
     load_elements(side.matrix, place.row, first, end, values);
