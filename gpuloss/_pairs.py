@@ -61,6 +61,8 @@ def one_per_row(name: str, vector: Any, matrix_name: str, matrix: Tensor) -> Ten
         _checks.same_device(name, vector, matrix_name, matrix)
     if vector.dtype == torch.uint64:
         vector = vector.view(torch.int64)
+    elif vector.dtype in (torch.uint16, torch.uint32):
+        vector = vector.long()
     elif vector.requires_grad:
         vector = vector.detach()
     moved: Tensor = vector if vector.device == matrix.device else vector.to(matrix.device)

@@ -113,6 +113,7 @@ def test_labels_of_any_dtype_and_size(device):
         labels << 32,  # equal as int32
         -labels - 1,
         labels.to(torch.uint64),
+        labels.to(torch.uint16),
         labels.to(torch.uint8),
         labels.int(),
         torch.where(labels == 0, signed_zeros, labels / 8),
