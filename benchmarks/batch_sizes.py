@@ -1,19 +1,14 @@
 """Times a FastAP step against the batch size, beside pytorch-metric-learning, and plots it."""
 
-import argparse
-import json
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import gpuloss
-from benchmarks import timing
+from benchmarks import plots, timing
 from benchmarks.losses import LOSSES, Function
 from benchmarks.measure import step
-from benchmarks.report import DOCS
 from benchmarks.workloads import Workload
 
 _FEATURES = 512
@@ -61,17 +56,5 @@ def draw(run: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.batch_sizes", description=__doc__)
-    parser.add_argument("--plot-only", action="store_true", help="from the recorded run")
-    recorded = Path(__file__).parent / "batch_sizes.json"
-    if not parser.parse_args().plot_only:
-        if not torch.cuda.is_available():
-            sys.exit("The benchmarks need a CUDA GPU.")
-        with gpuloss.backend("native"):
-            recorded.write_text(json.dumps(measure()) + "\n")
-    draw(json.loads(recorded.read_text()), DOCS / "batch-sizes.png")
-
-
 if __name__ == "__main__":
-    main()
+    plots.main("batch_sizes", __doc__, measure, draw)

@@ -1,18 +1,13 @@
 """Times the rowwise engine against the width of its rows, and plots the bandwidth."""
 
-import argparse
-import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import gpuloss
-from benchmarks import timing
+from benchmarks import plots, timing
 from benchmarks.measure import fewest_bytes, step
-from benchmarks.report import DOCS
 from benchmarks.workloads import Workload
 
 _ELEMENTS, _MOST_ROWS = 2**27, 2**24
@@ -77,17 +72,5 @@ def draw(run: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.widths", description=__doc__)
-    parser.add_argument("--plot-only", action="store_true", help="from the recorded run")
-    recorded = Path(__file__).parent / "widths.json"
-    if not parser.parse_args().plot_only:
-        if not torch.cuda.is_available():
-            sys.exit("The benchmarks need a CUDA GPU.")
-        with gpuloss.backend("native"):
-            recorded.write_text(json.dumps(measure()) + "\n")
-    draw(json.loads(recorded.read_text()), DOCS / "widths.png")
-
-
 if __name__ == "__main__":
-    main()
+    plots.main("widths", __doc__, measure, draw)

@@ -73,6 +73,7 @@ loss.item()
     result = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=False
     )
-    assert "launched" in result.stdout
+    # A call of several launches may meet its first one's assertion in a later one.
+    assert "launched" in result.stdout or "gpuloss info_nce: CUDA error" in result.stderr
     assert "device-side assert" in result.stderr
     assert cause in result.stderr + result.stdout

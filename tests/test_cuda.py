@@ -170,8 +170,11 @@ def test_cpu_scalar_before_a_gpu_scalar(case):
 @cases(only="sample")
 def test_tensors_on_different_devices(case):
     x, y, *rest = case.inputs(device="cuda")
-    with pytest.raises(RuntimeError, match=r"same device, but \w+ is on cpu"):
-        case(x, y.cpu(), *rest)
+    if case.has("labelled"):
+        assert case(x, y.cpu(), *rest) == case(x, y, *rest)
+    else:
+        with pytest.raises(RuntimeError, match=r"same device, but \w+ is on cpu"):
+            case(x, y.cpu(), *rest)
     with pytest.raises(RuntimeError, match="mask is on cpu"):
         case(x, y, *rest, mask=torch.ones(case.term_shape()))
 

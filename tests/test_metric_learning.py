@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compare import error, value_and_gradients
-from pytorch_metric_learning import distances, losses, miners, reducers, regularizers, trainers
+from pytorch_metric_learning import distances, losses, miners, reducers, regularizers
 from table import BY_NAME
 
 import gpuloss
@@ -36,10 +36,13 @@ def test_reducers_and_miners(options, miner, device):
 
 def test_unreduced_terms_have_the_librarys_indices(device):
     x, labels = CASE.inputs((60, 8), torch.float64, device)
-    got, want = (
-        kind(reducer=reducers.DoNothingReducer())(x, labels.cpu())["loss"]
-        for kind in (FastAPLoss, losses.FastAPLoss)
-    )
+
+    def terms(kind):
+        if hasattr(kind, "loss_terms"):  # from version 3 on
+            return kind().loss_terms(x, labels)["loss"]
+        return kind(reducer=reducers.DoNothingReducer())(x, labels.cpu())["loss"]
+
+    got, want = terms(FastAPLoss), terms(losses.FastAPLoss)
     assert len(want["indices"]) < 60
     assert torch.equal(got["indices"], want["indices"])
     assert error(got["losses"], want["losses"]) < 1e-5
@@ -54,7 +57,7 @@ def test_gallery_and_nothing_to_rank(reducer, device):
         for loss in (ours, gpuloss.FastAPLoss())
     )
     torch.testing.assert_close(got, want)
-    value, gradient = value_and_gradients(ours, [inputs[0], torch.arange(30)])
+    value, gradient = value_and_gradients(ours, [inputs[0], torch.arange(30, device=device)])
     assert value == 0
     assert gradient.eq(0).all()
 
@@ -69,6 +72,8 @@ def test_refuses_what_it_cannot_honour():
 
 @pytest.mark.parametrize(("ours", "miner"), [(FastAPLoss, "pairs"), (gpuloss.FastAPLoss, "all")])
 def test_trainer_takes_the_same_steps(ours, miner, device):
+    trainers = pytest.importorskip("pytorch_metric_learning.trainers", reason="only in version 2")
+
     def trained(kind):
         torch.manual_seed(0)
         x, labels = torch.randn(96, 6, dtype=torch.float64), torch.arange(96) % 6

@@ -18,14 +18,8 @@ enum { GL_LEFT, GL_RIGHT };
 
 /* What a reduced forward pass saves before the sides' sums. Each side's unit undoes what float16
  * scaled them by, so backward need not plan as forward did. The room to spare aligns the sums. */
-enum {
-  GL_TOTAL_COUNT,
-  GL_TOTAL_KEPT,
-  GL_TOTAL_BY_SCALE,
-  GL_TOTAL_BY_BIAS,
-  GL_TOTAL_UNITS,
-  GL_TOTALS = 8
-};
+enum { GL_TOTAL_COUNT, GL_TOTAL_KEPT, GL_TOTAL_BY_SCALE, GL_TOTAL_BY_BIAS, GL_TOTAL_UNITS };
+enum { GL_TOTALS = 8 };
 
 enum {
   GL_PAIR_ALIGNMENT = 8, /* rows and depth are padded with zeros to what tensor cores want */
