@@ -27,7 +27,7 @@ def test_reducers_and_miners(options, miner, device):
     inputs = CASE.inputs((60, 8), torch.float64, device)
     mined = MINERS[miner] and MINERS[miner](*inputs)
     got, want = (
-        value_and_gradients(kind(**OPTIONS[options]()), inputs, indices_tuple=mined)
+        value_and_gradients(kind(**OPTIONS[options]()).to(device), inputs, indices_tuple=mined)
         for kind in (FastAPLoss, losses.FastAPLoss)
     )
     # Its bin positions are float32.
