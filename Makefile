@@ -59,6 +59,6 @@ $(VENV)/.built: $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py) setup.py pypro
 # built-against torch is pinned, or torchvision would bring its own.
 $(VENV)/.extras: pyproject.toml | $(VENV)/.built
 	@$(EXTRAS) > $@.txt
-	@$(BIN)/pip freeze --disable-pip-version-check | grep '^torch==' >> $@.txt
+	@$(BIN)/python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))' >> $@.txt
 	$(PIP) --requirement $@.txt
 	@touch $@
