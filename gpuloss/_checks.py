@@ -44,15 +44,20 @@ def reduction(name: Any, size_average: bool | None = None, reduce: bool | None =
     )
 
 
+def require_tensor(name: str, value: Any) -> Tensor:
+    # isinstance is slow for Tensor, which has a metaclass.
+    if type(value) is not Tensor and not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
+    return value
+
+
 def tensors(loss: Loss, *inputs: Any) -> tuple[Tensor, ...]:
     """Drops a weight of None."""
     if inputs[-1] is None and loss.input_names[len(inputs) - 1] == "weight":
         inputs = inputs[:-1]
     for value in inputs:
-        # isinstance is slow for Tensor, which has a metaclass.
-        if type(value) is not Tensor and not isinstance(value, Tensor):
-            name = loss.input_names[[item is value for item in inputs].index(True)]
-            raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
+        if type(value) is not Tensor:  # only then is its name worth finding
+            require_tensor(loss.input_names[[item is value for item in inputs].index(True)], value)
     return inputs
 
 
@@ -149,8 +154,7 @@ def broadcasts_to_input(name: str, tensor: Tensor, input: Tensor) -> None:
 
 
 def mask(value: Any, terms: Sequence[int]) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"mask must be a Tensor, not {type(value).__name__}")
+    require_tensor("mask", value)
     if not _fits(value.shape, terms):
         raise RuntimeError(
             f"mask has shape {list(value.shape)}, which does not broadcast to the unreduced "

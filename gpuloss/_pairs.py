@@ -30,15 +30,9 @@ class Reduction(NamedTuple):
         return self.code, float(divisor) if isinstance(divisor, int) else divisor
 
 
-def _tensor(name: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
-    return value
-
-
 def check_matrices(**matrices: Any) -> None:
     for name, matrix in matrices.items():
-        if _tensor(name, matrix).dim() != 2:
+        if _checks.require_tensor(name, matrix).dim() != 2:
             raise ValueError(f"{name} must be [N, D], but has shape {list(matrix.shape)}")
     (first_name, first), *others = matrices.items()
     for name, matrix in others:
@@ -52,7 +46,7 @@ def check_matrices(**matrices: Any) -> None:
 
 def one_per_row(name: str, vector: Any, matrix_name: str, matrix: Tensor) -> Tensor:
     """On the matrix's device, where pytorch-metric-learning also moves its labels."""
-    if not _checks.same_shape(_tensor(name, vector).shape, matrix.shape[:1]):
+    if not _checks.same_shape(_checks.require_tensor(name, vector).shape, matrix.shape[:1]):
         raise ValueError(
             f"{name} must have one entry per row of {matrix_name}, but has shape "
             f"{list(vector.shape)} where {matrix_name} has {list(matrix.shape)}"
@@ -103,12 +97,12 @@ def run(
 
 
 def result_dtype(
-    inputs: dict[str, Tensor], reduction: Reduction
+    loss: Loss, inputs: dict[str, Tensor], reduction: Reduction
 ) -> tuple[torch.dtype, torch.dtype]:
     """And that of the arithmetic, for a loss that is completed in torch ops."""
-    dtype = _dtypes.of_matrices(*inputs.values())
-    result = dtype if reduction.out_dtype is None else _checks.out_dtype(reduction.out_dtype)
-    return result, _dtypes.arithmetic(dtype, result)
+    tensors = tuple(inputs.values())
+    result = _dispatch.result_dtype(loss, tensors, tensors[0], reduction.out_dtype)
+    return result, _dtypes.arithmetic(loss.result_dtype(*tensors), result)
 
 
 def run_on_batch(
@@ -126,7 +120,7 @@ def run_on_batch(
         return run(loss, inputs, parameters, reduction, gap)
     if divisor is not None:
         _checks.divisor(divisor, code)
-    dtype, wide = result_dtype(inputs, reduction)
+    dtype, wide = result_dtype(loss, inputs, reduction)
     own_sum = run(loss, inputs, parameters, Reduction(SUM, mask, None, wide), gap)
     anchors = next(iter(inputs.values()))
     counts = anchors.new_ones(len(anchors), dtype=torch.bool) if count is None else count()

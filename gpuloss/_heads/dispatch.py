@@ -19,9 +19,7 @@ _MOST_WHOLE_CUDA_LOGITS, _MOST_WHOLE_CPU_LOGITS = 2**24, 2**27
 
 
 def _check_factor(name: str, tensor: Tensor, least_axes: int) -> None:
-    # isinstance is slow for Tensor, which has a metaclass.
-    if type(tensor) is not Tensor and not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
+    _checks.require_tensor(name, tensor)
     if not tensor.is_floating_point():
         raise RuntimeError(f"{name} must be floating-point, not {tensor.dtype}")
     if tensor.dim() < least_axes:

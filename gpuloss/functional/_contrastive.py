@@ -73,7 +73,7 @@ def _run_each_way(
     inputs: dict[str, Tensor], scale: float, reduction: Reduction, group: object
 ) -> Tensor:
     """Two calls, for what the core's symmetric pass does not take."""
-    dtype, wide = _pairs.result_dtype(inputs, reduction)
+    dtype, wide = _pairs.result_dtype(INFO_NCE, inputs, reduction)
     unrounded = Reduction(reduction.code, reduction.mask, reduction.divisor, wide)
     if "scale" in inputs and inputs["scale"].is_floating_point():  # its two gradients may cancel
         inputs = {**inputs, "scale": inputs["scale"].to(wide)}

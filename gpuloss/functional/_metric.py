@@ -84,7 +84,7 @@ def _run_at(
         if not torch.compiler.is_compiling():
             return _run(loss, inputs, (1 / number,), reduction, group)
         temperature = _pairs.varying(number, inputs["embeddings"])
-    wide = _dtypes.arithmetic(_pairs.result_dtype(inputs, reduction)[1], temperature.dtype)
+    wide = _dtypes.arithmetic(_pairs.result_dtype(loss, inputs, reduction)[1], temperature.dtype)
     inverse = _pairs.learned("temperature", temperature).to(wide).reciprocal()
     return _run(loss, {**inputs, "temperature": inverse}, (1.0,), reduction, group)
 
