@@ -1,4 +1,5 @@
-# Every target sets up what it needs in $(VENV). To choose a torch: make test TORCH=torch==2.11.0
+# The targets for Python set up what they need in $(VENV).
+# To choose a torch: make test TORCH=torch==2.11.0
 PYTHON ?= python3
 TORCH ?= torch>=2.11
 VENV ?= .venv
@@ -8,16 +9,19 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-NATIVE := $(wildcard csrc/*/* tests/*.c)
+NATIVE := $(wildcard csrc/*/* tests/c/* examples/c/*)
 C_FILES := $(filter %.c,$(NATIVE))
 C_FLAGS := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror -Icsrc -Icsrc/include
 EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
   print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
 
-.PHONY: demo test lint format benchmark clean FORCE
+.PHONY: demo lib install test lint format sanitize benchmark clean FORCE
 
 demo: $(VENV)/.built
 	$(BIN)/python -m gpuloss
+
+lib install:
+	@$(MAKE) --no-print-directory -f buildsys/library.mk $@
 
 test: lint
 	$(BIN)/python -m pytest -q --dist loadgroup $(PYTEST_FLAGS)
@@ -38,6 +42,12 @@ format: $(VENV)/.extras
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
+# Without torch's allocator each tensor has its exact size, so that memcheck sees any overrun.
+sanitize: $(VENV)/.built $(VENV)/.extras
+	for tool in memcheck racecheck initcheck synccheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/every_kernel.py \
+	  || exit 1; done
+
 benchmark: $(VENV)/.built $(VENV)/.extras
 	$(BIN)/python -m benchmarks
 
@@ -50,7 +60,7 @@ $(VENV)/.torch: FORCE
 	@test "$$(cat $@ 2>/dev/null)" = '$(TORCH)' || { echo 'Installing $(TORCH)' && \
 	  $(PIP) '$(TORCH)' numpy ninja 'setuptools>=70.1' && echo '$(TORCH)' > $@; }
 
-$(VENV)/.built: $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py) setup.py pyproject.toml
+$(VENV)/.built: $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py buildsys/flags.mk) setup.py pyproject.toml
 	@echo "Building gpuloss, which takes minutes for each GPU architecture the first time"
 	$(PIP) --no-build-isolation --no-deps --editable .
 	@touch $@

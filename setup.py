@@ -23,6 +23,14 @@ def visible_architectures() -> list[str]:
     return ["{}.{}".format(*torch.cuda.get_device_capability(gpu)) for gpu in gpus]
 
 
+def has_open_bounds() -> bool:
+    """Releases of torch differ in whether a clamp has a slope exactly at its bound."""
+    import torch
+
+    bound = torch.zeros((), requires_grad=True)
+    return not torch.autograd.grad(bound.clamp_min(0), bound)[0].item()
+
+
 def torch_extension(cuda: core.Cuda | None) -> Extension:
     from torch.utils.cpp_extension import CppExtension
 
@@ -40,11 +48,11 @@ def torch_extension(cuda: core.Cuda | None) -> Extension:
     return extension
 
 
-def core_in_background(cuda: core.Cuda | None) -> Future[list[Path]]:
+def core_in_background(cuda: core.Cuda | None, open_bounds: bool) -> Future[list[Path]]:
     """The binding's few, slow files compile meanwhile, unless the user has limited the jobs."""
     pool = ThreadPoolExecutor(1)
     # Not in build_temp, which an editable install throws away each time.
-    objects = pool.submit(core.compile_core, Path("build/core").resolve(), cuda)
+    objects = pool.submit(core.compile_core, Path("build/core").resolve(), cuda, open_bounds)
     pool.shutdown(wait="MAX_JOBS" in os.environ)
     return objects
 
@@ -75,7 +83,8 @@ class Build(build_ext):
         if cuda is None:
             print("gpuloss: no nvcc was found, so this build has the host code alone.")
         self.distribution.ext_modules = [torch_extension(cuda)]
-        binding = binding_command(core_in_background(cuda))(self.distribution)
+        open_bounds = has_open_bounds()
+        binding = binding_command(core_in_background(cuda, open_bounds))(self.distribution)
         binding.build_lib = self.build_lib
         # Objects that were compiled against another torch must not be reused.
         binding.build_temp = str(Path(self.build_temp) / f"torch-{torch.__version__}")
@@ -88,6 +97,7 @@ class Build(build_ext):
             TORCH_VERSION=str(torch.__version__),
             CUDA_VERSION=cuda.version if cuda else None,
             ARCHITECTURES=cuda.architectures if cuda else (),
+            OPEN_BOUNDS=open_bounds,
         )
 
     def write_package_files(self, **record: Any) -> None:

@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import pairs, peers
+from benchmarks import formulas, pairs, peers
 from gpuloss import TokenStats
 from gpuloss import functional as G
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]  # returns the loss, or a tuple that starts with it
 Shape = tuple[int, ...]
 Maker = Callable[[Shape], Tensor]
 
@@ -169,6 +170,42 @@ LOSSES = {
     ),
 }
 
+
+def _steps(shape: Shape) -> Tensor:
+    return _normal(shape) / 8
+
+
+def _per_gene(shape: Shape) -> Tensor:
+    return _normal(shape[1:])
+
+
+def _clipped_value(values: Tensor, returns: Tensor, old_values: Tensor) -> Tensor:
+    return G.value_loss(values, returns, old_values=old_values, clip=0.2)
+
+
+def _zero_inflated(log_mean: Tensor, target: Tensor, log_theta: Tensor, logits: Tensor) -> Tensor:
+    return G.negative_binomial_nll_loss(log_mean, target, log_theta, zero_logits=logits)
+
+
+_POLICY, _CELLS = (_steps, _steps, _normal), (_normal, _counts, _per_gene)
+# In torch ops, each of these is a chain of small ones.
+CHAINS = {
+    "clipped value": Loss(_clipped_value, formulas.clipped_value, (_steps, _normal, _steps)),
+    "PPO": Loss(G.ppo_policy_loss, formulas.ppo_policy, _POLICY),
+    "PPO with statistics": Loss(
+        partial(G.ppo_policy_loss, return_stats=True), formulas.ppo_with_statistics, _POLICY
+    ),
+    "exact Poisson": Loss(
+        partial(G.poisson_nll_loss, exact=True), formulas.exact_poisson, (_normal, _counts)
+    ),
+    "negative binomial": Loss(
+        G.negative_binomial_nll_loss, formulas.negative_binomial, _CELLS, trained=(0, 2)
+    ),
+    "zero-inflated": Loss(
+        _zero_inflated, formulas.zero_inflated, (*_CELLS, _normal), trained=(0, 2, 3)
+    ),
+}
+
 # Timed only at the sizes of language models.
 OF_TOKENS = {
     "token cross-entropy": replace(LOSSES["cross-entropy"], peers=peers.cross_entropy()),
@@ -261,4 +298,4 @@ ON_PAIRS = {
         trained=(0, 1, 2, 3),
     ),
 }
-LOSSES |= OF_TOKENS | WITH_HEADS | ON_PAIRS
+LOSSES |= CHAINS | OF_TOKENS | WITH_HEADS | ON_PAIRS

@@ -14,8 +14,12 @@ from benchmarks.workloads import Workload
 _WRONG_ON_CUDA = "multilabel margin"  # torch's gradient is, in some rows
 
 
+def _loss_in(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
 def step(function: Function, inputs: list[Tensor], leaves: list[Tensor]) -> None:
-    function(*inputs).backward()
+    _loss_in(function(*inputs)).backward()
     for leaf in leaves:
         leaf.grad = None
 
@@ -23,7 +27,7 @@ def step(function: Function, inputs: list[Tensor], leaves: list[Tensor]) -> None
 def _value_and_gradients(
     function: Function, inputs: list[Tensor], leaves: list[Tensor]
 ) -> list[Tensor]:
-    value = function(*inputs)
+    value = _loss_in(function(*inputs))
     return [value.detach(), *torch.autograd.grad(value, leaves)]
 
 
@@ -105,6 +109,7 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     }
     peaks = {name: timing.peak_mebibytes(call) for name, call in steps.items()}
     if workload.group == "small":
+        forwards["sum"] = inputs[0].sum
         steps["sum"] = partial(step, torch.sum, leaves[:1], leaves[:1])
     if workload.loss == "linear cross-entropy" and workload.group == "heads":
         steps["products"] = partial(_three_products, *inputs[:2])

@@ -54,10 +54,11 @@ class Workload:
             return loss.fused, loss.plain
 
         def fused(first: Tensor, second: Tensor, mask: Tensor) -> Tensor:
-            return loss.fused(first, second, mask=mask)
+            masked: Tensor = loss.fused(first, second, mask=mask)
+            return masked
 
         def plain(first: Tensor, second: Tensor, mask: Tensor) -> Tensor:
-            terms = loss.plain(first, second, reduction="none")
+            terms: Tensor = loss.plain(first, second, reduction="none")
             return torch.where(mask, terms, 0.0).sum() / mask.sum()
 
         return fused, plain

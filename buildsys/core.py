@@ -13,8 +13,12 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent.parent / "csrc"
 
-# For a machine that shows no GPU. The PTX serves cards that are newer still.
-DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0", "10.0", "12.0+PTX")
+_SHARED = {
+    name: value.split()
+    for name, value in re.findall(
+        r"^(\w+) = (.*)$", Path(__file__).with_name("flags.mk").read_text(), re.MULTILINE
+    )
+}
 
 _FAMILIES = {
     "Turing": "7.5+PTX",
@@ -81,8 +85,10 @@ def choose_architectures(
             )
     if chosen:
         return chosen
-    *older, newest = (name for name in DEFAULT_ARCHITECTURES if _machine_code(name) in supported)
-    return (*older, newest.removesuffix("+PTX") + "+PTX")
+    # For a machine that shows no GPU. The PTX serves cards that are newer still.
+    usual = _SHARED["DEFAULT_ARCHITECTURES"]
+    *older, newest = (name for name in usual if _machine_code(name) in supported)
+    return (*older, f"{newest}+PTX")
 
 
 def find_cuda(visible: Sequence[str]) -> Cuda | None:
@@ -104,18 +110,21 @@ def _flags(variable: str, default: str = "") -> list[str]:
 
 
 def _c_command(cuda: Cuda | None) -> list[str]:
-    options = ["-std=c11", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
     defines = [f"-DGL_WITH_CUDA={int(cuda is not None)}"]
-    return [*_flags("CC", "cc"), *options, *defines, *_flags("CFLAGS")]
+    return [*_flags("CC", "cc"), *_SHARED["CORE_CFLAGS"], *defines, *_flags("CFLAGS")]
 
 
 def _cuda_command(cuda: Cuda) -> list[str]:
-    command = [str(cuda.nvcc), "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    command = [str(cuda.nvcc), *_SHARED["CORE_NVCCFLAGS"]]
+    # An older card's instructions and plans, as machine code for the card at hand.
+    if imitated := _machine_code(os.environ.get("GPULOSS_IMITATE", "")):
+        command.append(f"-DGL_IMITATED={imitated}")
     for architecture in cuda.architectures:
         code = _machine_code(architecture)
-        command.append(f"-gencode=arch=compute_{code},code=sm_{code}")
+        virtual = f"compute_{imitated or code}"
+        command.append(f"-gencode=arch={virtual},code=sm_{code}")
         if architecture.endswith("+PTX"):
-            command.append(f"-gencode=arch=compute_{code},code=compute_{code}")
+            command.append(f"-gencode=arch={virtual},code={virtual}")
     return [*command, *_flags("NVCCFLAGS")]
 
 
@@ -132,13 +141,14 @@ def _units(cuda: Cuda | None) -> list[tuple[str, list[str], Path]]:
     return units + [(file.stem, _c_command(cuda), file) for file in sorted(SOURCES.glob("*/*.c"))]
 
 
-def compile_core(folder: Path, cuda: Cuda | None) -> list[Path]:
+def compile_core(folder: Path, cuda: Cuda | None, open_bounds: bool) -> list[Path]:
     """Compiles into `folder` what has changed, MAX_JOBS files at a time, and lists the objects."""
     headers = sorted(file for file in SOURCES.glob("*/*") if file.suffix in (".h", ".cuh"))
     shared_text = b"".join(header.read_bytes() for header in headers)
     folder.mkdir(parents=True, exist_ok=True)
 
     def compile_one(name: str, command: list[str], source: Path) -> Path:
+        command = [*command, f"-DGL_OPEN_BOUNDS={int(open_bounds)}"]
         target = folder / f"{source.parent.name}_{name}.o"
         stamp = target.with_suffix(".sha256")
         digest = hashlib.sha256(f"{command}{cuda}".encode() + shared_text + source.read_bytes())

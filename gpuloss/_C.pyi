@@ -18,6 +18,18 @@ def loss(
     dtype: torch.dtype,
     /,
 ) -> Tensor: ...
+def monitored_loss(
+    name: str,
+    inputs: Sequence[Tensor],
+    parameters: Sequence[float],
+    dim: int,
+    reduction: int,
+    mask: Tensor | None,
+    divisor: Tensor | None,
+    host_divisor: float | None,
+    dtype: torch.dtype,
+    /,
+) -> list[Tensor]: ...
 def loss_with_hints(
     name: str,
     inputs: Sequence[Tensor],
@@ -31,8 +43,9 @@ def loss_with_hints(
     expected: Tensor | None,
     host_expected: float | None,
     overwrites: bool,
+    monitored: bool,
     /,
-) -> Tensor: ...
+) -> list[Tensor]: ...
 def run_heads(
     name: str,
     inputs: Sequence[Tensor],
@@ -59,6 +72,7 @@ def make_shortcut(
     divisor: int | None,
     host_divisor: float | None,
     dtype: torch.dtype,
+    named_tuple: type | None,
     /,
 ) -> object: ...
 def try_shortcut(
@@ -67,7 +81,7 @@ def try_shortcut(
     keywords: dict[str, object],
     mode: str,
     /,
-) -> Tensor | bytes | None: ...
+) -> Tensor | tuple[Tensor, ...] | bytes | None: ...
 def set_hooks(
     reference: Callable[..., Tensor],
     reference_backward: Callable[..., list[Tensor]],

@@ -15,6 +15,7 @@ from gpuloss._modules._classes import (
     NLLLoss,
     NLLLoss2d,
 )
+from gpuloss._modules._counts import NegativeBinomialNLLLoss, PoissonNLLLoss
 from gpuloss._modules._divergences import (
     ChiSquareDivergence,
     DistillationLoss,
@@ -30,6 +31,7 @@ from gpuloss._modules._embeddings import (
 )
 from gpuloss._modules._linear import LinearCrossEntropyLoss
 from gpuloss._modules._pairs import FastAPLoss, InfoNCELoss, NTXentLoss, SigLIPLoss, SupConLoss
+from gpuloss._modules._ppo import PPOPolicyLoss, ValueLoss
 from gpuloss._modules._probabilities import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -42,13 +44,12 @@ from gpuloss._modules._regression import (
     HuberLoss,
     L1Loss,
     MSELoss,
-    PoissonNLLLoss,
     SmoothL1Loss,
 )
 from gpuloss._modules._unfused import AdaptiveLogSoftmaxWithLoss, CTCLoss
-from gpuloss._modules._value import ValueLoss
 from gpuloss._patch import patch, unpatch
 from gpuloss._version import __version__
+from gpuloss.functional._ppo import PPOPolicyStats, ValueStats
 from gpuloss.functional._tokens import TokenStats
 
 __all__ = [
@@ -78,6 +79,9 @@ __all__ = [
     "NLLLoss",
     "NLLLoss2d",
     "NTXentLoss",
+    "NegativeBinomialNLLLoss",
+    "PPOPolicyLoss",
+    "PPOPolicyStats",
     "PoissonNLLLoss",
     "SigLIPLoss",
     "SmoothL1Loss",
@@ -88,6 +92,7 @@ __all__ = [
     "TripletMarginWithDistanceLoss",
     "UnsupportedError",
     "ValueLoss",
+    "ValueStats",
     "__version__",
     "backend",
     "functional",

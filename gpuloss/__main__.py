@@ -36,10 +36,10 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     classes, head = lists[:, 0], torch.randn(512, 64, device=device) / 8
     queries, keys = x[:256, :128] / 11, y[:256, :128] / 11
     calls: dict[str, tuple[Tensor, ...]] = {
-        "l1_loss mse_loss smooth_l1_loss huber_loss value_loss": (x, y),
-        "chi_square_divergence f_divergence js_divergence distillation_loss": (x, y),
         "gaussian_nll_loss": (x, y, z.exp()),
         "poisson_nll_loss": (x, y.abs().round()),
+        "negative_binomial_nll_loss": (x, y.abs().round(), z[0]),
+        "ppo_policy_loss": (x / 8, y / 8, z),
         "binary_cross_entropy": (x.sigmoid(), y.sigmoid()),
         "binary_cross_entropy_with_logits multilabel_soft_margin_loss": (x, y.sigmoid()),
         "kl_div": (x.log_softmax(1), y.softmax(1)),
@@ -55,18 +55,23 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "info_nce_loss": (queries, keys),
         "siglip_loss": (queries, keys, x.new_tensor(10.0), x.new_tensor(-10.0)),
     }
-    # These gradients jump wherever rounding moves a pair across a bin or a margin.
-    jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss")
+    # These gradients jump wherever rounding moves a pair across a bin, a margin or a clip.
+    jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss", "ppo_policy_loss")
     bounds = dict.fromkeys(jumping, 1e-2) | {"chi_square_divergence": 2e-6}
     pairwise = ("supcon_loss", "nt_xent_loss", "info_nce_loss", "siglip_loss")
     bounds |= dict.fromkeys(pairwise, 1e-4)
     adapted = {
         function.__name__: function for function in (f_divergence, token_stats, linear_token_stats)
     }
+    inputs = {name: tensors for names, tensors in calls.items() for name in names.split()}
     return [
-        (adapted.get(name) or getattr(functional, name), inputs, bounds.get(name, 1e-6))
-        for names, inputs in calls.items()
-        for name in names.split()
+        (
+            adapted.get(name) or getattr(functional, name),
+            inputs.get(name, (x, y)),
+            bounds.get(name, 1e-6),
+        )
+        for name in functional.__all__
+        if name != "ctc_loss"  # which is not fused
     ]
 
 

@@ -122,10 +122,15 @@ def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     return len(first) == len(second) and first == second
 
 
-def _fits(sizes: Sequence[int], shape: Sequence[int]) -> bool:
+def fits(sizes: Sequence[int], shape: Sequence[int]) -> bool:
     if len(sizes) > len(shape):
         return False
     return all(sizes[axis] == 1 or sizes[axis] == shape[axis] for axis in range(-len(sizes), 0))
+
+
+def pairs_up(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes differ only by axes of size 1."""
+    return same_shape([n for n in first if n != 1], [n for n in second if n != 1])
 
 
 def broadcast_shape(names: Sequence[str], inputs: Sequence[Tensor]) -> list[int]:
@@ -145,7 +150,7 @@ def broadcast_shape(names: Sequence[str], inputs: Sequence[Tensor]) -> list[int]
 
 
 def broadcasts_to_input(name: str, tensor: Tensor, input: Tensor) -> None:
-    if not same_shape(tensor.shape, input.shape) and not _fits(tensor.shape, input.shape):
+    if not same_shape(tensor.shape, input.shape) and not fits(tensor.shape, input.shape):
         shape = broadcast_shape(("input", name), (input, tensor))
         raise RuntimeError(
             f"output with shape {list(input.shape)} doesn't match the broadcast shape {shape}: "
@@ -155,7 +160,7 @@ def broadcasts_to_input(name: str, tensor: Tensor, input: Tensor) -> None:
 
 def mask(value: Any, terms: Sequence[int]) -> None:
     require_tensor("mask", value)
-    if not _fits(value.shape, terms):
+    if not fits(value.shape, terms):
         raise RuntimeError(
             f"mask has shape {list(value.shape)}, which does not broadcast to the unreduced "
             f"loss's shape {list(terms)}"

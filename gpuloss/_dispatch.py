@@ -37,6 +37,7 @@ def _reject_data(name: str, cause: str) -> None:
 core.set_hooks(_fallback.evaluate, _fallback.differentiate, _rebuild.for_this_gpu, _reject_data)
 _library = torch.library.Library("gpuloss", "IMPL")
 _library.impl("loss", _fallback.evaluate, "FuncTorchDynamicLayerFrontMode")
+_library.impl("monitored_loss", _fallback.evaluate_monitored, "FuncTorchDynamicLayerFrontMode")
 
 
 def _has_own_dispatch(tensor: Tensor) -> bool:
@@ -152,6 +153,12 @@ def divide_outside(
     return mean_with(nonzero.to(wide)) / torch.where(nonzero, divisor, 1)
 
 
+def _loss_of(results: Sequence[Tensor], statistics: list[Tensor] | None) -> Tensor:
+    if statistics is not None:
+        statistics.extend(results[1:])
+    return results[0]
+
+
 def run(
     loss: Loss,
     inputs: tuple[Tensor, ...],
@@ -166,9 +173,11 @@ def run(
     inplace: bool = False,
     names: Sequence[str] = (),
     on_cpu: bool = False,
+    statistics: list[Tensor] | None = None,
 ) -> Tensor:
     """`dim` is negative. `gap` is a reason, known to the caller, why the core cannot do this.
-    `names` replace the loss's own for its inputs, and `on_cpu` is as in `uses_core`."""
+    `names` replace the loss's own for its inputs, and `on_cpu` is as in `uses_core`. A monitored
+    loss appends to `statistics`."""
     lead, names = inputs[0], names or loss.input_names
     for other in loss.leading(inputs)[1:]:
         if not _checks.same_shape(other.shape, lead.shape):
@@ -206,29 +215,35 @@ def run(
             if result is not None:
                 return result
         _require_real(names, inputs)
-        return _fallback.evaluate(*call)
+        if statistics is None:
+            return _fallback.evaluate(*call)
+        return _loss_of(_fallback.evaluate_monitored(*call), statistics)
     if device_divisor is not None and device_divisor.requires_grad:
         wide = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
 
         def mean_with(constant: Tensor) -> Tensor:
-            reducing = (MEAN, mask, constant, wide)
-            return run(loss, inputs, parameters, *reducing, None, dim, None, inplace, names, on_cpu)
+            rest = (MEAN, mask, constant, wide, None, dim, None, inplace, names, on_cpu, statistics)
+            return run(loss, inputs, parameters, *rest)
 
         return divide_outside(mean_with, device_divisor, wide).to(dtype)
     if is_compiling() or has_torch_function((*inputs, mask, device_divisor)):
-        traced: Tensor = torch.ops.gpuloss.loss(
-            loss.name, list(inputs), list(parameters), *call[3:]
-        )
+        listed = (loss.name, list(inputs), list(parameters), *call[3:])
+        if statistics is not None:
+            return _loss_of(torch.ops.gpuloss.monitored_loss(*listed), statistics)
+        traced: Tensor = torch.ops.gpuloss.loss(*listed)
         return traced
+    monitored = statistics is not None
     if expect_grad is not None and code != NONE:
         if isinstance(expect_grad, Tensor):
-            return core.loss_with_hints(*call, expect_grad, None, False)
-        return core.loss_with_hints(*call, None, float(expect_grad), False)
-    if inplace:
-        return core.loss_with_hints(*call, None, None, True)
-    result = core.loss(*call)
-    _shortcuts.note((result, call))
-    return result
+            results = core.loss_with_hints(*call, expect_grad, None, False, monitored)
+        else:
+            results = core.loss_with_hints(*call, None, float(expect_grad), False, monitored)
+    elif inplace:
+        results = core.loss_with_hints(*call, None, None, True, monitored)
+    else:
+        results = core.monitored_loss(*call) if monitored else [core.loss(*call)]
+        _shortcuts.note((results, call))
+    return _loss_of(results, statistics)
 
 
 def reduce_terms(

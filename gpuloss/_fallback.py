@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpuloss import _checks, _dtypes
-from gpuloss._table import BY_NAME, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
+from gpuloss._table import BY_NAME, MEAN, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
 
 # The terms, and what each counts in a mean if that is not 1.
 _Terms = tuple[Tensor, Tensor | None]
@@ -113,6 +113,17 @@ def evaluate(
             kept = counts != 0 if kept is None else kept & (counts != 0)
     denominator = host_divisor if divisor is None else divisor.to(real)
     return reduce(terms, reduction, kept, denominator, counts).to(dtype)
+
+
+def evaluate_monitored(name: str, inputs: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    """gpuloss::monitored_loss, which takes the same arguments."""
+    parameters, _, _, mask, _, _, dtype = rest
+    find = BY_NAME[name].statistics
+    real = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
+    constants = torch.broadcast_tensors(*[tensor.detach().to(real) for tensor in inputs])
+    terms = [] if find is None else find(*constants, *parameters)
+    kept = constants[0].new_ones((), dtype=torch.bool) if mask is None else mask != 0
+    return [evaluate(name, inputs, *rest), *[reduce(each, MEAN, kept, None) for each in terms]]
 
 
 def differentiate(

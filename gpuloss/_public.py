@@ -20,6 +20,7 @@ OWN_KEYWORDS: dict[str, Any] = {
     "divisor": None,
     "out_dtype": None,
     "expect_grad": None,
+    "exact": False,
     "softcap": None,
     "logit_scale": 1.0,
     "z_loss": 0.0,

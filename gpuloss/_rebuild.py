@@ -10,7 +10,7 @@ import torch
 
 
 def _source_arguments() -> str:
-    """What pip installed the package from, as far as that can be built again."""
+    """What the package was installed from, as far as that can be built again."""
     for distribution in importlib.metadata.distributions(name="gpuloss"):
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         url = origin.get("url", "")
@@ -23,9 +23,19 @@ def _source_arguments() -> str:
     return "<the folder, sdist or git URL of gpuloss>"
 
 
+def _installer(variables: str) -> str:
+    python = shlex.quote(sys.executable)
+    distributions = importlib.metadata.distributions(name="gpuloss")
+    if not any((found.read_text("INSTALLER") or "").strip() == "uv" for found in distributions):
+        return f"{variables}{python} -m pip install --force-reinstall --no-deps --no-cache-dir"
+    # uv's environments have no pip, and its isolation would hide their torch from the build.
+    uv = f"uv pip install --python {python}"
+    options = "--reinstall --no-deps --no-cache --no-build-isolation"
+    return f"{uv} 'setuptools>=70.1' ninja && {variables}{uv} {options}"
+
+
 def with_command(problem: str, variables: str = "") -> str:
-    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps --no-cache-dir"
-    return f"{problem} Rebuild it with:\n\n    {variables}{pip} {_source_arguments()}\n"
+    return f"{problem} Rebuild it with:\n\n    {_installer(variables)} {_source_arguments()}\n"
 
 
 def for_this_gpu(cause: str) -> str:

@@ -19,13 +19,15 @@ class _Witness(threading.local):
 _witness = _Witness()
 
 
-def note(event: tuple[Tensor, tuple[Any, ...]] | None) -> None:
-    """Reports a result of the core with its call, or None for an effect not to be skipped."""
+def note(event: tuple[list[Tensor], tuple[Any, ...]] | None) -> None:
+    """Reports the results of the core with their call, or None for an effect not to be skipped."""
     if _witness.events is not None:
         _witness.events.append(event)
 
 
-def _shortcut(call: tuple[Any, ...], arguments: tuple[Any, ...]) -> object | None:
+def _shortcut(
+    call: tuple[Any, ...], arguments: tuple[Any, ...], named_tuple: type | None
+) -> object | None:
     """None unless the core got each tensor argument as it was, and no other: a view would have to
     be made again, and a tensor that served as a number may hold another one next time."""
     name, inputs, parameters, dim, code, mask, divisor, host_divisor, dtype = call
@@ -36,7 +38,7 @@ def _shortcut(call: tuple[Any, ...], arguments: tuple[Any, ...]) -> object | Non
     places = [given.index(id(tensor)) for tensor in inputs]
     mask, divisor = (None if x is None else given.index(id(x)) for x in (mask, divisor))
     return core.make_shortcut(
-        name, places, parameters, dim, code, mask, divisor, host_divisor, dtype
+        name, places, parameters, dim, code, mask, divisor, host_divisor, dtype, named_tuple
     )
 
 
@@ -53,8 +55,10 @@ def call_and_remember(
         result = function(*arguments, **keywords)
     finally:
         _witness.events = outer
-    if len(events) == 1 and events[0] is not None and events[0][0] is result:
-        shortcut = _shortcut(events[0][1], (*arguments, *keywords.values()))
+    named_tuple = type(result) if isinstance(result, tuple) else None
+    returned = [id(item) for item in (result if named_tuple else (result,))]
+    if len(events) == 1 and events[0] is not None and [id(x) for x in events[0][0]] == returned:
+        shortcut = _shortcut(events[0][1], (*arguments, *keywords.values()), named_tuple)
         if shortcut is not None:
             if len(shortcuts) >= _MOST_PER_FUNCTION:
                 shortcuts.clear()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gpuloss import _dtypes, _torch_ops
-from gpuloss.reference import divergences, pointwise, rowwise, strips
+from gpuloss.reference import counts, divergences, pointwise, ppo, rowwise, strips
 
 # As in gpuloss.h.
 NONE, MEAN, SUM = range(3)
@@ -33,6 +33,8 @@ class Loss:
     outputs: int = 1  # likewise
     mean_by_weights: bool = False
     bad_data: type[Exception] = RuntimeError
+    # From the reference's arguments, the terms of each statistic.
+    statistics: Callable[..., list[Tensor]] | None = None
 
     def leading(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The inputs that broadcast together."""
@@ -42,9 +44,18 @@ class Loss:
 def _in_torch(
     name: str, engine: int, input_names: str, result_dtype: _dtypes.Rule, **rest: Any
 ) -> Loss:
-    reference = getattr(pointwise if engine == POINTWISE else rowwise, name)
+    reference = rest.pop("reference", None) or getattr(
+        pointwise if engine == POINTWISE else rowwise, name
+    )
     torch_op = getattr(_torch_ops, name, None)
     return Loss(name, engine, tuple(input_names.split()), reference, result_dtype, torch_op, **rest)
+
+
+def _of_counts(
+    name: str, input_names: str, result_dtype: _dtypes.Rule = _dtypes.at_least_float32
+) -> Loss:
+    names = tuple(input_names.split())
+    return Loss(name, POINTWISE, names, getattr(counts, name), result_dtype, bad_data=ValueError)
 
 
 def _divergence(name: str) -> Loss:
@@ -74,7 +85,9 @@ GAUSSIAN_NLL = _in_torch(
     floating=(2,),
     bad_data=ValueError,
 )
-POISSON_NLL = _in_torch("poisson_nll", POINTWISE, _PAIR, _dtypes.rate_and_count)
+POISSON_NLL = _in_torch(
+    "poisson_nll", POINTWISE, _PAIR, _dtypes.rate_and_count, reference=counts.poisson_nll
+)
 BCE = _in_torch("bce", POINTWISE, _WEIGHTED, _dtypes.first_two, floating=(0, 1))
 BCE_WITH_LOGITS = _in_torch(
     "bce_with_logits", POINTWISE, _WEIGHTED, _dtypes.second, floating=(0, 1)
@@ -113,6 +126,24 @@ COSINE_EMBEDDING = _in_torch(
 TRIPLET_MARGIN = _in_torch("triplet_margin", ROWWISE, "anchor positive negative", _dtypes.promoted)
 
 VALUE = Loss("value", POINTWISE, ("values", "returns"), pointwise.mse)
+CLIPPED_VALUE = Loss(
+    "clipped_value",
+    POINTWISE,
+    ("values", "returns", "old_values"),
+    ppo.clipped_value,
+    statistics=ppo.value_statistics,
+)
+PPO_POLICY = Loss(
+    "ppo_policy",
+    POINTWISE,
+    ("log_probs", "old_log_probs", "advantages"),
+    ppo.policy,
+    statistics=ppo.policy_statistics,
+)
+EXACT_POISSON_NLL = _of_counts("exact_poisson_nll", "input target", _dtypes.rate_and_count)
+_BINOMIAL = "log_mean target log_inverse_dispersion"
+NEGATIVE_BINOMIAL_NLL = _of_counts("negative_binomial_nll", _BINOMIAL)
+ZERO_INFLATED_NLL = _of_counts("zero_inflated_nll", f"{_BINOMIAL} zero_logits")
 CHI_SQUARE = _divergence("chi_square")
 KL_DIVERGENCE = _divergence("kl_divergence")
 JS_DIVERGENCE = _divergence("js_divergence")
@@ -144,6 +175,9 @@ INFO_NCE = _on_pairs("info_nce")
 SIGLIP = _on_pairs("siglip")
 
 BY_NAME = {loss.name: loss for loss in tuple(globals().values()) if isinstance(loss, Loss)}
+
+VALUE_L1 = replace(VALUE, name=L1.name)
+VALUE_SMOOTH_L1 = replace(VALUE, name=SMOOTH_L1.name)
 
 # torch computes these from several ops, of which autocast widens fewer.
 WEIGHTED_MSE = replace(MSE, autocast=OFF_THE_CPU)

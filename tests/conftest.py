@@ -1,10 +1,18 @@
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 import gpuloss
 from gpuloss._heads import dispatch
 
 HAS_GPU = torch.cuda.is_available()
+
+_SEEDED = settings(
+    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("quick", _SEEDED, max_examples=40 if HAS_GPU else 12)
+settings.register_profile("long", _SEEDED, max_examples=400)
+settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):

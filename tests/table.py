@@ -4,6 +4,7 @@ The oracles are torch's own functions, or the documented formula written out. Th
 with gpuloss.reference, which they also check.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +34,20 @@ def signs(shape):
 def counts(shape):
     # Off the integers, because Stirling's term starts with a step at 1.
     return torch.poisson(torch.full(shape, 2.0)).double() * 1.25
+
+
+def positive_counts(shape):
+    # A finite difference at 0 would leave the domain.
+    return counts(shape) + 0.25
+
+
+def small(shape):
+    return normal(shape) / 4
+
+
+def advantages(shape):
+    # Off centre, since a mean that cancels has no relative error to judge.
+    return normal(shape) + 0.75
 
 
 def classes(shape):
@@ -117,8 +132,38 @@ def soft_margin(input, target):
     return (-input * target).exp().log1p()
 
 
-def squared_error(values, returns):
-    return (values - returns).square()
+def clipped_value(values, returns, old_values=None, clip=None, pessimistic=True, distance="l2"):
+    measure = {"l2": F.mse_loss, "l1": F.l1_loss, "smooth_l1": F.smooth_l1_loss}[distance]
+    plain = measure(values, returns, reduction="none")
+    if clip is None:
+        return plain
+    moved = old_values + (values - old_values).clamp(-clip, clip)
+    clipped = measure(moved, returns, reduction="none")
+    return torch.maximum(plain, clipped) if pessimistic else clipped
+
+
+def ppo_policy(log_probs, old_log_probs, advantages, clip=0.2, clip_high=None, dual_clip=None):
+    ratio = (log_probs - old_log_probs).exp()
+    clamped = ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    terms = -torch.minimum(ratio * advantages, clamped * advantages)
+    if dual_clip is None:
+        return terms
+    return torch.where(advantages < 0, torch.minimum(terms, -dual_clip * advantages), terms)
+
+
+def exact_poisson(input, target, exact, **options):
+    return F.poisson_nll_loss(input, target, reduction="none", **options) + (target + 1).lgamma()
+
+
+def negative_binomial(log_mean, target, log_theta, zero_logits=None):
+    theta, log_total = log_theta.exp(), torch.logaddexp(log_mean, log_theta)
+    ways = (target + theta).lgamma() - theta.lgamma() - (target + 1).lgamma()
+    log_chance = ways + theta * (log_theta - log_total) + target * (log_mean - log_total)
+    if zero_logits is None:
+        return -log_chance
+    drawn = F.logsigmoid(-zero_logits)
+    of_zero = torch.logaddexp(F.logsigmoid(zero_logits), drawn + theta * (log_theta - log_total))
+    return -torch.where(target == 0, of_zero, drawn + log_chance)
 
 
 def cross_entropy(input, target, softcap=None, logit_scale=1.0, z_loss=0.0, **options):
@@ -182,7 +227,9 @@ class Case:
     counted: Callable | None = None  # what each term counts in a mean, if not 1
     named: tuple[str, ...] = ()  # the last inputs, which are passed by keyword
     constant: tuple[int, ...] = ()  # the floating inputs that have no gradient
-    traits: str = ""  # words that `cases` selects by
+    # Words that `cases` selects by. The loss "broadcasts", takes "integers", has "checked" data,
+    # takes "images" or only a "matrix", is "labelled" or "binned", or is "extended" past torch's.
+    traits: str = ""
 
     @property
     def in_torch(self):
@@ -201,7 +248,10 @@ class Case:
         return self.in_torch if word == "in_torch" else word in self.traits.split()
 
     def arguments(self, inputs):
-        inputs = [x.detach() if i in self.constant else x for i, x in enumerate(inputs)]
+        inputs = [
+            x.detach() if i in self.constant and torch.is_tensor(x) else x
+            for i, x in enumerate(inputs)
+        ]
         if self.has("images") and (rank := inputs[0].dim()) > 2:
             inputs = [x.movedim(-1, 1) if x.dim() == rank else x for x in inputs]
         count = len(inputs) - len(self.named)
@@ -209,6 +259,11 @@ class Case:
             **self.options,
             **dict(zip(self.named, inputs[count:], strict=True)),
         }
+
+    def per_step(self, options):
+        """Takes out the options that the class's forward gets."""
+        taken = inspect.signature(self.module.forward).parameters
+        return {name: options.pop(name) for name in self.named if name in taken}
 
     def call(self, function, inputs, **keywords):
         positional, options = self.arguments(inputs)
@@ -263,7 +318,17 @@ def lines(engine, function, module, makers, **shared):
 
 
 P, R, TWO = "pointwise", "rowwise", (normal, normal)
-value = lines(P, G.value_loss, gpuloss.ValueLoss, TWO, oracle=squared_error)
+value = lines(P, G.value_loss, gpuloss.ValueLoss, TWO, oracle=clipped_value)
+policy = lines(
+    P, G.ppo_policy_loss, gpuloss.PPOPolicyLoss, (small, small, advantages), oracle=ppo_policy
+)
+binomial = lines(
+    P,
+    G.negative_binomial_nll_loss,
+    gpuloss.NegativeBinomialNLLLoss,
+    (normal, positive_counts, normal),
+    oracle=negative_binomial,
+)
 l1 = lines(P, G.l1_loss, gpuloss.L1Loss, TWO)
 mse = lines(P, G.mse_loss, gpuloss.MSELoss, TWO)
 smooth_l1 = lines(P, G.smooth_l1_loss, gpuloss.SmoothL1Loss, TWO)
@@ -330,16 +395,26 @@ siglip = lines(
 
 WEIGHT, CLASS_WEIGHT = {"weight": positive}, {"weight": class_weights}
 EXTENDED = {"oracle": cross_entropy, "traits": "extended"}
+OLD = {"old_values": normal}
+EXACT = {"oracle": exact_poisson, "traits": "extended"}
 SCALED = {"logit_scale": 0.6, "z_loss": 0.01}
 CAPPED = {**SCALED, "softcap": 1.5, "label_smoothing": 0.2}
 
 # A "sample" stands for its kind of kernel in the tests that are slow or that no formula affects.
 CASES = [
     value("value", traits="sample"),
+    value("value_smooth", {"distance": "smooth_l1"}),
+    value("value_clipped", {"clip": 0.6}, extra=OLD),
+    value("value_clipped_l1", {"clip": 0.6, "distance": "l1"}, extra=OLD),
+    value("value_moved", {"clip": 0.6, "distance": "smooth_l1", "pessimistic": False}, extra=OLD),
+    policy("ppo"),
+    policy("ppo_dual", {"clip": 0.15, "clip_high": 0.28, "dual_clip": 1.5}),
     l1("l1", traits="broadcasts integers"),
     l1("l1_weighted", extra=WEIGHT, counted=own_weights),
+    l1("l1_fixed_weight", extra=WEIGHT, counted=own_weights, constant=(2,)),
     mse("mse", traits="broadcasts integers"),
     mse("mse_weighted", extra=WEIGHT, counted=own_weights, traits="sample"),
+    mse("mse_fixed_weight", extra=WEIGHT, counted=own_weights, constant=(2,)),
     smooth_l1("smooth_l1", {"beta": 0.7}, traits="broadcasts"),
     huber("huber", {"delta": 1.25}, traits="broadcasts"),
     huber("huber_weighted", extra=WEIGHT),
@@ -347,9 +422,25 @@ CASES = [
     rate("poisson", traits="broadcasts integers"),
     rate("poisson_full", {"full": True}, traits="broadcasts integers"),
     rate("poisson_rate", {"log_input": False, "eps": 1e-3}, makers=(positive, counts)),
+    rate("poisson_exact", {"exact": True}, makers=(normal, positive_counts), **EXACT),
+    rate(
+        "poisson_exact_rate",
+        {"exact": True, "log_input": False, "eps": 1e-3},
+        makers=(positive, positive_counts),
+        **EXACT,
+    ),
+    binomial("negative_binomial"),
+    binomial(
+        "zero_inflated",
+        extra={"zero_logits": normal},
+        makers=(normal, counts, normal),
+        constant=(1,),
+    ),
     bce("bce", traits="checked"),
     bce("bce_weighted", extra=CLASS_WEIGHT, constant=(2,), traits="checked"),
     logits("bce_logits"),
+    logits("bce_logits_balanced", extra={"pos_weight": class_weights}, constant=(2,)),
+    logits("bce_logits_scaled", extra=WEIGHT, constant=(2,)),
     logits("bce_logits_weighted", extra={"pos_weight": class_weights, **WEIGHT}, constant=(2, 3)),
     margin("soft_margin", traits="integers"),
     kl("kl"),
@@ -368,6 +459,7 @@ CASES = [
     soft("ce_soft"),
     soft("ce_soft_scaled", SCALED, **EXTENDED),
     soft("ce_soft_capped", CAPPED, extra=CLASS_WEIGHT, **EXTENDED),
+    soft("ce_soft_capped_alone", {"softcap": 2.0}, **EXTENDED),
     soft("ce_soft_both", {"label_smoothing": 0.2}, extra=CLASS_WEIGHT),
     tags("multilabel_soft", traits="broadcasts"),
     tags("multilabel_soft_weighted", extra=CLASS_WEIGHT),

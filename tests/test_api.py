@@ -38,11 +38,12 @@ def test_the_table_covers_every_fused_loss():
 @reductions
 def test_class_equals_function(case, reduction, device):
     inputs, options = case.arguments(case.inputs(device=device))
+    keywords = case.per_step(options)
     if not options.keys() <= inspect.signature(case.module).parameters.keys():
         options.pop("weight")  # torch's class has none
     options |= {"reduction": reduction, "out_dtype": torch.float64}
     module = case.module(**options)
-    keywords = {"mask": (torch.rand(case.term_shape()) < 0.7).to(device)}
+    keywords["mask"] = (torch.rand(case.term_shape()) < 0.7).to(device)
     keywords["divisor"] = 5 if reduction == "mean" else None
     want = value_and_gradients(case.function, inputs, **options, **keywords)
     for same in [module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))]:

@@ -11,6 +11,7 @@ from table import BY_NAME
 import gpuloss
 
 BOUNDS = "out of bounds"
+COUNTS = ("poisson_exact", "negative_binomial", "zero_inflated")
 # The case, the input to spoil, the value, the exception, and the cause that the message names.
 FAULTS = [
     *((name, 1, bad, IndexError, BOUNDS) for name in ("ce", "nll") for bad in (12, -2, 2**32 + 1)),
@@ -19,6 +20,7 @@ FAULTS = [
     *(("multilabel_margin", 1, bad, RuntimeError, BOUNDS) for bad in (12, 2**32 + 1)),
     *(("info_nce", 2, bad, IndexError, BOUNDS) for bad in (7, -100, 2**32 + 1)),
     ("gaussian", 2, -1e-20, ValueError, "var has negative entry"),
+    *((name, 1, -1.0, ValueError, "negative count") for name in COUNTS),
     ("bce", 0, 1.5, RuntimeError, "should be between 0 and 1"),
     ("bce", 0, torch.nan, RuntimeError, "should be between 0 and 1"),
     ("bce_weighted", 1, -0.5, RuntimeError, "should be between 0 and 1"),
@@ -57,6 +59,8 @@ def test_raises_under_torch_func(name, index, bad, exception, cause):
         ("'info_nce', 2, 2**32 + 1", BOUNDS),
         ("'gaussian', 2, -1e-20", "var has negative entry"),
         ("'gaussian', 2, -1e-200, dtype=torch.float64", "var has negative entry"),
+        ("'negative_binomial', 1, -0.5", "negative count"),
+        ("'poisson_exact', 1, -0.5", "negative count"),
         ("'bce', 1, 1.5, (7, 11)", "should be between 0 and 1"),
     ],
 )

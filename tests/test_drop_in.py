@@ -20,7 +20,7 @@ from gpuloss import functional as G
 
 CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
 OPTIONS = {"softcap", "logit_scale", "z_loss", "inplace", "vocab_group", "vocab_start"}
-ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "skip_ignored", *OPTIONS}
+ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "exact", "skip_ignored", *OPTIONS}
 scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 
 
@@ -55,7 +55,8 @@ def twins(case, device="cpu"):
 def test_modules_store_what_torchs_do(case, device):
     ours, theirs, inputs = twins(case, device)
     assert repr(ours) == repr(theirs)
-    options = OPTIONS if case.module is gpuloss.CrossEntropyLoss else set()
+    added = {gpuloss.CrossEntropyLoss: OPTIONS, gpuloss.PoissonNLLLoss: {"exact"}}
+    options = added.get(case.module, ())
     assert vars(ours).keys() == vars(theirs).keys() | {"out_dtype", *options}
     state = {name: value * 2 for name, value in theirs.state_dict().items()}
     for module in (ours, theirs):
@@ -66,6 +67,16 @@ def test_modules_store_what_torchs_do(case, device):
     for same in [ours, copy.deepcopy(ours), torch.load(file, weights_only=False)]:
         assert type(same) is case.module
         torch.testing.assert_close(same(*inputs), theirs(*inputs))
+
+
+def test_a_parametrized_module_can_be_copied(device):
+    ours = gpuloss.CrossEntropyLoss(torch.rand(5, device=device))
+    nn.utils.parametrize.register_parametrization(ours, "weight", nn.Softplus())
+    inputs = torch.randn(3, 5, device=device), torch.tensor([0, 4, 2], device=device)
+    want = nn.CrossEntropyLoss(ours.weight)(*inputs)
+    twin = copy.deepcopy(ours)
+    ours.parametrizations.weight.original.zero_()
+    torch.testing.assert_close(twin(*inputs), want)
 
 
 def outcome(function, *args, **kwargs):

@@ -213,8 +213,9 @@ def test_double_backward_and_compiled_autograd(case, device):
 def test_classes_pass_the_guess_on(case):
     inputs, options = case.arguments(case.inputs())
     options.pop("weight", None)
+    keywords = case.per_step(options)
     with pytest.raises(ValueError, match=r"expect_grad must be 0-d.*\[2\]"):
-        case.module(**options)(*inputs, expect_grad=torch.ones(2))
+        case.module(**options)(*inputs, expect_grad=torch.ones(2), **keywords)
 
 
 @pytest.mark.parametrize(

@@ -77,26 +77,72 @@ def offline_from_folder(source):
     return ["--no-build-isolation", "--no-deps", "--no-index", source]
 
 
-def from_wheel_of_sdist(source):
-    run(sys.executable, "-m", "build", "--no-isolation", source, cwd=source.parent)
+def from_sdist(source):
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", source, cwd=source.parent)
+    return list(source.glob("dist/*.tar.gz"))
+
+
+def from_wheel(source):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source, cwd=source.parent)
     return list(source.glob("dist/*.whl"))
 
 
+def beside_torch(folder):
+    return environment(folder, *(Path(m.__file__).parent.parent for m in (torch, setuptools)))
+
+
 @pytest.mark.install
-@pytest.mark.parametrize("arguments_for", [from_git, offline_from_folder, from_wheel_of_sdist])
+@pytest.mark.parametrize("arguments_for", [from_git, offline_from_folder, from_sdist, from_wheel])
 def test_install_keeps_the_users_torch(arguments_for, source, tmp_path):
     folder = tmp_path / "environment"
-    python = environment(folder, *(Path(m.__file__).parent.parent for m in (torch, setuptools)))
+    python = beside_torch(folder)
     run(python, "-m", "pip", "install", *arguments_for(source), cwd=tmp_path)
     assert not list(folder.glob("lib/*/site-packages/torch"))
 
     output = run(python, "-m", "gpuloss", cwd=tmp_path)
     assert f"built against torch {torch.__version__}\n" in output
     assert "host code only" in output
-    assert (str(source) in output) == (arguments_for is not from_wheel_of_sdist)
+    assert (str(source) in output) == (arguments_for is not from_wheel)
     include = run(python, "-c", "import gpuloss; print(gpuloss.get_include())", cwd=tmp_path)
-    assert (Path(include.strip()) / "gpuloss.h").exists()
-    assert Path(include).is_relative_to(folder)
+    package = Path(include.strip()).parent
+    assert package.is_relative_to(folder)
+    assert all((package / name).exists() for name in ("include/gpuloss.h", "py.typed", "_C.pyi"))
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_the_command_in_the_error_mends_a_build_for_another_torch(installer, source, tmp_path):
+    folder = tmp_path / "environment"
+    python = beside_torch(folder)
+    if installer == "pip":
+        run(python, "-m", "pip", "install", ".", cwd=source)
+    else:
+        options = ["--python", python, "--no-build-isolation", "--no-deps"]
+        run("uv", "pip", "install", *options, ".", cwd=source)
+        run(python, "-m", "pip", "uninstall", "--yes", "pip", cwd=tmp_path)
+    (record,) = folder.glob("lib/*/site-packages/gpuloss/_build_record.py")
+    record.write_text(record.read_text() + "TORCH_VERSION = '2.10.0'\n")
+
+    attempt = "try:\n import gpuloss\nexcept ImportError as error:\n print(error)"
+    problem, command = run(python, "-c", attempt, cwd=tmp_path).split("\n\n")[:2]
+    assert "built against torch 2.10.0" in problem
+    run("sh", "-c", command, cwd=tmp_path)
+    assert "All results are right" in run(python, "-m", "gpuloss", cwd=tmp_path)
+
+
+def test_a_type_checker_sees_the_real_signatures(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(
+        "import torch, gpuloss\n"
+        "x = torch.ones(2)\n"
+        "gpuloss.functional.mse_loss(x, x, maks=x)\n"
+        "gpuloss.CrossEntropyLoss(softcap='high')\n"
+        "reveal_type(gpuloss.functional.ppo_policy_loss(x, x, x, return_stats=True).approx_kl)\n"
+    )
+    report, _, _ = pytest.importorskip("mypy.api").run([str(program)])
+    assert 'Unexpected keyword argument "maks"' in report
+    assert 'Argument "softcap" to "CrossEntropyLoss" has incompatible type "str"' in report
+    assert 'Revealed type is "torch._tensor.Tensor"' in report
 
 
 @pytest.mark.install

@@ -3,35 +3,10 @@
 import pytest
 import torch
 from compare import assert_accurate, leaves, reductions
+from layouts import LAYOUTS
 from table import BY_NAME, cases, channels_first, chi_square
 
 from gpuloss import functional as G
-
-
-def embedded(x, shape, view):
-    """The values of `x`, in a view of a larger tensor that is NaN elsewhere."""
-    filler = torch.nan if x.is_floating_point() else -7
-    return view(torch.full(shape, filler, dtype=x.dtype, device=x.device)).copy_(x)
-
-
-def padded(x, margins):
-    if x.dim() == 0:
-        return x
-    width = x.shape[-1]
-    before, after = margins(width)
-    return embedded(
-        x, (*x.shape[:-1], before + width + after), lambda t: t[..., before : before + width]
-    )
-
-
-LAYOUTS = {
-    "contiguous": lambda x: x,
-    "transposed": lambda x: x.t().contiguous().t(),
-    "offset": lambda x: embedded(x, (x.numel() + 1,), lambda t: t[1:].view(x.shape)),
-    "aligned_slice": lambda x: padded(x, lambda width: (8, -width % 8)),
-    "unaligned_slice": lambda x: padded(x, lambda _: (1, 2)),
-    "every_other": lambda x: embedded(x, (*x.shape, 2), lambda t: t[..., 1]),
-}
 
 
 @cases(only="sample")

@@ -1,5 +1,6 @@
 """vocab_group, on several processes, against one process with all the classes."""
 
+import copy
 import itertools
 import math
 
@@ -126,6 +127,10 @@ def check_modules_in_rank_order(shard):
     torch.testing.assert_close(torch.compile(fused, backend="eager")(input, target), want)
     criterion = gpuloss.CrossEntropyLoss(vocab_group=dist.group.WORLD, inplace=True)
     torch.testing.assert_close(criterion(fused.linear(input), target), want)
+    fused_twin, criterion_twin = copy.deepcopy([fused, criterion])
+    assert fused_twin.linear.weight.data_ptr() != fused.linear.weight.data_ptr()
+    torch.testing.assert_close(fused_twin(input, target), want)
+    torch.testing.assert_close(criterion_twin(fused.linear(input), target), want)
 
 
 def check_costs_and_repeats(shard):

@@ -207,10 +207,11 @@ def test_triplet_with_p_zero_counts(tensor):
 def test_slopes_at_a_corner(tensor, gradients):
     ones, lists = tensor([[1.0, 0.0]]), tensor([[0, -1]], torch.int64)
     assert gradients(G.l1_loss, ones, ones)[1] == [[0, 0]]
-    assert gradients(G.margin_ranking_loss, ones, ones, ones * 0 + 1)[1] == [[-1, -1]]
+    clamp = gradients(lambda x, reduction: x.clamp_min(0), tensor(0.0))[1]  # differs by release
+    assert gradients(G.margin_ranking_loss, ones, ones, ones * 0 + 1)[1] == [[-clamp, -clamp]]
     assert gradients(G.multi_margin_loss, ones, lists[:, 0])[1] == [[0, 0]]
     assert gradients(G.multilabel_margin_loss, ones, lists)[1] == [[0, 0]]
-    assert gradients(G.cosine_embedding_loss, ones, 1 - ones, tensor([-1.0]))[1] == [[0, 1]]
+    assert gradients(G.cosine_embedding_loss, ones, 1 - ones, tensor([-1.0]))[1] == [[0, clamp]]
 
 
 def test_gaussian_with_extreme_variances(tensor):
@@ -264,7 +265,37 @@ def test_hinge_other_labels_take_both_terms(tensor, gradients):
 def test_hinge_at_the_margin_and_at_infinity(tensor, gradients):
     x, y = tensor([0.1, INF, -INF]), tensor([-1.0, -1.0, 1.0])
     value, by_input, _ = gradients(G.hinge_embedding_loss, x, y, margin=0.1)
-    assert (value, by_input) == ([0.0, 0.0, -INF], [-1.0, 0.0, 1.0])
+    at_margin = gradients(F.hinge_embedding_loss, x, y, margin=0.1)[1][0]
+    assert (value, by_input) == ([0.0, 0.0, -INF], [at_margin, 0.0, 1.0])
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "options"),
+    [
+        ("margin_ranking_loss", [[1.0, 2.0], [0.5, 2.5], [1.0, -1.0]], {"margin": 0.5}),
+        ("margin_ranking_loss", [[0.0, 0.0], [0.0, 0.0], [1.0, -1.0]], {}),
+        ("cosine_embedding_loss", [[[1.0, 0.0]], [[0.0, 1.0]], [-1]], {}),
+        ("multi_margin_loss", [[[1.0, 0.0]], [0]], {}),
+        ("multilabel_margin_loss", [[[1.0, 0.0]], [[0, -1]]], {}),
+        *(
+            (name, [[[0.0, 0.0]], [[1.0, 0.0]], [[0.0, 2.0]]], options)
+            for name, options in [
+                *(("triplet_margin_loss", {"p": p, "eps": 0.0}) for p in (1, 2, INF)),
+                (
+                    "triplet_margin_with_distance_loss",
+                    {"distance_function": torch.nn.PairwiseDistance(eps=0)},
+                ),
+            ]
+        ),
+    ],
+)
+def test_a_margin_that_is_just_met_has_torchs_gradient(name, inputs, options, gradients, device):
+    inputs = [torch.tensor(x) for x in inputs]
+    wanted = leaves(inputs)
+    getattr(F, name)(*wanted, reduction="sum", **options).backward()
+    value, *found = gradients(getattr(G, name), *(x.to(device) for x in inputs), **options)
+    assert not any(value)
+    assert found == [x.grad.tolist() for x in wanted if x.requires_grad]
 
 
 def test_poisson_zero_count_cancels_an_infinite_log_rate(tensor, gradients):

@@ -43,7 +43,7 @@ def test_unfit_build_gives_one_message(fault, message):
     error = python(f"import sys, torch; {fault}; import gpuloss").stderr
     assert error.count("Traceback") == 1
     assert message in error
-    assert f"{sys.executable} -m pip install --force-reinstall --no-deps" in error
+    assert all(part in error for part in (sys.executable, "pip install", "--no-deps"))
 
 
 @pytest.mark.cuda

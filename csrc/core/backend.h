@@ -9,7 +9,7 @@ extern "C" {
 #endif
 
 /* The workspace of a reduced forward pass whose stream has no slot of its own. */
-enum { GL_SUM_WORKSPACE_BYTES = 16 + 16 * GL_MAX_PARTIAL_SUMS };
+enum { GL_SUM_WORKSPACE_BYTES = 16 + 4 * GL_MAX_SHARED_CHUNKS + 16 * GL_MAX_PARTIAL_SUMS };
 /* Enough for any rowwise pass. */
 enum { GL_ROW_WORKSPACE_BYTES = 1 << 20 };
 
@@ -50,8 +50,8 @@ typedef struct gl_capacity {
   int multiprocessors;
   int plain_blocks,
       general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor; 0 if none */
-  int plain_tile;
-  bool shifts; /* the plain rowwise kernel loads inputs that are out of phase */
+  int plain_tile;     /* of a pointwise kernel, also the general one's */
+  bool shifts;        /* the plain rowwise kernel loads inputs that are out of phase */
 } gl_capacity;
 
 /* Each fills in plan->launch. Teams take chunks, of a pointwise or a rowwise plan, or rows. */
@@ -62,6 +62,9 @@ void gl_launch_by_row(gl_plan *plan, gl_capacity capacity, bool may_share);
  * false if they cannot. */
 bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes);
 bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);
+/* The backward pass of a pointwise plan with summed gradients, and the workspace that it needs. */
+void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity);
+size_t gl_column_workspace_bytes(const gl_plan *plan);
 /* Both passes of a pointwise plan. */
 void gl_launch_step_by_chunk(gl_plan *plan, gl_capacity capacity);
 /* A thread or a warp per row. */

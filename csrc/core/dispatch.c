@@ -1,11 +1,6 @@
 /* The ABI's entry points: validate, plan, and hand over to an engine. */
 #include "core/heads.h"
 
-static gl_context context_of(const gl_job *job) {
-  const gpuloss_call *call = job->call;
-  return (gl_context){call->stream, call->workspace, call->workspace_bytes, job->report};
-}
-
 /* A forward pass that also writes gradients: in one pass if the backend can, and else in two. */
 static gpuloss_status run_step(const gl_job *job, gl_engine engine, gl_plan *forward,
                                const gl_context *context) {
@@ -13,6 +8,11 @@ static gpuloss_status run_step(const gl_job *job, gl_engine engine, gl_plan *for
   with_gradients.backward = true;
   gl_plan backward;
   GL_TRY(gl_make_plan(&with_gradients, &backward));
+  if (job->call->device == GPULOSS_CUDA && (backward.column_sums || backward.whole_sums)) {
+    /* Asks now, while nothing has run, for all that backward may need. */
+    const size_t columns = gl_column_workspace_bytes(&backward);
+    GL_TRY(gl_require_workspace(context, columns > 0 ? columns : GL_SUM_WORKSPACE_BYTES));
+  }
   if (job->backend->step) {
     gl_plan both = backward;
     const gpuloss_status status = job->backend->step(&both, context);
@@ -24,7 +24,7 @@ static gpuloss_status run_step(const gl_job *job, gl_engine engine, gl_plan *for
 }
 
 static gpuloss_status run_engine(const gl_job *job, gl_engine engine) {
-  const gl_context context = context_of(job);
+  const gl_context context = gl_context_of(job);
   gl_plan plan;
   GL_TRY(gl_make_plan(job, &plan));
   if (job->expects) return run_step(job, engine, &plan, &context);
@@ -39,11 +39,13 @@ gpuloss_status gl_run_rowwise(const gl_job *job) { return run_engine(job, job->b
 
 static gpuloss_status run(const gpuloss_call *call, bool backward, gpuloss_report *report) {
   gpuloss_report unread;
-  gl_job job = {.call = call, .report = report ? report : &unread, .backward = backward};
+  gl_job job = {.report = report ? report : &unread, .backward = backward};
   job.report->saved_bytes = job.report->workspace_bytes = 0;
   job.report->message[0] = '\0';
+  gl_descriptors own;
+  GL_TRY(gl_read_descriptors(&job, call, &own));
   GL_TRY(gl_check_options(&job));
-  if (call->head_count != 0) return gl_run_heads(&job);
+  if (own.call.head_count != 0) return gl_run_heads(&job);
   GL_TRY(gl_validate(&job));
   return job.loss->run(&job);
 }
@@ -55,5 +57,7 @@ gpuloss_status gpuloss_forward(const gpuloss_call *call, gpuloss_report *report)
 gpuloss_status gpuloss_backward(const gpuloss_call *call, gpuloss_report *report) {
   return run(call, true, report);
 }
+
+int gpuloss_version(void) { return GPULOSS_VERSION; }
 
 int gpuloss_has_cuda(void) { return GL_WITH_CUDA; }

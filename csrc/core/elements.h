@@ -15,6 +15,11 @@
 #define GL_BFLOAT_TO_DOUBLE(bits) __uint_as_float((uint32_t)(bits) << 16)
 #define GL_DOUBLE_TO_HALF(x) __half_as_ushort(__double2half(x))
 #define GL_DOUBLE_TO_BFLOAT(x) __bfloat16_as_ushort(__double2bfloat16(x))
+
+/* Element e of a run of them, from the word that holds it and its neighbour. */
+GL_INLINE float gl_bfloat16_in(uint32_t word, int e) {
+  return __uint_as_float(e % 2 ? word & 0xffff0000u : word << 16);
+}
 #else
 #include "host/half.h"
 #define GL_INLINE static inline

@@ -214,6 +214,14 @@ static gpuloss_status multiply_back(const void *state, gl_rows rows) {
   return GPULOSS_OK;
 }
 
+/* Kernels copy only a row's own bytes of its last packet, but initcheck counts the whole packet. */
+static gpuloss_status fill_last_packets(const gl_heads_work *work, gl_matrix logits) {
+  const gl_rows rest = {logits.sizes[1], gl_round_up(logits.sizes[1], 8) - logits.sizes[1]};
+  if (rest.count == 0) return GPULOSS_OK;
+  return gl_convert(work, all_ones(work, logits.sizes[0], rest.count),
+                    gl_transposed(gl_rows_of(gl_transposed(logits), rest)));
+}
+
 static gpuloss_status prepare(gl_heads_work *work) {
   const gpuloss_call *call = work->call;
   GL_TRY(gl_set_scalar(work, GL_ONE, NULL, 1));
@@ -223,6 +231,7 @@ static gpuloss_status prepare(gl_heads_work *work) {
     GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].weight), head->right));
     GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].bias), head->bias));
     GL_TRY(gl_convert(work, all_ones(work, head->ones.sizes[0], head->ones.sizes[1]), head->ones));
+    GL_TRY(fill_last_packets(work, head->logits));
   }
   if (call->reduction == GPULOSS_NONE) return GPULOSS_OK;
   GL_TRY(gl_set_scalar(work, GL_UNIT, NULL, gl_sum_unit(work)));
@@ -256,7 +265,7 @@ gpuloss_status gl_run_heads(gl_job *job) {
   const gpuloss_call *call = job->call;
   gl_logits_call logits;
   GL_TRY(gl_validate_heads(call, &logits, job));
-  const gl_context given = {call->stream, call->workspace, call->workspace_bytes, job->report};
+  const gl_context given = gl_context_of(job);
   gl_heads_work work = {.call = call, .job = job, .differentiates = logits.differentiates};
   GL_TRY(gl_require_workspace(&given,
                               gl_plan_heads(call, job, work.differentiates, NULL, &work.plan)));

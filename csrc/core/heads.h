@@ -4,8 +4,6 @@
 
 #include "core/strips_driver.h"
 
-enum { GL_MAX_HEADS = 2 };
-
 /* The call as the rowwise loss would see it, if the logits existed. They have strides of 0. */
 typedef struct gl_logits_call {
   gpuloss_call call;

@@ -32,7 +32,7 @@ static int64_t logits_stride(const gl_job *job) {
 static bool is_half(int dtype) { return dtype == GPULOSS_FLOAT16 || dtype == GPULOSS_BFLOAT16; }
 
 static int64_t strip_height(const gpuloss_call *call, const gl_job *job, bool differentiates) {
-  if (call->strip_rows > 0) return call->strip_rows;
+  if (call->strip_rows > 0) return call->strip_rows < INT32_MAX ? call->strip_rows : INT32_MAX;
   if (call->device == GPULOSS_HOST) return HOST_ROWS;
   const int64_t rows = job->shape.sizes[0], stride = logits_stride(job);
   int64_t row_bytes = 0, float32_sum_bytes = 0;

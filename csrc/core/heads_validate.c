@@ -62,9 +62,8 @@ static gpuloss_status check_options(const gl_job *job) {
   const gpuloss_call *call = job->call;
   if (!takes_heads(job->loss))
     return gl_fail(job->report, GPULOSS_UNSUPPORTED, "%s takes no heads", call->loss);
-  if (!call->heads || call->head_count < 0 || call->head_count > GL_MAX_HEADS ||
-      call->head_count > gl_leading_inputs(job))
-    return INVALID("heads is NULL, or head_count %d does not fit %s", call->head_count, call->loss);
+  if (call->head_count > gl_leading_inputs(job))
+    return INVALID("head_count %d does not fit %s", call->head_count, call->loss);
   if (!call->multiply) return INVALID("heads need multiply");
   if (call->dim != 1 && call->dim != -1) return INVALID("heads need dim -1, not %d", call->dim);
   if (call->strip_rows < 0) return INVALID("strip_rows is %" PRId64, call->strip_rows);

@@ -4,7 +4,7 @@
 
 #include "core/backend.h"
 
-enum { GL_MAX_AXES = 64 };
+enum { GL_MAX_AXES = 64, GL_MAX_HEADS = 2 };
 
 typedef struct gl_shape {
   int32_t ndim;
@@ -15,6 +15,7 @@ typedef struct gl_job gl_job;
 
 typedef struct gl_loss {
   gpuloss_loss_info info;
+  const struct gl_parameter *parameters;
   int32_t formula; /* for a strips loss, a gl_pair_loss */
   gl_label_kind label;
   gl_weight_kind weight;
@@ -42,10 +43,25 @@ static inline int gl_leading_inputs(const gl_job *job) {
   return label ? label : job->call->input_count;
 }
 
+static inline gl_context gl_context_of(const gl_job *job) {
+  const gpuloss_call *call = job->call;
+  return (gl_context){call->stream, call->workspace, call->workspace_bytes, job->report};
+}
+
 const gl_loss *gl_find_loss(const char *name);
 
-/* Comes before gl_validate: finds the loss, and checks the counts and the enums. */
+/* The caller's structs, in this version's sizes. */
+typedef struct gl_descriptors {
+  gpuloss_call call;
+  gpuloss_head heads[GL_MAX_HEADS];
+} gl_descriptors;
+
+/* Fills in `own`, and makes it the job's call. */
+gpuloss_status gl_read_descriptors(gl_job *job, const gpuloss_call *given, gl_descriptors *own);
+
+/* Comes before gl_validate: finds the loss, and checks the counts, the enums and the parameters. */
 gpuloss_status gl_check_options(gl_job *job);
+gpuloss_status gl_check_parameters(const gl_job *job);
 gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
                                bool floating);
 gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,

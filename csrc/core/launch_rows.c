@@ -70,8 +70,16 @@ void gl_launch_by_row(gl_plan *plan, gl_capacity capacity, bool may_share) {
                 capacity);
 }
 
+static const char *end_of(const gl_plan *plan, const gl_operand *input) {
+  int64_t last = (plan->width - 1) * input->column_stride;
+  for (int axis = 0; axis < plan->row_dims; axis++)
+    last += larger(0, (plan->row_sizes[axis] - 1) * input->row_strides[axis]);
+  return (const char *)input->data + (last + 1) * input->bytes;
+}
+
 static void lay_out_slot(gl_plan *plan, int elements) {
   for (int i = 0; i < plan->input_count; i++) {
+    plan->launch.ends[i] = end_of(plan, &plan->inputs[i]);
     plan->launch.slot_offsets[i] = plan->launch.slot_bytes;
     plan->launch.slot_bytes += (uint32_t)elements * plan->inputs[i].bytes;
   }

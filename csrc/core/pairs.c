@@ -59,7 +59,7 @@ static gpuloss_status run_strips(const pair_work *work) {
 
 gpuloss_status gl_run_pairs(const gl_job *job) {
   const gpuloss_call *call = job->call;
-  const gl_context context = {call->stream, call->workspace, call->workspace_bytes, job->report};
+  const gl_context context = gl_context_of(job);
   gl_pairs pairs = gl_describe_pairs(job);
   const pair_work work = {job, &pairs, job->backend->pairs, &context, gl_plan_pairs(job, &pairs)};
   const bool saves = pairs.wants_gradient && call->reduction != GPULOSS_NONE;

@@ -9,7 +9,7 @@ enum { DEEPEST_SPLIT_PRODUCT = 8192 };
 static gpuloss_status run_products(const gl_job *job, const gl_pairs *pairs,
                                    const gl_product *products, int count) {
   if (pairs->small && count > 0) {
-    const gl_context context = {.stream = job->call->stream, .report = job->report};
+    const gl_context context = gl_context_of(job);
     return job->backend->pairs->multiply_small(products, count, &context);
   }
   for (const gl_product *one = products; one < products + count; one++)

@@ -5,9 +5,6 @@
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
-/* Keeps indices within an int, and every workspace size within 63 bits. */
-static const int64_t longest_side = INT64_C(1) << 28;
-
 enum { NUMBER, VECTOR, MATRIX }; /* by their axes */
 
 /* Returns the place of the first or the second input of a kind, or -1. */
@@ -62,8 +59,9 @@ static gpuloss_status check_sides(const gl_job *job) {
       return INVALID("input %d must have shape [%" PRId64 "]", labels, sizes[0]);
     if (labels >= 0 && !is_labelled(job) && gl_is_floating(call->inputs[labels].dtype))
       return INVALID("target must have an integer dtype, not %d", call->inputs[labels].dtype);
-    if (sizes[0] > longest_side || sizes[1] > longest_side)
-      return gl_fail(job->report, GPULOSS_UNSUPPORTED, "input %d has a side past 2^28", place);
+    if (sizes[0] > GPULOSS_MAX_SIDE || sizes[1] > GPULOSS_MAX_SIDE)
+      return gl_fail(job->report, GPULOSS_UNSUPPORTED, "input %d has a side past the limit of 2^28",
+                     place);
     const uint32_t constant = side ? GPULOSS_SECOND_IS_CONSTANT : GPULOSS_FIRST_IS_CONSTANT;
     if (job->backward && call->flags & constant && call->gradients &&
         call->gradients[place].dtype != GPULOSS_ABSENT)
@@ -73,10 +71,7 @@ static gpuloss_status check_sides(const gl_job *job) {
 }
 
 static gpuloss_status check_bins(const gl_job *job) {
-  const double bins = job->call->parameters[0], centers = job->call->parameters[1];
-  if (!(bins >= 1) || bins != floor(bins))
-    return INVALID("num_bins must be a positive integer, not %g", bins);
-  if (centers != 0 && centers != 1) return INVALID("centers must be 0 or 1, not %g", centers);
+  const double bins = job->call->parameters[0];
   if (bins <= GPULOSS_MAX_BINS) return GPULOSS_OK;
   return gl_fail(job->report, GPULOSS_UNSUPPORTED, "num_bins is %g, past the limit of %d", bins,
                  GPULOSS_MAX_BINS);
@@ -86,8 +81,6 @@ static gpuloss_status check_diagonal(const gl_job *job) {
   const gpuloss_call *call = job->call;
   const bool labelled = is_labelled(job), has_target = !labelled && count_of(call, VECTOR) > 0;
   const double option = last_parameter(call);
-  if (option != 0 && option != 1)
-    return INVALID("%s must be 0 or 1, not %g", labelled ? "own" : "symmetric", option);
   if (!labelled && option != 0 && (has_target || call->reduction == GPULOSS_NONE))
     return INVALID("symmetric needs a reduction and no target");
   const int64_t rows = job->shape.sizes[0],

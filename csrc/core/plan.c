@@ -1,4 +1,5 @@
 /* Turns broadcast, strided operands into rows and columns with as few axes as possible. */
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "core/job.h"
@@ -125,10 +126,47 @@ static gpuloss_status lay_out(const gl_job *job, const operand_list *list, gl_pl
   return GPULOSS_OK;
 }
 
+static int64_t count_of(const gpuloss_tensor *tensor) {
+  int64_t count = 1;
+  for (int index = 0; index < tensor->ndim; index++) count *= tensor->sizes[index];
+  return count;
+}
+
 static double broadcast_share(const gl_job *job, const gpuloss_tensor *weight) {
-  double count = 1;
-  for (int index = 0; index < weight->ndim; index++) count *= (double)weight->sizes[index];
-  return job->term_count > 0 ? count / (double)job->term_count : 1;
+  return job->term_count > 0 ? (double)count_of(weight) / (double)job->term_count : 1;
+}
+
+/* Comes after the layout, which decides whether the engines can sum a gradient. */
+static gpuloss_status plan_gradient_sums(const gl_job *job, gl_plan *plan) {
+  for (int i = 0; i < plan->input_count; i++) {
+    const gl_operand *gradient = &plan->gradients[i];
+    if (gradient->dtype == GPULOSS_ABSENT) continue;
+    const int64_t count = count_of(&job->call->gradients[i]);
+    if (count == job->term_count) continue;
+    if (job->term_count > 0 && count == 1) {
+      plan->whole_sums |= (uint8_t)(1 << i);
+    } else if (gradient->column_stride != 0 && count == plan->width) {
+      plan->column_sums |= (uint8_t)(1 << i);
+    } else {
+      return gl_fail(job->report, GPULOSS_UNSUPPORTED,
+                     "in this layout, the gradient of input %d needs the broadcast shape", i);
+    }
+  }
+  /* The grid has a block for each chunk of the columns. A sum over all takes a partial sum from
+   * each block, and a block takes at least 128 columns. */
+  const int64_t widest = plan->whole_sums ? INT64_C(128) * GL_MAX_SUMMING_BLOCKS : INT64_C(1) << 32;
+  if (!plan->column_sums || plan->width <= widest) return GPULOSS_OK;
+  return gl_fail(job->report, GPULOSS_UNSUPPORTED,
+                 "the rows are past the limit of %" PRId64 " columns for these summed gradients",
+                 widest);
+}
+
+static void plan_statistics(const gl_job *job, gl_plan *plan) {
+  const gpuloss_tensor *statistics = job->call->statistics;
+  if (!statistics || (job->backward && !job->expects)) return;
+  plan->statistic_count = job->loss->info.statistics;
+  for (int i = 0; i < plan->statistic_count; i++)
+    plan->statistics[i] = (gl_statistic){statistics[i].data, statistics[i].dtype};
 }
 
 static void plan_reduction(const gl_job *job, gl_plan *plan) {
@@ -225,11 +263,13 @@ gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
   plan->formula = formula_for(job, plan->parameters);
   plan_reduction(job, plan);
   plan_upstream(job, plan);
+  plan_statistics(job, plan);
 
   operand_list list;
   list.count = 0;
   add_inputs(job, &list, plan);
   add_operand(&list, &call->mask, &plan->mask, TERM_AXES);
   add_operand(&list, &call->output, &plan->output, TERM_AXES);
-  return lay_out(job, &list, plan);
+  GL_TRY(lay_out(job, &list, plan));
+  return job->loss->info.sums_gradients ? plan_gradient_sums(job, plan) : GPULOSS_OK;
 }

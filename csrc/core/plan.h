@@ -19,7 +19,10 @@ enum {
   GL_BLOCK = 1 << GL_BLOCK_LOG2, /* threads, unless a team holds its row in registers */
   GL_MAX_TEAM_LOG2 = 9,
   GL_MAX_TEAM = 1 << GL_MAX_TEAM_LOG2,
-  GL_MAX_PARTIAL_SUMS = 2048
+  GL_MAX_PARTIAL_SUMS = 2048,
+  GL_MAX_SUMMING_BLOCKS = GL_MAX_PARTIAL_SUMS / 2, /* pointwise: each may leave two */
+  GL_MAX_PARTIAL_COLUMNS = 1 << 18, /* of a summed gradient, over all groups of rows */
+  GL_MAX_SHARED_CHUNKS = 508        /* per row, where several groups sum each */
 };
 
 typedef struct gl_operand {
@@ -43,6 +46,8 @@ typedef struct gl_launch {
    * columns and chunks that 32 bits can count. */
   bool plain;
 
+  uint32_t row_groups; /* blocks that share a chunk's columns, to sum a gradient */
+
   /* The plain kernels that cut rows as lines.cuh does allow more. */
   bool eights;   /* a packet holds eight halves */
   bool ragged;   /* some row starts or ends within a packet */
@@ -53,8 +58,14 @@ typedef struct gl_launch {
   /* See staging.cuh. A block's chunks are `leap` elements apart, and the last may be empty. */
   uint32_t staged_bytes, most_shared_bytes, slot_bytes, middle_slot, leap;
   uint32_t slot_offsets[GL_MAX_INPUTS], leap_bytes[GL_MAX_INPUTS];
-  bool is_step; /* the kernel writes the gradients too */
+  const char *ends[GL_MAX_INPUTS]; /* past each input's highest element */
+  bool is_step;                    /* the kernel writes the gradients too */
 } gl_launch;
+
+typedef struct gl_statistic {
+  void *data;
+  int32_t dtype;
+} gl_statistic;
 
 typedef struct gl_plan {
   int64_t rows, width;
@@ -93,7 +104,17 @@ typedef struct gl_plan {
   double host_expected;
   void *guess;       /* where forward saves the expected gradient */
   bool checks_guess; /* backward has nothing to do if that was right */
+
+  /* A bit per input whose gradient is summed: over the rows, or if it has one element, over all. */
+  uint8_t column_sums, whole_sums;
+  int32_t statistic_count; /* 0 unless they are wanted */
+  gl_statistic statistics[GPULOSS_MAX_STATISTICS];
 } gl_plan;
+
+/* Whether a forward pass adds anything up. */
+static inline bool gl_has_totals(const gl_plan *plan) {
+  return plan->reduction != GPULOSS_NONE || plan->statistic_count > 0;
+}
 
 /* A row's index, split once for all operands. */
 typedef struct gl_row {
@@ -137,6 +158,11 @@ GL_INLINE void gl_write_total(const gl_plan *plan, double sum, double kept) {
   if (plan->kept_count) gl_store(plan->kept_count, gl_real_dtype(plan->wide), 0, kept);
   if (plan->mean_term)
     gl_store(plan->mean_term, gl_real_dtype(plan->wide), 0, kept == 0 ? 0 : sum / kept);
+}
+
+GL_INLINE void gl_write_statistic(const gl_plan *plan, int index, double sum, double kept) {
+  const gl_statistic *statistic = &plan->statistics[index];
+  gl_store(statistic->data, statistic->dtype, 0, kept == 0 ? 0 : sum / kept);
 }
 
 GL_INLINE double gl_saved_mean_term(const gl_plan *plan) {

@@ -5,9 +5,6 @@
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
-/* Leaves room to count bytes and saved numbers in 63 bits. */
-static const int64_t max_elements = INT64_C(1) << 54;
-
 /* The product of the sizes, or -1 if that is negative or too large. */
 static int64_t element_count(const int64_t *sizes, int ndim) {
   int64_t nonzero = 1;
@@ -16,11 +13,18 @@ static int64_t element_count(const int64_t *sizes, int ndim) {
     if (sizes[axis] == 0) {
       empty = true;
     } else if (sizes[axis] < 0 || __builtin_mul_overflow(nonzero, sizes[axis], &nonzero) ||
-               nonzero > max_elements) {
+               nonzero > GPULOSS_MAX_ELEMENTS) {
       return -1;
     }
   }
   return empty ? 0 : nonzero;
+}
+
+static bool spans_too_far(int64_t size, int64_t stride) {
+  int64_t span;
+  if (size <= 1) return false;
+  return __builtin_mul_overflow(size, stride, &span) || span > GPULOSS_MAX_ELEMENTS ||
+         span < -GPULOSS_MAX_ELEMENTS;
 }
 
 gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
@@ -35,6 +39,10 @@ gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, 
     return INVALID("%s lacks sizes or strides", name);
   const int64_t count = element_count(tensor->sizes, tensor->ndim);
   if (count < 0) return INVALID("%s has a negative size or more than 2^54 elements", name);
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    if (spans_too_far(tensor->sizes[axis], tensor->strides[axis]))
+      return INVALID("%s spans more than 2^54 elements on axis %d", name, axis);
+  }
   if (count > 0 && !tensor->data) return INVALID("%s has no data", name);
   if (count > 0 && (uintptr_t)tensor->data % (uintptr_t)gl_dtype_bytes(tensor->dtype) != 0)
     return INVALID("%s is not aligned to its element size", name);
@@ -67,8 +75,6 @@ static gpuloss_status check_writable(const gl_job *job, const gpuloss_tensor *te
 
 gpuloss_status gl_check_options(gl_job *job) {
   const gpuloss_call *call = job->call;
-  if (!call || call->struct_size != sizeof *call)
-    return INVALID("call is NULL or its struct_size is not %zu", sizeof *call);
   job->loss = gl_find_loss(call->loss);
   if (!job->loss) return INVALID("unknown loss \"%s\"", call->loss ? call->loss : "");
   const gpuloss_loss_info *info = &job->loss->info;
@@ -85,11 +91,12 @@ gpuloss_status gl_check_options(gl_job *job) {
   if (call->reduction < GPULOSS_NONE || call->reduction > GPULOSS_SUM)
     return INVALID("unknown reduction %d", call->reduction);
   if (call->flags >= 2 * GPULOSS_SECOND_IS_CONSTANT)
-    return INVALID("unknown flags %" PRIu32, call->flags);
+    return gl_fail(job->report, GPULOSS_UNSUPPORTED, "unknown flags %" PRIu32, call->flags);
+  if (call->statistics && info->statistics == 0) return INVALID("%s has no statistics", info->name);
   if (call->on_strip && call->head_count == 0) return INVALID("on_strip needs heads");
   if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
     return INVALID("saved and workspace must be 16-byte aligned");
-  return GPULOSS_OK;
+  return gl_check_parameters(job);
 }
 
 static gpuloss_status choose_backend(gl_job *job) {
@@ -229,6 +236,24 @@ static gpuloss_status check_expectation(gl_job *job) {
   return gl_check_shape(job, &call->expected, "expected", &scalar, false);
 }
 
+static gpuloss_status check_statistics(const gl_job *job) {
+  const gpuloss_loss_info *info = &job->loss->info;
+  const gpuloss_tensor *statistics = job->call->statistics;
+  if (!statistics || job->backward) return GPULOSS_OK;
+  for (int i = 0; i < info->statistics; i++) {
+    GL_TRY(gl_check_tensor(job, &statistics[i], "a statistic", true));
+    GL_TRY(gl_check_shape(job, &statistics[i], "a statistic", &scalar, false));
+  }
+  return GPULOSS_OK;
+}
+
+static bool has_shape_of(const gpuloss_tensor *tensor, const gpuloss_tensor *other) {
+  bool same = tensor->ndim == other->ndim;
+  for (int axis = 0; same && axis < tensor->ndim; axis++)
+    same = tensor->sizes[axis] == other->sizes[axis];
+  return same;
+}
+
 gpuloss_status gl_check_gradients(const gl_job *job) {
   const gpuloss_call *call = job->call;
   if (!call->gradients) return INVALID("gradients is NULL");
@@ -243,7 +268,8 @@ gpuloss_status gl_check_gradients(const gl_job *job) {
     own.ndim = pairs ? input->ndim : 0;
     for (int axis = 0; axis < own.ndim; axis++) own.sizes[axis] = input->sizes[axis];
     GL_TRY(gl_check_tensor(job, gradient, "a gradient", true));
-    GL_TRY(gl_check_shape(job, gradient, "a gradient", pairs ? &own : &job->shape, false));
+    const bool summed = job->loss->info.sums_gradients && has_shape_of(gradient, input);
+    GL_TRY(gl_check_shape(job, gradient, "a gradient", pairs ? &own : &job->shape, summed));
     GL_TRY(check_writable(job, gradient, "a gradient"));
     if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide && !pairs)
       return INVALID("a float64 gradient needs a float64 input or output");
@@ -273,8 +299,8 @@ static gpuloss_status check_saved(gl_job *job) {
   const size_t needed = job->report->saved_bytes = job->saved_bytes + guesses * real_bytes;
   const size_t given = call->saved ? call->saved_bytes : 0;
   if ((job->backward || guesses || call->saved) && given < needed)
-    return gl_fail(job->report, GPULOSS_SHORT_BUFFER, "saved needs %zu bytes, but has %zu", needed,
-                   given);
+    return gl_fail(job->report, GPULOSS_SHORT_BUFFER, "saved needs %zu bytes, but has %zu%s",
+                   needed, given, job->backward ? ", and forward must have filled them" : "");
   return GPULOSS_OK;
 }
 
@@ -284,6 +310,7 @@ gpuloss_status gl_validate(gl_job *job) {
   if (job->loss->info.engine == GPULOSS_STRIPS) GL_TRY(gl_check_pairs(job));
   GL_TRY(check_reduction(job));
   GL_TRY(check_expectation(job));
+  GL_TRY(check_statistics(job));
   if (job->backward || job->expects) GL_TRY(gl_check_gradients(job));
   return check_saved(job);
 }

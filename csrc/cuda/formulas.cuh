@@ -21,7 +21,9 @@ using RowState = typename Formulas<real>::row_state;
 #define FORWARD_TO(name, step) FORWARD_AS(step, name##_##step)
 
 /* The bases choose a formula's kernels. */
-struct Pointwise {};
+struct Pointwise {
+  static constexpr int STATISTICS = 0, FLOATS = GL_TILE, LIKELIHOOD = 0;
+};
 struct Summed {
   static constexpr int OUTPUTS = 1, LOCATES = 0, PASSES = 1;
 };
@@ -58,6 +60,21 @@ struct OverList {};
     static constexpr int __VA_ARGS__;            \
   };
 
+#define MONITORED_TYPE(name, inputs, parameters, count)     \
+  namespace base {                                          \
+  GL_MONITORED_AS(POINTWISE_TYPE, name, inputs, parameters) \
+  }                                                         \
+  struct name##_formula : base::name##_formula {            \
+    static constexpr int STATISTICS = count;                \
+    FORWARD_TO(name, statistics)                            \
+  };
+
+#define LIKELIHOOD_TYPE(name, inputs, fault)            \
+  namespace base {                                      \
+  GL_LIKELIHOOD_AS(POINTWISE_TYPE, name, inputs, fault) \
+  }                                                     \
+  DERIVED_TYPE(name, FLOATS = GL_TILE / 2, LIKELIHOOD = 1)
+
 #define STATISTICS_TYPE(name, inputs, parameters, peaks, sums, saved, outputs, locates)           \
   namespace base {                                                                                \
   SUMMED_TYPE(name, inputs, parameters, GL_CLASS_OR_IGNORED, GL_NO_WEIGHT, peaks, sums, saved, 0) \
@@ -77,6 +94,8 @@ struct OverList {};
   };
 
 GL_POINTWISE_FORMULAS(POINTWISE_TYPE)
+GL_MONITORED_LOSSES(MONITORED_TYPE)
+GL_LIKELIHOODS(LIKELIHOOD_TYPE)
 GL_SUMMED_FORMULAS(SUMMED_TYPE)
 GL_STATISTICS_FORMULAS(STATISTICS_TYPE)
 GL_FIRST_PASS(SUMMED_TYPE)

@@ -16,7 +16,7 @@ static __global__ __launch_bounds__(GL_BLOCK) void count_elements(const
                                                                   gl_sum_slot *slot) {
   double count = 0;
   FOR_EACH_UNIT(true, plan, unit) {
-    const auto span = span_of_unit<float, true>(plan, unit);
+    const auto span = span_of_unit<GL_TILE, true>(plan, unit);
     const unsigned kept = kept_bits<float>(plan, span);
     float weights[GL_TILE];
     if (plan.counts_weights) {

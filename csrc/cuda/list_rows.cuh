@@ -165,7 +165,7 @@ static gpuloss_status launch(OverList, gl_plan *plan, gl_pass pass, gl_gpu gpu,
       plan, backward,
       {gpu.multiprocessors, LIST_BLOCKS, LIST_BLOCKS, backward ? GL_TILE : GL_ROW_TILE});
   return backward ? gl_launch_plan(&gradients, plan, nullptr, context)
-                  : gl_launch_forward(&forward, plan, gpu, context);
+                  : gl_launch_summing(&forward, plan, gpu, context);
 }
 
 #endif

@@ -36,7 +36,7 @@ struct Scores {
 #pragma unroll
     for (int i = 0; i < WIDTH; i++) {
       if constexpr (std::is_same_v<stored, __nv_bfloat16>) {
-        packet.at[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+        packet.at[i] = gl_bfloat16_in(words[i / 2], i);
       } else {
         packet.at[i] = (real)narrow.at[i];
       }

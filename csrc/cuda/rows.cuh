@@ -183,7 +183,7 @@ template <class Formula>
 static gpuloss_status launch_plain_rows(const void *kernel, gl_plan *plan, gl_pass pass, gl_gpu gpu,
                                         const gl_context *context) {
   const gl_variants variants = {kernel};
-  if (pass == GL_FORWARD) return gl_launch_forward(&variants, plan, gpu, context);
+  if (pass == GL_FORWARD) return gl_launch_summing(&variants, plan, gpu, context);
   if (pass == GL_BACKWARD) return gl_launch_plan(&variants, plan, nullptr, context);
   const gl_counted counted = Formula::LABEL == GL_CLASS_OR_IGNORED ? GL_ROWS_NOT_IGNORED : GL_ROWS;
   return gl_launch_step(kernel, plan, counted, gpu, context);

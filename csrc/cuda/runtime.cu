@@ -35,6 +35,16 @@ static gpuloss_status read_attribute(cudaDeviceAttr attribute, int gpu, std::ato
   return GPULOSS_OK;
 }
 
+/* A build for tests may plan as a small card of another compute capability would. */
+static void imitate(gl_gpu *gpu) {
+#ifdef GL_IMITATED
+  const int kibibytes = GL_IMITATED < 80 ? 64 : GL_IMITATED == 80 ? 164 : 100;
+  gpu->major_version = GL_IMITATED / 10;
+  gpu->shared_bytes = std::min(gpu->shared_bytes, kibibytes * 1024);
+  gpu->multiprocessors = std::min(gpu->multiprocessors, 40);
+#endif
+}
+
 gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu) {
   GL_TRY(gl_check_cuda(cudaGetDevice(&gpu->index), context));
   if (gpu->index >= GL_MAX_GPUS)
@@ -45,8 +55,10 @@ gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu) {
                         &gpu->multiprocessors, context));
   GL_TRY(read_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, gpu->index,
                         &record->shared_bytes, &gpu->shared_bytes, context));
-  return read_attribute(cudaDevAttrComputeCapabilityMajor, gpu->index, &record->major_version,
-                        &gpu->major_version, context);
+  GL_TRY(read_attribute(cudaDevAttrComputeCapabilityMajor, gpu->index, &record->major_version,
+                        &gpu->major_version, context));
+  imitate(gpu);
+  return GPULOSS_OK;
 }
 
 gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, int blocks,
@@ -100,7 +112,8 @@ gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_contex
     return slot_in_workspace(sizeof(gl_sum_slot) + most * sizeof(gl_mailboxes),
                              sizeof(gl_sum_slot) + own * sizeof(gl_mailboxes), context, slot);
   }
-  if (plan->reduction == GPULOSS_NONE || plan->launch.blocks == 1) return GPULOSS_OK;
+  const bool sums = gl_has_totals(plan) || plan->column_sums || plan->whole_sums;
+  if (!sums || plan->launch.blocks == 1) return GPULOSS_OK;
   const cudaStream_t stream = (cudaStream_t)context->stream;
   /* A graph captured on one stream may replay on any other, so it cannot use the stream's slot. */
   cudaStreamCaptureStatus capture;
@@ -108,14 +121,16 @@ gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_contex
   if (capture == cudaStreamCaptureStatusNone)
     GL_TRY(claim_stream_slot(&gpus[gpu.index], context, slot));
   if (*slot) return GPULOSS_OK;
-  return slot_in_workspace(sizeof(gl_sum_slot), sizeof(unsigned), context, slot);
+  return slot_in_workspace(sizeof(gl_sum_slot), offsetof(gl_sum_slot, partials), context, slot);
 }
 
 gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan, gl_sum_slot *slot,
                               const gl_context *context) {
   const void *narrow = plan->launch.plain ? variants->plain : variants->general;
   const void *kernel = plan->wide ? variants->wide : narrow;
-  void *arguments[] = {plan, &slot};
+  void *partial_columns = slot ? slot->partials : nullptr;
+  if (gl_column_workspace_bytes(plan) > 0) partial_columns = (gl_sum_slot *)context->workspace + 1;
+  void *arguments[] = {plan, &slot, &partial_columns};
   const gl_launch &launch = plan->launch;
   const size_t shared_bytes = launch.staged_bytes;
   /* Always the same value for a kernel, so that calls from several threads cannot undercut it. */

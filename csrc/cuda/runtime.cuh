@@ -18,10 +18,10 @@ struct gl_gpu {
   int shared_bytes; /* of a multiprocessor */
 };
 
-/* Where the blocks of one launch meet to finish a sum. `arrivals` is zero between launches. */
+/* Where the blocks of one launch meet to finish a sum. The arrivals are zero between launches. */
 struct gl_sum_slot {
-  unsigned arrivals;
-  double2 partials[GL_MAX_PARTIAL_SUMS]; /* sum, kept terms */
+  unsigned arrivals, chunk_arrivals[GL_MAX_SHARED_CHUNKS];
+  double2 partials[GL_MAX_PARTIAL_SUMS]; /* by block: sum and kept terms, then any statistics */
 };
 static_assert(sizeof(gl_sum_slot) == GL_SUM_WORKSPACE_BYTES, "the workspace holds one slot");
 
@@ -56,7 +56,7 @@ struct gl_kernel_record {
 gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, int blocks,
                                     gl_gpu gpu, const gl_context *context, int *bytes);
 
-/* Finds a slot that no concurrent launch uses, or NULL if this plan's forward pass needs none. If
+/* Finds a slot that no concurrent launch uses, or NULL if this plan needs none. If
  * blocks share rows, each one's empty mailboxes follow it. */
 gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_context *context,
                                 gl_sum_slot **slot);
@@ -77,12 +77,13 @@ struct gl_variants {
   {(const void *)kernel<plain_formula, float, true>, (const void *)kernel<formula, float, false>, \
    (const void *)kernel<formula, double, false>}
 
-/* Kernels take the plan, and those that sum also the slot. Returns GPULOSS_UNSUPPORTED if the
- * blocks share rows and cannot all run at once, as where other processes own a part of the GPU. */
+/* Kernels take the plan, then if they need them the slot, and room for partial column sums. Returns
+ * GPULOSS_UNSUPPORTED if the blocks share rows and cannot all run at once, as where other processes
+ * own a part of the GPU. */
 gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan, gl_sum_slot *slot,
                               const gl_context *context);
 
-static inline gpuloss_status gl_launch_forward(const gl_variants *variants, gl_plan *plan,
+static inline gpuloss_status gl_launch_summing(const gl_variants *variants, gl_plan *plan,
                                                gl_gpu gpu, const gl_context *context) {
   gl_sum_slot *slot;
   GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));

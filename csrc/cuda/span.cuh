@@ -106,16 +106,17 @@ GL_INLINE Unit<PLAIN> unit_at(const gl_plan &plan, Index<PLAIN> index, Index<PLA
 }
 
 /* Of a pointwise plan, which is PLAIN only with one row axis. */
-template <class real, bool PLAIN>
-GL_INLINE Span<TILE<real>, PLAIN> span_of_unit(const gl_plan &plan, Index<PLAIN> index) {
+template <int COUNT, bool PLAIN>
+GL_INLINE Span<COUNT, PLAIN> span_of_unit(const gl_plan &plan, Index<PLAIN> index) {
   const auto unit = unit_at<PLAIN>(plan, index, plan.launch.chunks);
   const gl_row row = PLAIN ? gl_row{(int64_t)unit.row, 0} : gl_split_row(&plan, unit.row);
-  return span_of<TILE<real>, PLAIN>(plan, row, unit.chunk);
+  return span_of<COUNT, PLAIN>(plan, row, unit.chunk);
 }
 
-#define FOR_EACH_UNIT(PLAIN, plan, unit)     \
-  for (Index<PLAIN> unit = team_index(plan); \
-       unit < (Index<PLAIN>)((plan).rows * (plan).launch.chunks); unit += team_count(plan))
+#define FOR_EACH_UNIT(PLAIN, plan, unit) FOR_EACH_UNIT_FROM(team_index(plan), PLAIN, plan, unit)
+#define FOR_EACH_UNIT_FROM(first, PLAIN, plan, unit)                                         \
+  for (Index<PLAIN> unit = first; unit < (Index<PLAIN>)((plan).rows * (plan).launch.chunks); \
+       unit += team_count(plan))
 
 template <int COUNT, bool PLAIN>
 GL_INLINE Index<PLAIN> column_of(Span<COUNT, PLAIN> span, int e) {

@@ -88,14 +88,22 @@ GL_INLINE void copy_whole_tile(uint32_t tiles, const char *from) {
 }
 
 template <int SIZE>
-GL_INLINE void copy_first_bytes(uint32_t tiles, const char *from, int lanes_log2, uint32_t bytes) {
+GL_INLINE void copy_first_bytes(uint32_t tiles, const char *from, const char *end, int lanes_log2,
+                                uint32_t bytes) {
   uint32_t to = tiles + threadIdx.x % WARP * SIZE;
 #pragma unroll 1
   for (; bytes >= SIZE; bytes -= SIZE, to += WARP * SIZE, from += SIZE << lanes_log2)
     copy_packet<SIZE>(to, from);
   if (bytes == 0) return;
-  GL_ASYNC("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(SIZE),
-           "r"(bytes));
+  if (from + SIZE <= end) {
+    GL_ASYNC("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(SIZE),
+             "r"(bytes));
+    return;
+  }
+  /* memcheck counts that copy as a whole packet, so the input's very last one is loaded instead. */
+#pragma unroll 1
+  for (; bytes > 0; bytes -= 2, to += 2, from += 2)
+    GL_ASYNC("st.shared.u16 [%0], %1;" ::"r"(to), "h"(*(const uint16_t *)from));
 }
 
 /* For an input that is out of phase with the first, or constant along the row: the same packets,
@@ -155,9 +163,11 @@ struct Filler {
       } else if (cursor.ends_inside() && bytes == 4) {
         copy_whole_tile<16, COUNT / 4>(tiles, from[i]);
       } else if (plan.launch.eights || bytes == 4) {
-        copy_first_bytes<16>(tiles, from[i], lanes_log2(plan), cursor.count(plan) * bytes);
+        copy_first_bytes<16>(tiles, from[i], plan.launch.ends[i], lanes_log2(plan),
+                             cursor.count(plan) * bytes);
       } else {
-        copy_first_bytes<8>(tiles, from[i], lanes_log2(plan), cursor.count(plan) * bytes);
+        copy_first_bytes<8>(tiles, from[i], plan.launch.ends[i], lanes_log2(plan),
+                            cursor.count(plan) * bytes);
       }
     }
   }

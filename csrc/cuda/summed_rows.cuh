@@ -81,7 +81,7 @@ static gpuloss_status launch_summed_rows(gl_plan plan, bool may_share, gl_gpu gp
   } else {
     gl_launch_by_thread(&plan, capacity);
   }
-  return gl_launch_forward(&kernels, &plan, gpu, context);
+  return gl_launch_summing(&kernels, &plan, gpu, context);
 }
 
 /* A formula whose weight is absent, and so needs neither a tile nor arithmetic. */

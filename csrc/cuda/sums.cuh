@@ -67,32 +67,53 @@ GL_INLINE void combine_team(real *values, int team_log2, real (*exchange)[WARPS]
   collect_from_team<HOW, COUNT>(values, team_log2, exchange);
 }
 
-/* Adds every thread's sum and count and writes the loss. The block that arrives last adds the
- * blocks' partial sums by index, so the order of arrival does not matter. */
+/* Counts this block in, once what it has written is visible. The whole block calls it, and learns
+ * whether it is the last of `blocks`, which then sees what the others wrote. */
+GL_INLINE bool arrives_last(unsigned *arrivals, unsigned blocks) {
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(arrivals, blocks - 1) == blocks - 1; /* wraps back to zero */
+    if (last) __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+/* Adds every thread's `totals`, and returns true to the one thread that then holds them. The block
+ * that arrives last adds the blocks' partial sums by index, so the order of arrival does not
+ * matter. */
+template <int MOST_THREADS = GL_BLOCK, int COUNT>
+GL_INLINE bool sum_over_grid(gl_sum_slot *slot, double (&totals)[COUNT]) {
+  constexpr int PAIRS = COUNT / 2;
+  static_assert(COUNT == 2 || COUNT == 4, "a slot holds one or two pairs for each block");
+  __shared__ double exchange[COUNT][MOST_THREADS / WARP];
+  const int block_log2 = 31 - __clz(blockDim.x);
+  combine_team<ADD, COUNT>(totals, block_log2, exchange);
+  if (gridDim.x == 1) return threadIdx.x == 0;
+#pragma unroll
+  for (int i = 0; i < PAIRS; i++) {
+    const double2 pair = make_double2(totals[2 * i], totals[2 * i + 1]);
+    if (threadIdx.x == 0) __stcg(&slot->partials[blockIdx.x * PAIRS + i], pair);
+    totals[2 * i] = totals[2 * i + 1] = 0;
+  }
+  if (!arrives_last(&slot->arrivals, gridDim.x)) return false; /* also frees `exchange` */
+  for (unsigned block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
+#pragma unroll
+    for (int i = 0; i < PAIRS; i++) {
+      const double2 partial = __ldcg(&slot->partials[block * PAIRS + i]);
+      totals[2 * i] += partial.x;
+      totals[2 * i + 1] += partial.y;
+    }
+  }
+  combine_team<ADD, COUNT>(totals, block_log2, exchange);
+  return threadIdx.x == 0;
+}
+
+/* Adds every thread's sum and count, and writes the loss. */
 template <int MOST_THREADS = GL_BLOCK>
 GL_INLINE void finish_sum(const gl_plan &plan, gl_sum_slot *slot, double sum, double kept) {
-  __shared__ double exchange[2][MOST_THREADS / WARP];
-  const int block_log2 = 31 - __clz(blockDim.x);
   double totals[2] = {sum, kept};
-  combine_team<ADD, 2>(totals, block_log2, exchange);
-  if (gridDim.x > 1) {
-    bool last = false;
-    if (threadIdx.x == 0) {
-      __stcg(&slot->partials[blockIdx.x], make_double2(totals[0], totals[1]));
-      __threadfence(); /* the partial sum is visible before this block counts as arrived */
-      last = atomicInc(&slot->arrivals, gridDim.x - 1) == gridDim.x - 1; /* wraps back to zero */
-      if (last) __threadfence();
-    }
-    if (!__syncthreads_or(last)) return; /* also frees `exchange` */
-    totals[0] = totals[1] = 0;
-    for (unsigned block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
-      const double2 partial = __ldcg(&slot->partials[block]);
-      totals[0] += partial.x;
-      totals[1] += partial.y;
-    }
-    combine_team<ADD, 2>(totals, block_log2, exchange);
-  }
-  if (threadIdx.x == 0) gl_write_total(&plan, totals[0], totals[1]);
+  if (sum_over_grid<MOST_THREADS>(slot, totals)) gl_write_total(&plan, totals[0], totals[1]);
 }
 
 #endif

@@ -176,8 +176,7 @@ GL_INLINE void decode(int encoding, float *tile) {
   if (encoding == GPULOSS_FLOAT32) return;
   if (encoding == GPULOSS_BFLOAT16 + TWO_PER_WORD) {
 #pragma unroll
-    for (int e = COUNT - 1; e >= 0; e--)
-      tile[e] = __uint_as_float(e % 2 ? word_of(tile, e) & 0xffff0000u : word_of(tile, e) << 16);
+    for (int e = COUNT - 1; e >= 0; e--) tile[e] = gl_bfloat16_in(word_of(tile, e), e);
   } else if (PLAIN || encoding == GPULOSS_FLOAT16 + TWO_PER_WORD) {
 #pragma unroll
     for (int e = COUNT - 1; e >= 0; e--) tile[e] = float16_in(word_of(tile, e) >> e % 2 * 16);
@@ -200,8 +199,7 @@ template <int COUNT>
 GL_INLINE void widen(int dtype, const uint32_t *words, float *tile) {
   if (dtype == GPULOSS_BFLOAT16) {
 #pragma unroll
-    for (int e = 0; e < COUNT; e++)
-      tile[e] = __uint_as_float(e % 2 ? words[e / 2] & 0xffff0000u : words[e / 2] << 16);
+    for (int e = 0; e < COUNT; e++) tile[e] = gl_bfloat16_in(words[e / 2], e);
   } else {
 #pragma unroll
     for (int e = 0; e < COUNT; e++) tile[e] = float16_in(words[e / 2] >> e % 2 * 16);

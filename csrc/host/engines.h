@@ -10,6 +10,7 @@ typedef struct gl_pointwise_formula {
   const char *(*fault)(const double *x);
   double (*term)(const gl_plan *plan, const double *x);
   double (*derivative)(const gl_plan *plan, int input, const double *x);
+  void (*statistics)(const gl_plan *plan, const double *x, double *statistic); /* or NULL */
 } gl_pointwise_formula;
 
 /* What a rowwise loss found for one row. */

@@ -36,6 +36,16 @@ static reals narrow(const double *values, int count) {
     return (double)name##_derivative(input, element.at, plan->PARAMETERS);                \
   }
 
+#define LIKELIHOOD_WRAPPERS(...) GL_LIKELIHOOD_AS(POINTWISE_WRAPPERS, __VA_ARGS__)
+#define MONITORED_WRAPPERS(name, inputs, parameters, count)                                     \
+  GL_MONITORED_AS(POINTWISE_WRAPPERS, name, inputs, parameters)                                 \
+  static void name##_host_statistics(const gl_plan *plan, const double *x, double *statistic) { \
+    const reals element = narrow(x, inputs);                                                    \
+    real found[count];                                                                          \
+    name##_statistics(element.at, plan->PARAMETERS, found);                                     \
+    for (int i = 0; i < (count); i++) statistic[i] = (double)found[i];                          \
+  }
+
 #define ROW_FUNCTION(name, engine)                                                    \
   static gpuloss_status name##_row(const gl_plan *plan, int64_t index, bool backward, \
                                    gl_row_result *result, gpuloss_report *report) {   \
@@ -61,16 +71,22 @@ static reals narrow(const double *values, int count) {
   ROW_FUNCTION(name, run_list_row)
 
 GL_POINTWISE_FORMULAS(POINTWISE_WRAPPERS)
+GL_MONITORED_LOSSES(MONITORED_WRAPPERS)
+GL_LIKELIHOODS(LIKELIHOOD_WRAPPERS)
 GL_SUMMED_FORMULAS(SUMMED_ROW)
 GL_STATISTICS_FORMULAS(STATISTICS_ROW)
 GL_FIRST_PASS(FIRST_PASS)
 GL_DIVERGENCE_FORMULAS(DIVERGENCE_ROW)
 GL_LIST_LOSSES(LIST_ROW)
 
-#define POINTWISE_ENTRY(name, inputs, ...) \
-  [GL_FORMULA_##name] = {inputs, name##_host_fault, name##_host_term, name##_host_derivative},
+#define ENTRY(name, inputs, statistics) \
+  [GL_FORMULA_##                        \
+      name] = {inputs, name##_host_fault, name##_host_term, name##_host_derivative, statistics},
+#define POINTWISE_ENTRY(name, inputs, ...) ENTRY(name, inputs, NULL)
+#define MONITORED_ENTRY(name, inputs, ...) ENTRY(name, inputs, name##_host_statistics)
 #define ROW_ENTRY(name, ...) [GL_FORMULA_##name] = name##_row,
 
-static const gl_pointwise_formula pointwise[] = {GL_POINTWISE_FORMULAS(POINTWISE_ENTRY)};
+static const gl_pointwise_formula pointwise[] = {GL_POINTWISE_FORMULAS(
+    POINTWISE_ENTRY) GL_MONITORED_LOSSES(MONITORED_ENTRY) GL_LIKELIHOODS(POINTWISE_ENTRY)};
 static const gl_row_function rows[] = {GL_SUMMED_FORMULAS(ROW_ENTRY) GL_STATISTICS_FORMULAS(
     ROW_ENTRY) GL_DIVERGENCE_FORMULAS(ROW_ENTRY) GL_LIST_LOSSES(ROW_ENTRY)};

@@ -1,6 +1,8 @@
 /* The pointwise engine as plain loops. */
 #include "host/engines.h"
 
+enum { SUMMED_COLUMNS = 256 }; /* at a time, since the library allocates nothing */
+
 /* As on the GPU, a float32 result that is not finite is retried in float64. */
 static double term_of(const gl_plan *plan, const double *x) {
   if (!plan->wide) {
@@ -39,16 +41,25 @@ static const gl_pointwise_formula *formula_of(const gl_plan *plan) {
 
 /* Returns false for a masked element. The weight follows the formula's inputs. */
 static bool read_element(const gl_plan *plan, const lines *row, int64_t column, double *x) {
-  for (int i = 0; i <= formula_of(plan)->inputs; i++) x[i] = gl_read(row->inputs[i], column);
+  x[formula_of(plan)->inputs] = 1;
+  for (int i = 0; i < plan->input_count; i++) x[i] = gl_read(row->inputs[i], column);
   return gl_read(row->mask, column) != 0;
 }
 
+static void add_statistics(const gl_plan *plan, const double *x, gl_sum *sums) {
+  double narrow[GPULOSS_MAX_STATISTICS], wide[GPULOSS_MAX_STATISTICS];
+  gl_float32_formulas.pointwise[plan->formula].statistics(plan, x, narrow);
+  formula_of(plan)->statistics(plan, x, wide);
+  for (int i = 0; i < plan->statistic_count; i++)
+    gl_add(&sums[i], plan->wide || !isfinite(narrow[i]) ? wide[i] : narrow[i]);
+}
+
 static gpuloss_status forward(const gl_plan *plan, gpuloss_report *report) {
-  gl_sum sum = {0, 0}, count = {0, 0};
+  gl_sum sum = {0, 0}, count = {0, 0}, statistics[GPULOSS_MAX_STATISTICS] = {{0, 0}};
   for (int64_t index = 0; index < plan->rows; index++) {
     const lines row = lines_of(plan, index);
     for (int64_t column = 0; column < plan->width; column++) {
-      double x[GL_MAX_INPUTS] = {0};
+      double x[GL_MAX_INPUTS + 1] = {0};
       const bool kept = read_element(plan, &row, column, x);
       const char *fault = kept ? formula_of(plan)->fault(x) : NULL;
       if (fault) return gl_fail(report, GPULOSS_BAD_DATA, "%s", fault);
@@ -57,9 +68,12 @@ static gpuloss_status forward(const gl_plan *plan, gpuloss_report *report) {
       if (plan->reduction == GPULOSS_NONE) gl_write(row.output, column, term);
       gl_add(&sum, term);
       if (kept) gl_add(&count, plan->counts_weights ? weight : 1);
+      if (kept && plan->statistic_count > 0) add_statistics(plan, x, statistics);
     }
   }
   if (plan->reduction != GPULOSS_NONE) gl_write_total(plan, gl_total(sum), gl_total(count));
+  for (int i = 0; i < plan->statistic_count; i++)
+    gl_write_statistic(plan, i, gl_total(statistics[i]), gl_total(count));
   return GPULOSS_OK;
 }
 
@@ -69,18 +83,46 @@ static double weighted_derivative(const gl_plan *plan, int input, const double *
   return x[weight] * derivative_of(plan, input, x);
 }
 
-static void differentiate(const gl_plan *plan) {
+static double slope_at(const gl_plan *plan, const lines *row, int64_t column, int input,
+                       double reduced_upstream) {
+  double x[GL_MAX_INPUTS + 1] = {0};
+  if (!read_element(plan, row, column, x)) return 0;
   const bool reduced = plan->reduction != GPULOSS_NONE;
-  const double shared_upstream = reduced ? gl_reduced_upstream(plan) : 0;
+  const double upstream = reduced ? reduced_upstream : gl_read(row->output, column);
+  return upstream * weighted_derivative(plan, input, x);
+}
+
+/* Sums `count` columns from `first` on over the rows, each on its own or all together. */
+static void sum_gradient(const gl_plan *plan, int input, double upstream, int64_t first,
+                         int64_t count) {
+  const bool together = (plan->whole_sums >> input & 1) != 0;
+  gl_sum sums[SUMMED_COLUMNS] = {{0, 0}};
   for (int64_t index = 0; index < plan->rows; index++) {
     const lines row = lines_of(plan, index);
-    for (int64_t column = 0; column < plan->width; column++) {
-      double x[GL_MAX_INPUTS] = {0};
-      const bool kept = read_element(plan, &row, column, x);
-      const double upstream = reduced ? shared_upstream : gl_read(row.output, column);
-      for (int i = 0; i < plan->input_count; i++) {
-        if (gl_line_exists(row.gradients[i]))
-          gl_write(row.gradients[i], column, kept ? upstream * weighted_derivative(plan, i, x) : 0);
+    for (int64_t i = 0; i < count; i++)
+      gl_add(&sums[together ? 0 : i], slope_at(plan, &row, first + i, input, upstream));
+  }
+  const gl_line gradient = {&plan->gradients[input], 0};
+  for (int64_t i = 0; i < (together ? 1 : count); i++)
+    gl_write(gradient, first + i, gl_total(sums[i]));
+}
+
+static void differentiate(const gl_plan *plan) {
+  const double upstream = plan->reduction != GPULOSS_NONE ? gl_reduced_upstream(plan) : 0;
+  for (int input = 0; input < plan->input_count; input++) {
+    if (plan->gradients[input].dtype == GPULOSS_ABSENT) continue;
+    if (plan->whole_sums >> input & 1) {
+      sum_gradient(plan, input, upstream, 0, plan->width);
+    } else if (plan->column_sums >> input & 1) {
+      for (int64_t first = 0; first < plan->width; first += SUMMED_COLUMNS) {
+        const int64_t left = plan->width - first;
+        sum_gradient(plan, input, upstream, first, left < SUMMED_COLUMNS ? left : SUMMED_COLUMNS);
+      }
+    } else {
+      for (int64_t index = 0; index < plan->rows; index++) {
+        const lines row = lines_of(plan, index);
+        for (int64_t column = 0; column < plan->width; column++)
+          gl_write(row.gradients[input], column, slope_at(plan, &row, column, input, upstream));
       }
     }
   }

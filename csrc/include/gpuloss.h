@@ -1,7 +1,13 @@
 /* The C ABI of gpuloss: fused losses and their gradients, on the host or on a CUDA device.
  *
  * Fill in a zeroed gpuloss_call and pass it to gpuloss_forward, then to gpuloss_backward. The
- * library allocates nothing, never waits for the device, and may be called from any thread.
+ * library allocates nothing, never waits for the device, and may be called from any thread. A call
+ * that is refused writes nothing but its report.
+ *
+ * gpuloss_call and gpuloss_head start with their size, and later releases only append fields, for
+ * which zero means the earlier behaviour. So an older caller works with a newer library, and a
+ * newer one with an older library unless it sets such a field. gpuloss_loss_info grows likewise;
+ * check gpuloss_version before reading a later field. The other structs never change.
  *
  *   pointwise                   inputs                                parameters
  *   "l1", "mse"                 input, target, weight?
@@ -10,6 +16,11 @@
  *   "huber"                     input, target, weight?                delta
  *   "gaussian_nll"              input, target, var                    full*, eps
  *   "poisson_nll"               input, target                         log_input*, full*, eps
+ *   "exact_poisson_nll"         input, target                         log_input*, eps
+ *   "negative_binomial_nll"     log mean, target, log theta
+ *   "zero_inflated_nll"         the same, zero logits
+ *   "ppo_policy"                log probs, old log probs, advantages  low, high, dual
+ *   "clipped_value"             values, returns, old values           clip, pessimistic*, distance
  *   "bce", "bce_with_logits"    input, target, weight?
  *   "balanced_bce_with_logits"  input, target, pos_weight, weight?
  *   "soft_margin"               input, target
@@ -39,9 +50,16 @@
  *   "info_nce"                  queries, keys, target?, scale?        scale, symmetric*
  *   "siglip"                    queries, keys, scale?, bias?          scale, bias
  *
- * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. A rowwise scale is
- * positive, and multiplies the logits. The options are four: smoothing, z_loss, scale, and a
- * softcap or 0. Chi-square needs a float64 output if eps is below 1e-15.
+ * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. A rowwise scale
+ * is from 2^-64 to 2^64, and multiplies the logits. The options are four: smoothing, z_loss, scale,
+ * and a softcap or 0. Chi-square needs a float64 output if eps is below 1e-15. Smooth L1's beta and
+ * Huber's delta are positive. A parameter out of its range is refused, by name.
+ *
+ * "ppo_policy" clamps the ratio to [low, high], and low <= 1 <= high. `dual` is above 1, or
+ * infinite. Its statistics are the share of ratios outside that range, and the mean of r - 1 - log
+ * r. That of "clipped_value" is the share of clipped values. Its distance is 0 (l2), 1 (l1) or 2
+ * (smooth l1). In libgpuloss a gradient exactly at a clip or at a hinge's margin is that of the
+ * sloped side, but in the two multi-class margins that of the flat one.
  *
  * "token_stats" is never reduced. Its output has a first axis of 4, for the log-probability, the
  * entropy, logsumexp and the argmax, so it is float32 up to 2^24 classes, or float64.
@@ -80,10 +98,21 @@ extern "C" {
 
 #define GPULOSS_API __attribute__((visibility("default")))
 
+#define GPULOSS_VERSION_MAJOR 0
+#define GPULOSS_VERSION_MINOR 1
+#define GPULOSS_VERSION_PATCH 0
+#define GPULOSS_VERSION \
+  (GPULOSS_VERSION_MAJOR * 10000 + GPULOSS_VERSION_MINOR * 100 + GPULOSS_VERSION_PATCH)
+
 /* A call may have more axes than this if the strides let them merge down to this many. */
 #define GPULOSS_MAX_DIMS 8
 #define GPULOSS_MAX_INPUTS 5
+#define GPULOSS_MAX_STATISTICS 2
 #define GPULOSS_MAX_BINS 1024
+/* Of a tensor, and of the inputs once they are broadcast. Their bytes then count in 63 bits. */
+#define GPULOSS_MAX_ELEMENTS (INT64_C(1) << 54)
+/* Of a strips loss's matrices. An index then fits an int, and a workspace's size 63 bits. */
+#define GPULOSS_MAX_SIDE (INT64_C(1) << 28)
 
 typedef enum gpuloss_status {
   GPULOSS_OK = 0,
@@ -170,15 +199,16 @@ typedef int (*gpuloss_strip_hook)(void *context, int64_t first, int64_t rows);
  * so `saved` is not used. A forward pass with an expected gradient spares that fourth product. That
  * guess must be from 2^-64 to 2^64 in size, and is not rounded to the output's dtype. */
 typedef struct gpuloss_head {
+  size_t struct_size; /* sizeof(gpuloss_head) */
+  int32_t dtype;      /* that the input, weight and bias are rounded to, and of the logits */
+
   gpuloss_tensor weight;                         /* [C, H] */
   gpuloss_tensor bias;                           /* optional: [C] */
   gpuloss_tensor weight_gradient, bias_gradient; /* optional, written along with `gradients` */
-  int32_t dtype; /* that the input, weight and bias are rounded to, and of the logits */
 } gpuloss_head;
 
 /* Arithmetic is float64 if `output` or an input is, and float32 otherwise. Labels and a strips
- * loss's numbers do not count. Later releases only append fields, for which zero means today's
- * behaviour. */
+ * loss's numbers do not count. */
 typedef struct gpuloss_call {
   size_t struct_size; /* sizeof(gpuloss_call) */
   const char *loss;
@@ -202,11 +232,16 @@ typedef struct gpuloss_call {
   gpuloss_tensor output;
   /* Written by backward: one per input, GPULOSS_ABSENT where it is not wanted. Each is floating
    * and has the broadcast shape of the inputs (for a strips loss, its input's shape). In the
-   * backward pass of a cross-entropy, the first may be the logits themselves. */
+   * backward pass of a cross-entropy, the first may be the logits themselves.
+   *
+   * If the loss `sums_gradients`, a broadcast input's may have that input's shape instead, and is
+   * summed in a fixed order. That covers an input of one element, and one that runs along the axes
+   * that are fastest in memory. Others, and a call without terms, give GPULOSS_UNSUPPORTED. */
   const gpuloss_tensor *gradients;
 
-  /* Written by forward and read by backward, 16-byte aligned. Pass NULL to forward if no backward
-   * follows. gpuloss_loss_info gives its size. */
+  /* Written by forward and read by backward, 16-byte aligned. Pass NULL to forward only if no
+   * backward follows. gpuloss_loss_info gives its size, and so does forward's report if this is not
+   * NULL and too short. */
   void *saved;
   size_t saved_bytes;
   /* Scratch, 16-byte aligned, free again once the stream has run the call. Most calls need none:
@@ -230,9 +265,13 @@ typedef struct gpuloss_call {
   /* Optional, for an unreduced forward pass with heads. It then writes the gradients for
    * `expected`, which has the output's shape and dtype, and which this fills strip by strip. */
   gpuloss_strip_hook on_strip;
+
+  /* Optional, written by forward: a floating 0-d tensor for each of the loss's statistics. They are
+   * means over the kept terms whatever the reduction, and 0 if there are none. */
+  const gpuloss_tensor *statistics;
 } gpuloss_call;
 
-/* Filled in when a call does not return GPULOSS_OK. */
+/* The message gives the cause of any status but GPULOSS_OK. */
 typedef struct gpuloss_report {
   size_t saved_bytes;
   size_t workspace_bytes;
@@ -251,13 +290,24 @@ typedef struct gpuloss_loss_info {
   int32_t input_count; /* without those that may be left out */
   int32_t parameter_count;
   int32_t saved_per_row;
-  int32_t label_input;  /* the index of a rowwise loss's classes or labels, or 0 */
-  int32_t takes_weight; /* 1 if a weight may follow the other inputs */
-  int32_t outputs;      /* per term; if more than 1, the size of the output's first axis */
+  int32_t label_input;    /* the index of a rowwise loss's classes or labels, or 0 */
+  int32_t takes_weight;   /* 1 if a weight may follow the other inputs */
+  int32_t outputs;        /* per term; if more than 1, the size of the output's first axis */
+  int32_t statistics;     /* how many it has */
+  int32_t sums_gradients; /* see gpuloss_call.gradients */
 } gpuloss_loss_info;
+
+/* The GPULOSS_VERSION of the library, which may be later than the header's. */
+GPULOSS_API int gpuloss_version(void);
+
+/* What a status means in general; a report gives the cause. Never NULL, whatever the number. */
+GPULOSS_API const char *gpuloss_status_message(int status);
 
 /* Returns NULL for an unknown name. */
 GPULOSS_API const gpuloss_loss_info *gpuloss_find_loss(const char *name);
+
+/* Lists the losses from index 0, and returns NULL past the last. The order may change. */
+GPULOSS_API const gpuloss_loss_info *gpuloss_loss_at(size_t index);
 
 /* Returns 1 if this build holds CUDA kernels. */
 GPULOSS_API int gpuloss_has_cuda(void);

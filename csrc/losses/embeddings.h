@@ -43,7 +43,7 @@ FORMULA double cosine_embedding_term(const row_state *row, real *saved) {
   }
   const real cosine = row->sum[2] / sqrt(squares[0] * squares[1]);
   const real excess = cosine - row->parameter[0];
-  const bool pushes = row->label == -1 && excess >= 0;
+  const bool pushes = row->label == -1 && clamp_passes(0, excess);
   saved[2] = cosine;
   saved[3] = row->label == 1 ? (real)-1 : pushes ? (real)1 : 0;
   if (isnan(cosine + row->label)) return (double)NAN;
@@ -76,7 +76,7 @@ FORMULA real triplet_hinge(const double *distance, const row_state *row, real *s
                                                           : (real)1;
   const double nearest = swapped == 1 && !isnan(distance[1]) ? distance[2] : distance[1];
   const real shortfall = (real)((double)row->parameter[0] + (distance[0] - nearest));
-  slope[0] = shortfall >= 0 ? (real)1 : 0;
+  slope[0] = clamp_passes(0, shortfall) ? (real)1 : 0;
   slope[1] = slope[0] * (swapped - 1);
   slope[2] = slope[0] * -swapped;
   return at_least(shortfall, 0);

@@ -5,6 +5,8 @@
  *   name_derivative(input, x, parameter)  its derivative by x[input]
  * So does a loss over a list of classes, with x[0] an unlisted class and x[1] a listed one. Its
  * parameter is 1 / width, its derivatives are opposite, and they are 0 where x[0] is -inf.
+ * A monitored loss also defines:
+ *   name_statistics(x, parameter, statistic)  writes what is averaged over the kept elements
  *
  * Other rowwise losses define the following. `at_label` is true for the element of the row's class.
  *   name_accumulate(x, at_label, row, sum)    adds one element to the sums
@@ -36,6 +38,7 @@ typedef struct row_state {
   FORMULA void name##_rebase(const row_state *row, const real *peak, real *sum) {}
 
 #include "losses/common.h"
+#include "losses/logarithms.h"
 #include "losses/softmaxes.h"
 
 #include "losses/binary.h"
@@ -44,7 +47,10 @@ typedef struct row_state {
 #include "losses/divergences.h"
 #include "losses/embeddings.h"
 #include "losses/margins.h"
+#include "losses/negative_binomial.h"
 #include "losses/precomputed.h"
 #include "losses/regression.h"
 #include "losses/shards.h"
 #include "losses/tokens.h"
+
+#include "losses/ppo.h" /* after regression.h */

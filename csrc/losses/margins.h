@@ -1,5 +1,4 @@
-/* Hinges. As in torch, the pointwise ones are active at the margin itself and the others are not.
- */
+/* Hinges. At the margin the pointwise ones are clamps and the others are flat, as in torch. */
 
 /* x: distance, label. parameter: margin. A label other than 1 or -1 takes both terms. */
 
@@ -12,7 +11,7 @@ FORMULA real hinge_embedding_term(const real *x, const real *parameter) {
 
 FORMULA real hinge_embedding_derivative(int input, const real *x, const real *parameter) {
   const real distance = x[0], label = x[1];
-  const real push = label != 1 && distance <= parameter[0] ? (real)-1 : 0;
+  const real push = label != 1 && clamp_passes(distance, parameter[0]) ? (real)-1 : 0;
   const real pull = label != -1 ? (real)1 : 0;
   return input == 0 ? push + pull : 0;
 }
@@ -29,7 +28,7 @@ FORMULA real margin_ranking_term(const real *x, const real *parameter) {
 
 FORMULA real margin_ranking_derivative(int input, const real *x, const real *parameter) {
   const real slope = input == 0 ? -x[2] : input == 1 ? x[2] : x[1] - x[0];
-  return ranking_shortfall(x, parameter) >= 0 || isnan(slope) ? slope : 0;
+  return clamp_passes(0, ranking_shortfall(x, parameter)) || isnan(slope) ? slope : 0;
 }
 
 /* Rowwise. x: score. parameter: p (1 or 2), margin. saved: the label's score, the slopes' sum. */

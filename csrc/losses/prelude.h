@@ -5,6 +5,11 @@
 
 #include <float.h>
 
+/* 1 if a clamp has no slope exactly at its bound. The Python build takes this from its torch. */
+#ifndef GL_OPEN_BOUNDS
+#define GL_OPEN_BOUNDS 0
+#endif
+
 #define REAL_IS_FLOAT (sizeof(real) == sizeof(float))
 #define REAL_MAX ((real)(REAL_IS_FLOAT ? (double)FLT_MAX : DBL_MAX))
 #define REAL_MIN ((real)(REAL_IS_FLOAT ? (double)FLT_MIN : DBL_MIN))
@@ -21,6 +26,16 @@ FORMULA float softmax_exp(float x, float scale) {
   return result;
 }
 FORMULA double softmax_exp(double x, double scale) { return exp(x * scale); }
+
+/* As exact as expf, in five instructions for its eight, where the result is a normal number. */
+FORMULA float normal_exp(float x) {
+  const float exponent = x * 1.4426950408889634f;
+  const float lost = fmaf(exponent, 1.90465421e-9f, fmaf(exponent, -0.693147182f, x));
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return fmaf(result, lost, result);
+}
+FORMULA double normal_exp(double x) { return exp(x); }
 
 /* Never fused into a later subtraction, so that equal products cancel. */
 FORMULA float rounded_product(float a, float b) { return __fmul_rn(a, b); }
@@ -65,7 +80,7 @@ FORMULA double unit_log1p(double x) { return log1p(x); }
 FORMULA float rough_log(float x) { return __logf(x); }
 FORMULA double rough_log(double x) { return log(x); }
 
-/* The same, for normal numbers alone. */
+/* The same, but a subnormal float counts as 0. */
 FORMULA float normal_log(float x) {
   float result;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -100,13 +115,14 @@ FORMULA double binary_scale(double x) {
 
 #define FORMULA static inline
 #define softmax_exp(x, scale) exp((x) * (scale))
+#define normal_exp(x) exp(x)
 #define rounded_product(a, b) ((a) * (b))
 #define small_expm1(x) expm1(x)
 #define rough_sqrt(x) sqrt(x)
 #define reciprocal(x) (1 / (x))
 #define unit_log1p(x) log1p(x)
 #define rough_log(x) log(x)
-#define normal_log(x) log(x)
+#define normal_log(x) log(REAL_IS_FLOAT &&fabs(x) < REAL_MIN ? 0 : (x))
 #define rough_pow(x, exponent) pow(x, exponent)
 #define binary_scale(x) ldexp((real)1, -ilogb(fmin(fmax(x, REAL_MIN), 1 / REAL_MIN)))
 

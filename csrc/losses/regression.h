@@ -54,10 +54,9 @@ FORMULA const char *negative_variance(const real *x) {
 FORMULA real four_over(real variance) { return reciprocal((real)0.25 * variance); }
 
 FORMULA real gaussian_nll_term(const real *x, const real *parameter) {
-  const real half_log_two_pi = (real)0.91893853320467274178;
   const real error = x[0] - x[1], variance = at_least(x[2], parameter[1]);
   const real half_square = error * (error * four_over(variance)) * (real)0.125;
-  return (real)0.5 * log(variance) + (half_square + parameter[0] * half_log_two_pi);
+  return (real)0.5 * log(variance) + (half_square + parameter[0] * HALF_LOG_TWO_PI);
 }
 
 FORMULA real gaussian_nll_derivative(int input, const real *x, const real *parameter) {

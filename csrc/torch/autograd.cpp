@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "core_call.h"
 #include "hints.h"
 
 namespace gpuloss {
@@ -18,9 +19,23 @@ const c10::TypedOperatorHandle<Signature> &op(const char *name) {
   return handle;
 }
 
-std::vector<at::Tensor> call_forward(GPULOSS_PARAMETERS, int64_t wanted) {
+// Where a call appends its statistics, or null if it is not monitored.
+using Statistics = std::vector<at::Tensor> *;
+
+std::vector<at::Tensor> take_statistics(std::string_view name, std::vector<at::Tensor> results,
+                                        Statistics statistics) {
+  if (!statistics) return results;
+  const auto first = results.end() - loss_info(name).statistics;
+  statistics->insert(statistics->end(), first, results.end());
+  results.erase(first, results.end());
+  return results;
+}
+
+std::vector<at::Tensor> call_forward(GPULOSS_PARAMETERS, int64_t wanted, Statistics statistics) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return op<Forward>("gpuloss::loss_forward").call(GPULOSS_ARGUMENTS, wanted);
+  const auto &forward = op<Forward>("gpuloss::loss_forward");
+  return take_statistics(name, forward.call(GPULOSS_ARGUMENTS, wanted, statistics != nullptr),
+                         statistics);
 }
 
 bool is_dual(const at::Tensor &tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
@@ -40,14 +55,16 @@ std::string gradient_key(size_t input) { return "gradient " + std::to_string(inp
 
 // The gradients stay out of the saved tensors, so that the first backward can give them away.
 std::vector<at::Tensor> forward_with_gradients(AutogradContext *context, GPULOSS_PARAMETERS,
-                                               const Hints &hints, int64_t wanted) {
+                                               const Hints &hints, int64_t wanted,
+                                               Statistics statistics) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Gradients gradients;
-  std::vector<at::Tensor> outputs = forward_expecting(GPULOSS_ARGUMENTS, hints, wanted, gradients);
+  std::vector<at::Tensor> outputs =
+      forward_expecting(GPULOSS_ARGUMENTS, hints, wanted, statistics != nullptr, gradients);
   for (size_t i = 0; i < inputs.size(); i++) {
     if (gradients[i].defined()) context->saved_data[gradient_key(i)] = std::move(gradients[i]);
   }
-  return outputs;
+  return take_statistics(name, std::move(outputs), statistics);
 }
 
 // Returns whether forward left any.
@@ -71,18 +88,19 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
 
   // Autograd wants a gradient slot per argument, with a list counting as its tensors. The inputs
   // come first here, so that their slots do.
-  static constexpr size_t kOtherArguments = 9;
+  static constexpr size_t kOtherArguments = 10;
 
   static at::Tensor forward(AutogradContext *context, at::TensorList inputs, std::string_view name,
                             at::ArrayRef<double> parameters, int64_t dim, int64_t reduction,
                             const OptionalTensor &mask, const OptionalTensor &divisor,
                             std::optional<double> host_divisor, at::ScalarType dtype,
-                            const Hints &hints) {
+                            const Hints &hints, Statistics statistics) {
     int64_t wanted = 0;
     for (size_t i = 0; i < inputs.size(); i++) wanted |= int64_t{inputs[i].requires_grad()} << i;
     std::vector<at::Tensor> outputs =
-        hints.expects() ? forward_with_gradients(context, GPULOSS_ARGUMENTS, hints, wanted)
-                        : call_forward(GPULOSS_ARGUMENTS, wanted);
+        hints.expects()
+            ? forward_with_gradients(context, GPULOSS_ARGUMENTS, hints, wanted, statistics)
+            : call_forward(GPULOSS_ARGUMENTS, wanted, statistics);
     if (hints.overwrites) context->saved_data["overwrites"] = true;
     variable_list tensors;
     tensors.reserve(inputs.size() + 3);
@@ -151,25 +169,50 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
 
 namespace {
 
-at::Tensor loss_without_autograd(GPULOSS_PARAMETERS) {
-  return std::move(call_forward(GPULOSS_ARGUMENTS, /*wanted=*/0)[0]);
+at::Tensor compute_loss(GPULOSS_PARAMETERS, const Hints & /*hints*/, Statistics statistics) {
+  return std::move(call_forward(GPULOSS_ARGUMENTS, /*wanted=*/0, statistics)[0]);
 }
 
-at::Tensor record_loss(GPULOSS_PARAMETERS, const Hints &hints) {
+at::Tensor record_loss(GPULOSS_PARAMETERS, const Hints &hints, Statistics statistics) {
   const bool recording = at::GradMode::is_enabled();
   bool differentiate = false, dual = false;
   for (const at::Tensor &input : inputs) {
     differentiate |= recording && input.requires_grad();
     dual |= is_dual(input);
   }
-  if (dual || (divisor && (is_dual(*divisor) || (recording && divisor->requires_grad()))))
+  if (dual || (divisor && (is_dual(*divisor) || (recording && divisor->requires_grad())))) {
+    if (statistics) compute_loss(GPULOSS_ARGUMENTS, hints, statistics);
     return python_hooks().reference(GPULOSS_ARGUMENTS);
-  if (!differentiate) return loss_without_autograd(GPULOSS_ARGUMENTS);
+  }
+  if (!differentiate) return compute_loss(GPULOSS_ARGUMENTS, hints, statistics);
   return FusedLoss::apply(inputs, name, parameters, dim, reduction, mask, divisor, host_divisor,
-                          dtype, hints);
+                          dtype, hints, statistics);
 }
 
-at::Tensor loss_with_autograd(GPULOSS_PARAMETERS) { return record_loss(GPULOSS_ARGUMENTS, {}); }
+template <auto kRun>
+at::Tensor loss(GPULOSS_PARAMETERS) {
+  return kRun(GPULOSS_ARGUMENTS, {}, nullptr);
+}
+
+template <auto kRun>
+std::vector<at::Tensor> loss_then_statistics(GPULOSS_PARAMETERS, const Hints &hints,
+                                             bool monitored) {
+  std::vector<at::Tensor> results(1);
+  at::Tensor value = kRun(GPULOSS_ARGUMENTS, hints, monitored ? &results : nullptr);
+  results[0] = std::move(value);
+  return results;
+}
+
+template <auto kRun>
+std::vector<at::Tensor> monitored_loss(GPULOSS_PARAMETERS) {
+  return loss_then_statistics<kRun>(GPULOSS_ARGUMENTS, {}, true);
+}
+
+template <auto kRun>
+void register_losses(torch::Library &library) {
+  library.impl("loss", TORCH_FN(loss<kRun>));
+  library.impl("monitored_loss", TORCH_FN(monitored_loss<kRun>));
+}
 
 }  // namespace
 
@@ -177,13 +220,20 @@ at::Tensor call_loss(GPULOSS_PARAMETERS) {
   return op<Loss>("gpuloss::loss").call(GPULOSS_ARGUMENTS);
 }
 
-at::Tensor call_loss_with_hints(GPULOSS_PARAMETERS, const Hints &hints) {
+std::vector<at::Tensor> call_monitored_loss(GPULOSS_PARAMETERS) {
+  return op<MonitoredLoss>("gpuloss::monitored_loss").call(GPULOSS_ARGUMENTS);
+}
+
+std::vector<at::Tensor> call_loss_with_hints(GPULOSS_PARAMETERS, const Hints &hints,
+                                             bool monitored) {
   const at::Tensor none;
   const bool heeded =
       at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled() && !hooks_saved_tensors() &&
       are_ordinary(inputs) &&
       are_ordinary({mask.value_or(none), divisor.value_or(none), hints.expected.value_or(none)});
-  return heeded ? record_loss(GPULOSS_ARGUMENTS, hints) : call_loss(GPULOSS_ARGUMENTS);
+  if (heeded) return loss_then_statistics<record_loss>(GPULOSS_ARGUMENTS, hints, monitored);
+  if (monitored) return call_monitored_loss(GPULOSS_ARGUMENTS);
+  return {call_loss(GPULOSS_ARGUMENTS)};
 }
 
 PythonHooks &python_hooks() {
@@ -194,18 +244,18 @@ PythonHooks &python_hooks() {
 TORCH_LIBRARY(gpuloss, library) {
   const std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   library.def("loss(" GPULOSS_SCHEMA ") -> Tensor", tags);
-  library.def("loss_forward(" GPULOSS_SCHEMA ", int wanted) -> Tensor[]", tags);
+  library.def("monitored_loss(" GPULOSS_SCHEMA ") -> Tensor[]", tags);
+  library.def("loss_forward(" GPULOSS_SCHEMA ", int wanted, bool monitored=False) -> Tensor[]",
+              tags);
   library.def("loss_backward(" GPULOSS_SCHEMA
               ", Tensor upstream, Tensor? saved, int wanted) -> Tensor[]",
               tags);
 }
 
-TORCH_LIBRARY_IMPL(gpuloss, Autograd, library) {
-  library.impl("loss", TORCH_FN(loss_with_autograd));
-}
+TORCH_LIBRARY_IMPL(gpuloss, Autograd, library) { register_losses<record_loss>(library); }
 
 TORCH_LIBRARY_IMPL(gpuloss, CompositeExplicitAutograd, library) {
-  library.impl("loss", TORCH_FN(loss_without_autograd));
+  register_losses<compute_loss>(library);
 }
 
 }  // namespace gpuloss

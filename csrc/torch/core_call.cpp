@@ -88,7 +88,12 @@ void CoreCall::call_on_strip(std::function<void(int64_t, int64_t)> hook) {
   };
 }
 
-void CoreCall::run(decltype(gpuloss_forward) entry, const at::Tensor &saved) {
+void CoreCall::write_statistics(at::TensorList statistics) {
+  for (size_t i = 0; i < statistics.size(); i++) statistics_.at(i) = written(statistics[i]);
+  if (!statistics.empty()) call.statistics = statistics_.data();
+}
+
+bool CoreCall::run(decltype(gpuloss_forward) entry, const at::Tensor &saved, bool has_another_way) {
   if (saved.defined()) {
     call.saved = const_cast<void *>(saved.const_data_ptr());
     call.saved_bytes = saved.nbytes();
@@ -102,11 +107,13 @@ void CoreCall::run(decltype(gpuloss_forward) entry, const at::Tensor &saved) {
     call.workspace_bytes = report.workspace_bytes;
     status = entry(&call, &report);
   }
+  if (status == GPULOSS_UNSUPPORTED && has_another_way) return false;
   if (callback_error_) std::rethrow_exception(callback_error_);
   if (status == GPULOSS_BAD_DATA) python_hooks().reject_data(call.loss, report.message);
   TORCH_CHECK(status != GPULOSS_NO_KERNEL_IMAGE,
               python_hooks().explain_wrong_build(report.message));
   TORCH_CHECK(status == GPULOSS_OK, "gpuloss ", call.loss, ": ", report.message);
+  return true;
 }
 
 at::Tensor CoreCall::wrap(const gpuloss_tensor &tensor) const {

@@ -26,7 +26,11 @@ class CoreCall {
     gradients_.at(input) = written(gradient);
   }
   void call_on_strip(std::function<void(int64_t first, int64_t rows)> hook);
-  void run(decltype(gpuloss_forward) entry, const at::Tensor &saved = {});
+  void write_statistics(at::TensorList statistics);
+  // Returns false, and has done nothing, if the call is unsupported and the caller
+  // `has_another_way`.
+  bool run(decltype(gpuloss_forward) entry, const at::Tensor &saved = {},
+           bool has_another_way = false);
 
   gpuloss_call call = {};
 
@@ -45,6 +49,7 @@ class CoreCall {
   at::Device device_;
   c10::DeviceGuard guard_;
   std::array<gpuloss_tensor, GPULOSS_MAX_INPUTS> inputs_ = {}, gradients_ = {};
+  std::array<gpuloss_tensor, GPULOSS_MAX_STATISTICS> statistics_ = {};
   std::vector<at::Tensor> temporaries_;
   std::function<void(int64_t, int64_t)> on_strip_;
   std::exception_ptr callback_error_;

@@ -15,14 +15,17 @@ struct Hints {
   bool expects() const { return expected || host_expected; }
 };
 
-// By input, in the inputs' broadcast shape. Those that are not wanted are undefined.
+// By input, in the inputs' broadcast shape unless the core sums them. Those that are not wanted are
+// undefined.
 using Gradients = std::array<at::Tensor, GPULOSS_MAX_INPUTS>;
 
-at::Tensor call_loss_with_hints(GPULOSS_PARAMETERS, const Hints &hints);
+// Returns the loss, then the statistics if it is `monitored`.
+std::vector<at::Tensor> call_loss_with_hints(GPULOSS_PARAMETERS, const Hints &hints,
+                                             bool monitored);
 
 // The forward op, which also fills `gradients` for each input whose bit is set in `wanted`.
 std::vector<at::Tensor> forward_expecting(GPULOSS_PARAMETERS, const Hints &hints, int64_t wanted,
-                                          Gradients &gradients);
+                                          bool monitored, Gradients &gradients);
 // The backward op, into those of `gradients` that are defined, which forward may have `written`.
 std::vector<at::Tensor> backward_into(GPULOSS_PARAMETERS, const at::Tensor &upstream,
                                       const OptionalTensor &saved, int64_t wanted,

@@ -60,6 +60,19 @@ class Shapes {
     terms.erase(terms.begin() + c10::maybe_wrap_dim(dim, rank, /*wrap_scalar=*/false));
   }
 
+  // The core checks these too, but an allocation would fail first, and not say why.
+  void check_limits() const {
+    long double elements = 1;
+    for (const c10::SymInt &size : full) elements *= size.expect_int();
+    TORCH_CHECK(elements <= GPULOSS_MAX_ELEMENTS, "gpuloss ", info->name, ": the shape ",
+                c10::SymIntArrayRef(full), " has more than 2^54 elements");
+    for (size_t i = 0; pairs && i < inputs.size(); i++) {
+      const at::IntArrayRef sizes = inputs[i].sizes();
+      TORCH_CHECK(sizes.size() != 2 || std::max(sizes[0], sizes[1]) <= GPULOSS_MAX_SIDE, "gpuloss ",
+                  info->name, ": the shape ", sizes, " has a side past the limit of 2^28");
+    }
+  }
+
   bool is_full(const at::Tensor &tensor) const { return tensor.sym_sizes().equals(full); }
 
   bool has_too_many_axes() const { return full.size() > GPULOSS_MAX_DIMS; }
@@ -85,6 +98,17 @@ class Shapes {
     return empty(sizes, dtype);
   }
 
+  // What the forward op returns. Its last `statistics` are those.
+  std::vector<at::Tensor> forward_results(at::Tensor output, const at::Tensor &saved,
+                                          size_t statistics) const {
+    std::vector<at::Tensor> results;
+    results.reserve(2 + statistics);
+    results.push_back(std::move(output));
+    if (saved.defined()) results.push_back(saved);
+    for (size_t i = 0; i < statistics; i++) results.push_back(empty({}, real));
+    return results;
+  }
+
   // Leaves exactly the `wanted` gradients defined, and keeps those that are.
   void allocate(int64_t wanted, Gradients &gradients) const {
     for (size_t i = 0; i < inputs.size(); i++) {
@@ -93,10 +117,15 @@ class Shapes {
       } else if (pairs) {
         gradients[i] = empty(inputs[i].sym_sizes(), inputs[i].scalar_type());
       } else if (!gradients[i].defined()) {
-        // A broadcast input's gradient is summed afterwards, so it must not be rounded yet.
-        gradients[i] = empty_full(is_full(inputs[i]) ? inputs[i].scalar_type() : real);
+        gradients[i] = empty_gradient(inputs[i], info->sums_gradients && !has_too_many_axes());
       }
     }
+  }
+
+  at::Tensor empty_gradient(const at::Tensor &input, bool core_sums) const {
+    if (is_full(input)) return empty_full(input.scalar_type());
+    // A gradient that is summed afterwards must not be rounded yet.
+    return core_sums ? empty(input.sym_sizes(), input.scalar_type()) : empty_full(real);
   }
 
   // The size that gpuloss.h states for `saved`, if the call has one.
@@ -158,27 +187,47 @@ class LossCall : public CoreCall {
     return read(copies ? keep(tensor.expand_symint(sizes).contiguous()) : tensor);
   }
 
+  void write_results(at::TensorList results, size_t statistics) {
+    call.output = written(results[0]);
+    write_statistics(results.slice(results.size() - statistics));
+  }
+
+  // Where the core cannot sum a broadcast input's gradient, this replaces it with a full one.
+  void run_into(Gradients &gradients, decltype(gpuloss_forward) entry, const at::Tensor &saved) {
+    write_to(gradients);
+    if (run(entry, saved, shapes_.info->sums_gradients)) return;
+    for (size_t i = 0; i < shapes_.inputs.size(); i++) {
+      if (gradients[i].defined() && !shapes_.is_full(gradients[i]))
+        gradients[i] = shapes_.empty_gradient(shapes_.inputs[i], /*core_sums=*/false);
+    }
+    call.flags &= ~GPULOSS_GRADIENTS_WRITTEN;
+    write_to(gradients);
+    run(entry, saved);
+  }
+
+ private:
   void write_to(const Gradients &gradients) {
     for (size_t i = 0; i < gradients.size(); i++) write_gradient(i, gradients[i]);
   }
 
- private:
   const Shapes &shapes_;
 };
 
 template <bool kRun>
-std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, int64_t wanted) {
+std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, int64_t wanted, bool monitored) {
   const Shapes shapes(name, inputs, dim, dtype);
+  if constexpr (kRun) shapes.check_limits();
   at::Tensor output = shapes.empty_output(reduction, dtype), saved;
   if (const auto count = shapes.saved_numbers(reduction, mask.has_value(), wanted); wanted && count)
     saved = shapes.empty({*count}, shapes.real);
+  const size_t statistics = monitored ? shapes.info->statistics : 0;
+  std::vector<at::Tensor> results = shapes.forward_results(std::move(output), saved, statistics);
   if constexpr (kRun) {
     LossCall core(shapes, wanted, parameters, dim, reduction, mask, divisor, host_divisor);
-    core.call.output = written(output);
+    core.write_results(results, statistics);
     core.run(gpuloss_forward, saved);
   }
-  if (saved.defined()) return {std::move(output), std::move(saved)};
-  return {std::move(output)};
+  return results;
 }
 
 template <bool kRun>
@@ -189,18 +238,17 @@ std::vector<at::Tensor> differentiate(GPULOSS_PARAMETERS, const at::Tensor &upst
   shapes.allocate(wanted, gradients);
   if constexpr (kRun) {
     LossCall core(shapes, wanted, parameters, dim, reduction, mask, divisor, host_divisor);
-    core.write_to(gradients);
     core.call.flags |= flags;
     core.call.output = core.read_as(upstream, upstream.sym_sizes());
     const at::Tensor dense = saved ? saved->contiguous() : at::Tensor();
     TORCH_CHECK(!saved || (dense.device() == shapes.device && dense.scalar_type() == shapes.real),
                 "gpuloss: the tensor saved by forward came back with another device or dtype");
-    core.run(gpuloss_backward, dense);
+    core.run_into(gradients, gpuloss_backward, dense);
   }
   std::vector<at::Tensor> result;
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!gradients[i].defined()) continue;
-    if (!shapes.pairs && !shapes.is_full(inputs[i])) {
+    if (!shapes.pairs && !shapes.is_full(inputs[i]) && shapes.is_full(gradients[i])) {
       gradients[i] =
           at::sum_to(gradients[i], inputs[i].sym_sizes()).to(inputs[i].scalar_type()).contiguous();
     }
@@ -226,19 +274,21 @@ void register_kernels(torch::Library &library) {
 }  // namespace
 
 std::vector<at::Tensor> forward_expecting(GPULOSS_PARAMETERS, const Hints &hints, int64_t wanted,
-                                          Gradients &gradients) {
+                                          bool monitored, Gradients &gradients) {
   const Shapes shapes(name, inputs, dim, dtype);
+  shapes.check_limits();
   at::Tensor output = shapes.empty_output(reduction, dtype);
   at::Tensor saved = shapes.empty(
       {shapes.saved_numbers(reduction, mask.has_value(), wanted).value_or(0) + 1}, shapes.real);
   shapes.allocate(wanted, gradients);
   LossCall core(shapes, wanted, parameters, dim, reduction, mask, divisor, host_divisor);
-  core.call.output = written(output);
-  core.write_to(gradients);
+  const size_t statistics = monitored ? shapes.info->statistics : 0;
+  std::vector<at::Tensor> results = shapes.forward_results(std::move(output), saved, statistics);
+  core.write_results(results, statistics);
   if (hints.expected) core.call.expected = core.read(*hints.expected);
   if (hints.host_expected) core.call.host_expected = &*hints.host_expected;
-  core.run(gpuloss_forward, saved);
-  return {std::move(output), std::move(saved)};
+  core.run_into(gradients, gpuloss_forward, saved);
+  return results;
 }
 
 std::vector<at::Tensor> backward_into(GPULOSS_PARAMETERS, const at::Tensor &upstream,

@@ -51,29 +51,30 @@ void set_hooks(py::function reference, py::function reference_backward, py::func
   };
 }
 
-at::Tensor loss(std::string_view name, const std::vector<at::Tensor> &inputs,
-                const std::vector<double> &parameters, int64_t dim, int64_t reduction,
-                const OptionalTensor &mask, const OptionalTensor &divisor,
-                std::optional<double> host_divisor, at::ScalarType dtype) {
+template <auto kCall>
+auto loss(std::string_view name, const std::vector<at::Tensor> &inputs,
+          const std::vector<double> &parameters, int64_t dim, int64_t reduction,
+          const OptionalTensor &mask, const OptionalTensor &divisor,
+          std::optional<double> host_divisor, at::ScalarType dtype) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release release;
-  return call_loss(GPULOSS_ARGUMENTS);
+  return kCall(GPULOSS_ARGUMENTS);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-at::Tensor loss_with_hints(std::string_view name, const std::vector<at::Tensor> &inputs,
-                           const std::vector<double> &parameters, int64_t dim, int64_t reduction,
-                           const OptionalTensor &mask, const OptionalTensor &divisor,
-                           std::optional<double> host_divisor, at::ScalarType dtype,
-                           const OptionalTensor &expected, std::optional<double> host_expected,
-                           bool overwrites) {
+std::vector<at::Tensor> loss_with_hints(
+    std::string_view name, const std::vector<at::Tensor> &inputs,
+    const std::vector<double> &parameters, int64_t dim, int64_t reduction,
+    const OptionalTensor &mask, const OptionalTensor &divisor, std::optional<double> host_divisor,
+    at::ScalarType dtype, const OptionalTensor &expected, std::optional<double> host_expected,
+    bool overwrites, bool monitored) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release release;
-  return call_loss_with_hints(GPULOSS_ARGUMENTS, {expected, host_expected, overwrites});
+  return call_loss_with_hints(GPULOSS_ARGUMENTS, {expected, host_expected, overwrites}, monitored);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// The fields of gpuloss_head.
+// A gpuloss_head's tensors, and its dtype.
 using Head = std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor, at::ScalarType>;
 
 // gpuloss_forward or gpuloss_backward with heads, on tensors that gpuloss/_heads allocates.
@@ -92,8 +93,9 @@ void run_heads(std::string_view name, const std::vector<at::Tensor> &inputs,
   const at::Tensor none;
   std::vector<gpuloss_head> described;
   for (const auto &[weight, bias, weight_gradient, bias_gradient, dtype] : heads) {
-    described.push_back({core.read(weight), if_read(bias), written(weight_gradient.value_or(none)),
-                         written(bias_gradient.value_or(none)), dtype_of(dtype)});
+    described.push_back({sizeof(gpuloss_head), dtype_of(dtype), core.read(weight), if_read(bias),
+                         written(weight_gradient.value_or(none)),
+                         written(bias_gradient.value_or(none))});
   }
   for (size_t i = 0; i < inputs.size(); i++) {
     core.add_input(core.read(inputs[i]));
@@ -115,7 +117,8 @@ void run_heads(std::string_view name, const std::vector<at::Tensor> &inputs,
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  module.def("loss", loss);
+  module.def("loss", loss<call_loss>);
+  module.def("monitored_loss", loss<call_monitored_loss>);
   module.def("loss_with_hints", loss_with_hints);
   module.def("run_heads", run_heads);
   define_shortcuts(module);

@@ -1,4 +1,4 @@
-// The three dispatcher ops that serve every loss, and what Python lends to them.
+// The dispatcher ops that serve every loss, and what Python lends to them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,7 +15,7 @@ namespace gpuloss {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
-// The arguments that all three ops start with.
+// The arguments that all ops start with.
 #define GPULOSS_SCHEMA                                                      \
   "str name, Tensor[] inputs, float[] parameters, int dim, int reduction, " \
   "Tensor? mask, Tensor? divisor, float? host_divisor, ScalarType dtype"
@@ -28,14 +28,18 @@ using OptionalTensor = std::optional<at::Tensor>;
 
 // The differentiable loss.
 using Loss = at::Tensor(GPULOSS_PARAMETERS);
-// Returns the loss, then anything that backward needs for the inputs whose bits are in `wanted`.
-using Forward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, int64_t wanted);
+// Returns that, then its statistics, which are constants.
+using MonitoredLoss = std::vector<at::Tensor>(GPULOSS_PARAMETERS);
+// Returns the loss, then anything that backward needs for the inputs whose bits are in `wanted`,
+// then the statistics if it is `monitored`.
+using Forward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, int64_t wanted, bool monitored);
 // Returns a gradient for each input whose bit is set in `wanted`.
 using Backward = std::vector<at::Tensor>(GPULOSS_PARAMETERS, const at::Tensor &upstream,
                                          const OptionalTensor &saved, int64_t wanted);
 
-// Enters gpuloss::loss through the dispatcher.
+// These enter gpuloss::loss and gpuloss::monitored_loss through the dispatcher.
 Loss call_loss;
+MonitoredLoss call_monitored_loss;
 
 // Set once, when the package is imported.
 struct PythonHooks {

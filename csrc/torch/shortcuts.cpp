@@ -25,6 +25,7 @@ struct Shortcut {
   std::optional<size_t> mask, divisor;
   std::optional<double> host_divisor;
   at::ScalarType dtype;
+  py::object named_tuple;  // None, or the type that holds the results of gpuloss::monitored_loss
 };
 
 class Description {
@@ -97,7 +98,8 @@ bool describe(PyObject *arguments, PyObject *keywords, PyObject *mode, Descripti
   return true;
 }
 
-at::Tensor take(const Shortcut &call, const Description &description) {
+template <auto kCall>
+auto take(const Shortcut &call, const Description &description) {
   c10::SmallVector<at::Tensor, GPULOSS_MAX_INPUTS> inputs;
   for (const size_t place : call.inputs) inputs.push_back(*description.tensors[place]);
   const auto optional = [&](std::optional<size_t> place) {
@@ -105,8 +107,8 @@ at::Tensor take(const Shortcut &call, const Description &description) {
   };
   const OptionalTensor mask = optional(call.mask), divisor = optional(call.divisor);
   const py::gil_scoped_release release;
-  return call_loss(call.name, inputs, call.parameters, call.dim, call.reduction, mask, divisor,
-                   call.host_divisor, call.dtype);
+  return kCall(call.name, inputs, call.parameters, call.dim, call.reduction, mask, divisor,
+               call.host_divisor, call.dtype);
 }
 
 // try_shortcut(shortcuts, arguments, keywords, mode) returns the loss if `shortcuts` has the call's
@@ -122,15 +124,18 @@ PyObject *try_shortcut(PyObject * /*module*/, PyObject *const *given, Py_ssize_t
   // Owned, because another thread may clear the dict while this one runs the loss.
   const auto found = py::reinterpret_borrow<py::capsule>(PyDict_GetItem(given[0], key.ptr()));
   if (!found) return key.release().ptr();
-  return THPVariable_Wrap(take(*found.get_pointer<Shortcut>(), description));
+  const Shortcut &call = *found.get_pointer<Shortcut>();
+  if (call.named_tuple.is_none()) return THPVariable_Wrap(take<call_loss>(call, description));
+  return call.named_tuple(*py::cast(take<call_monitored_loss>(call, description))).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
 py::capsule make_shortcut(std::string name, std::vector<size_t> inputs,
                           std::vector<double> parameters, int64_t dim, int64_t reduction,
                           std::optional<size_t> mask, std::optional<size_t> divisor,
-                          std::optional<double> host_divisor, at::ScalarType dtype) {
-  return py::capsule(new Shortcut{GPULOSS_ARGUMENTS},
+                          std::optional<double> host_divisor, at::ScalarType dtype,
+                          py::object named_tuple) {
+  return py::capsule(new Shortcut{GPULOSS_ARGUMENTS, std::move(named_tuple)},
                      [](void *shortcut) { delete static_cast<Shortcut *>(shortcut); });
 }
 

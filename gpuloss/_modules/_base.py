@@ -1,7 +1,9 @@
+import copy
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from gpuloss._public import OWN_KEYWORDS, is_unused
 
@@ -22,6 +24,20 @@ class DropIn(nn.Module):
                 vars(twin)[name] = value
             elif not is_unused(name, value):
                 raise RuntimeError(f"torch.jit.script cannot take a gpuloss module with {name} set")
+        return twin
+
+
+class HoldsGroup(nn.Module):
+    """A process group cannot be copied, so a deep copy of the module shares it."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HoldsGroup":
+        # A parametrized module refuses __getstate__, to forbid pickling.
+        state = vars(self) if is_parametrized(self) else self.__getstate__()
+        for name in ("batch_group", "vocab_group"):
+            if (group := vars(self).get(name)) is not None:
+                memo[id(group)] = group
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(state, memo))
         return twin
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gpuloss import functional
-from gpuloss._modules._base import DropIn
+from gpuloss._modules._base import DropIn, HoldsGroup
 
 
 class NLLLoss(DropIn, nn.NLLLoss):
@@ -59,7 +59,7 @@ with warnings.catch_warnings():
             return object.__new__(cls)
 
 
-class CrossEntropyLoss(DropIn, nn.CrossEntropyLoss):
+class CrossEntropyLoss(DropIn, HoldsGroup, nn.CrossEntropyLoss):
     """torch's class, fused. See `gpuloss.functional.cross_entropy`."""
 
     softcap: float | None = None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _WeightedLoss
 
 from gpuloss import functional
-from gpuloss._modules._base import DropIn
+from gpuloss._modules._base import DropIn, HoldsGroup
 
 if TYPE_CHECKING or not hasattr(nn, "LinearCrossEntropyLoss"):  # torch has it from 2.13 on
     _Base = _WeightedLoss
@@ -16,7 +16,7 @@ else:
     _Base = nn.LinearCrossEntropyLoss
 
 
-class LinearCrossEntropyLoss(DropIn, _Base):
+class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
     """torch's class, fused. See `gpuloss.functional.linear_cross_entropy`.
 
     With `vocab_group`, `num_classes` counts this rank's classes.

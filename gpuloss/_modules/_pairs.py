@@ -1,16 +1,15 @@
 """The losses on all pairs of embeddings."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpuloss import functional
-from gpuloss._modules._base import OwnLoss
+from gpuloss._modules._base import HoldsGroup, OwnLoss
 
 
-class _PairLoss(OwnLoss):
+class _PairLoss(OwnLoss, HoldsGroup):
     def __init__(
         self,
         reduction: str,
@@ -19,13 +18,6 @@ class _PairLoss(OwnLoss):
     ) -> None:
         super().__init__(reduction, out_dtype)
         self.batch_group = batch_group
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_PairLoss":
-        """A process group cannot be copied, so the copy shares it."""
-        memo[id(self.batch_group)] = self.batch_group
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
 
     def _keywords(self, mask: Tensor | None, divisor: Tensor | float | None) -> dict[str, Any]:
         return {

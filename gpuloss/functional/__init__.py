@@ -24,6 +24,7 @@ from gpuloss.functional._classes import (
     nll_loss,
 )
 from gpuloss.functional._contrastive import info_nce_loss, siglip_loss
+from gpuloss.functional._counts import negative_binomial_nll_loss, poisson_nll_loss
 from gpuloss.functional._divergences import (
     chi_square_divergence,
     distillation_loss,
@@ -44,14 +45,13 @@ from gpuloss.functional._linear import (
     linear_token_stats,
 )
 from gpuloss.functional._metric import fast_ap_loss, nt_xent_loss, supcon_loss
+from gpuloss.functional._ppo import ppo_policy_loss, value_loss
 from gpuloss.functional._regression import (
     gaussian_nll_loss,
     huber_loss,
     l1_loss,
     mse_loss,
-    poisson_nll_loss,
     smooth_l1_loss,
-    value_loss,
 )
 from gpuloss.functional._sequences import ctc_loss
 from gpuloss.functional._tokens import token_stats
@@ -81,9 +81,11 @@ __all__ = [
     "multi_margin_loss",
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
+    "negative_binomial_nll_loss",
     "nll_loss",
     "nt_xent_loss",
     "poisson_nll_loss",
+    "ppo_policy_loss",
     "siglip_loss",
     "smooth_l1_loss",
     "soft_margin_loss",

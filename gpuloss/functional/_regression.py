@@ -12,9 +12,7 @@ from gpuloss._table import (
     L1,
     MSE,
     NONE,
-    POISSON_NLL,
     SMOOTH_L1,
-    VALUE,
     WEIGHTED_L1,
     WEIGHTED_L1_TERMS,
     WEIGHTED_MSE,
@@ -150,35 +148,6 @@ def huber_loss(
     return run(HUBER, inputs, (delta,), code, mask, divisor, out_dtype, expect_grad)
 
 
-@public
-def value_loss(
-    values: Tensor,
-    returns: Tensor,
-    *,
-    reduction: str = "mean",
-    mask: Tensor | None = None,
-    divisor: Tensor | float | None = None,
-    out_dtype: torch.dtype | None = None,
-    expect_grad: Tensor | float | None = None,
-) -> Tensor:
-    """(values - returns)^2, with no factor of one half.
-
-    Shapes that differ only by axes of size 1, such as (N, 1) and (N,), pair element by element,
-    and the terms have the shape of `values`. Nothing is broadcast.
-    """
-    code = _checks.reduction(reduction)
-    inputs = _checks.tensors(VALUE, values, returns)
-    if not _checks.same_shape(values.shape, returns.shape):
-        if [n for n in values.shape if n != 1] != [n for n in returns.shape if n != 1]:
-            raise ValueError(
-                f"values has shape {list(values.shape)} and returns {list(returns.shape)}, "
-                "but they may differ only by axes of size 1"
-            )
-        if returns.dim() > 0:  # a 0-d tensor has its own rules for dtype and device
-            inputs = (values, returns.reshape(values.shape))
-    return run(VALUE, inputs, (), code, mask, divisor, out_dtype, expect_grad)
-
-
 def _aligned_variance(var: Tensor, input: Tensor) -> Tensor:
     if _checks.same_shape(var.shape, input.shape[:-1]):
         return var.unsqueeze(-1)
@@ -230,30 +199,3 @@ def gaussian_nll_loss(
     return run(
         GAUSSIAN_NLL, (input, target, var), parameters, code, mask, divisor, out_dtype, expect_grad
     )
-
-
-@public
-def poisson_nll_loss(
-    input: Tensor,
-    target: Tensor,
-    log_input: bool = True,
-    full: bool = False,
-    size_average: bool | None = None,
-    eps: float = 1e-8,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    *,
-    mask: Tensor | None = None,
-    divisor: Tensor | float | None = None,
-    out_dtype: torch.dtype | None = None,
-    expect_grad: Tensor | float | None = None,
-) -> Tensor:
-    """exp(input) - target * input, as in torch.
-
-    With log_input=False it is input - target * log(input + eps). full=True adds Stirling's
-    approximation of log(target!) where the target exceeds 1.
-    """
-    code = _checks.reduction(reduction, size_average, reduce)
-    inputs = _checks.tensors(POISSON_NLL, input, target)
-    parameters = (1.0 if log_input else 0.0, 1.0 if full else 0.0, _checks.number("eps", eps))
-    return run(POISSON_NLL, inputs, parameters, code, mask, divisor, out_dtype, expect_grad)

@@ -1,8 +1,15 @@
 """Steps that several references share."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from gpuloss._extension import build
+
+OPEN_BOUNDS = build.OPEN_BOUNDS
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 def product(factor: Tensor, value: Tensor) -> Tensor:
@@ -14,9 +21,15 @@ def product(factor: Tensor, value: Tensor) -> Tensor:
     return factor * torch.where(cancelled, 0.0, value) + unbounded
 
 
+def softplus(x: Tensor) -> Tensor:
+    """Past this threshold it is x even in float64, and exp(x) is still far from overflow."""
+    return torch.nn.functional.softplus(x, threshold=40)
+
+
 def hinge(shortfall: Tensor) -> Tensor:
-    """max(0, shortfall), with a slope of 1 at 0 and of 0 at NaN."""
-    return torch.where(shortfall >= 0, shortfall, shortfall.detach().clamp_min(0))
+    """max(0, shortfall), with the slope of torch's clamp at 0, and none at NaN."""
+    sloped = shortfall > 0 if OPEN_BOUNDS else shortfall >= 0
+    return torch.where(sloped, shortfall, shortfall.detach().clamp_min(0))
 
 
 def largest_of(logits: Tensor) -> Tensor:

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from gpuloss import _torch_ops
-from gpuloss.reference.common import hinge, product, reject
-
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+from gpuloss.reference.common import HALF_LOG_TWO_PI, hinge, product, reject, softplus
 
 
 def l1(input: Tensor, target: Tensor) -> Tensor:
@@ -34,22 +32,7 @@ def gaussian_nll(mean: Tensor, target: Tensor, var: Tensor, full: float, eps: fl
     reject(var < 0, ValueError, "var has negative entry/entries")
     # A variance that is raised to eps still gets the gradient at eps.
     var = torch.where(var < eps, var - var.detach() + eps, var)
-    return 0.5 * (var.log() + (mean - target).square() / var) + full * _HALF_LOG_TWO_PI
-
-
-def poisson_nll(input: Tensor, count: Tensor, log_input: float, full: float, eps: float) -> Tensor:
-    if log_input:
-        terms = input.exp() - product(count, input)
-    else:
-        # The logarithm's infinite slope at 0 must not meet the zero that cancels it.
-        cancelled = (count == 0) & (input + eps <= 0)
-        log_rate = (torch.where(cancelled, 1.0, input) + eps).log()
-        terms = input - product(count, torch.where(cancelled, -math.inf, log_rate))
-    if not full:
-        return terms
-    large = torch.where(count > 1, count, 1.0)
-    stirling = (large + 0.5) * large.log() - large + _HALF_LOG_TWO_PI
-    return terms + torch.where(count > 1, stirling, 0.0)
+    return 0.5 * (var.log() + (mean - target).square() / var) + full * HALF_LOG_TWO_PI
 
 
 def bce(probability: Tensor, target: Tensor) -> Tensor:
@@ -58,13 +41,8 @@ def bce(probability: Tensor, target: Tensor) -> Tensor:
     return terms
 
 
-def _softplus(x: Tensor) -> Tensor:
-    """Past this threshold it is x even in float64, and exp(x) is still far from overflow."""
-    return torch.nn.functional.softplus(x, threshold=40)
-
-
 def _logistic(logit: Tensor, no: Tensor, yes: Tensor) -> Tensor:
-    return product(no, _softplus(logit)) + product(yes, _softplus(-logit))
+    return product(no, softplus(logit)) + product(yes, softplus(-logit))
 
 
 def bce_with_logits(logit: Tensor, target: Tensor) -> Tensor:
@@ -76,7 +54,7 @@ def balanced_bce_with_logits(logit: Tensor, target: Tensor, pos_weight: Tensor) 
 
 
 def soft_margin(logit: Tensor, sign: Tensor) -> Tensor:
-    return _softplus(-logit * sign)
+    return softplus(-logit * sign)
 
 
 def kl_div(log_q: Tensor, target: Tensor, log_target: float) -> Tensor:

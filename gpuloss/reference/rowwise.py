@@ -146,14 +146,15 @@ def multilabel_margin(scores: Tensor, lists: Tensor) -> Tensor:
     center = scores.detach().nan_to_num(0, 0, 0).mean(-1, keepdim=True)  # limits cancellation
     gained = product(below.to(scores.dtype) / width, others - center)
     lost = product(above.to(scores.dtype) / width, floors - center)
-    return torch.where(in_list[..., 0], (gained - lost).sum(-1), 0.0)
+    has_pair = in_list[..., 0] & ~listed.all(-1)
+    return torch.where(has_pair, (gained - lost).sum(-1), 0.0)
 
 
 def cosine_embedding(first: Tensor, second: Tensor, label: Tensor, margin: float) -> Tensor:
     eps = 9.999999960041972e-13  # torch's, a float32
     squares = (first.square().sum(-1) + eps) * (second.square().sum(-1) + eps)
     cosine = (first * second).sum(-1) / squares.sqrt()
-    push = torch.where((label == -1) & (cosine >= margin), cosine - margin, 0.0)
+    push = torch.where(label == -1, hinge(cosine - margin), 0.0)
     terms = torch.where(label == 1, 1 - cosine, push)
     return torch.where(cosine.isnan() | label.isnan(), math.nan, terms)
 

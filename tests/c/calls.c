@@ -1,17 +1,5 @@
-/* Calls the host engines through gpuloss.h alone. Prints each check that fails. */
-#include <gpuloss.h>
-#include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-static int failures;
-
-static void check(int holds, const char *condition, int line) {
-  if (!holds) printf("line %d: %s\n", line, condition);
-  failures += !holds;
-}
-#define CHECK(condition) check(condition, #condition, __LINE__)
+/* Calls with answers that are known by hand. */
+#include "fixture.h"
 
 static const int64_t sizes[] = {4, 2}, strides[] = {2, 1};
 
@@ -30,22 +18,6 @@ static gpuloss_call call_of(const char *loss, const gpuloss_tensor *inputs,
                         .dim = -1,
                         .reduction = GPULOSS_MEAN,
                         .output = {.data = output, .dtype = GPULOSS_FLOAT64}};
-}
-
-static double *at(const gpuloss_tensor *tensor, int64_t row, int64_t column) {
-  return (double *)tensor->data + row * tensor->strides[0] + column * tensor->strides[1];
-}
-
-static int multiply(void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
-                    const gpuloss_tensor *addend, const gpuloss_tensor *out) {
-  for (int64_t i = 0; i < out->sizes[0]; i++) {
-    for (int64_t j = 0; j < out->sizes[1]; j++) {
-      double sum = !addend ? 0 : addend == out ? *at(out, i, j) : ((double *)addend->data)[j];
-      for (int64_t k = 0; k < a->sizes[1]; k++) sum += *at(a, i, k) * *at(b, k, j);
-      *at(out, i, j) = sum;
-    }
-  }
-  return *(const int *)context;
 }
 
 static void test_value_and_gradient(void) {
@@ -189,7 +161,8 @@ static void test_a_head(void) {
   const int64_t square[] = {2, 2};
   const gpuloss_tensor inputs[] = {matrix(input), {classes, sizes, strides + 1, 1, GPULOSS_INT64}};
   const gpuloss_tensor gradients[2] = {matrix(input_gradient)};
-  gpuloss_head head = {.weight = {weight, square, strides, 2, GPULOSS_FLOAT64},
+  gpuloss_head head = {.struct_size = sizeof head,
+                       .weight = {weight, square, strides, 2, GPULOSS_FLOAT64},
                        .bias = {bias, square, strides + 1, 1, GPULOSS_FLOAT64},
                        .weight_gradient = {weight_gradient, square, strides, 2, GPULOSS_FLOAT64},
                        .bias_gradient = {bias_gradient, square, strides + 1, 1, GPULOSS_FLOAT64},
@@ -237,33 +210,34 @@ static void test_a_head(void) {
   free(call.workspace);
 }
 
-/* Makes one change to a good call. */
-#define CHECK_REFUSED(change, status, cause)                                              \
-  do {                                                                                    \
-    double data[8] = {0}, output = 5;                                                     \
-    gpuloss_tensor inputs[] = {matrix(data), matrix(data)};                               \
-    gpuloss_call call = call_of("value", inputs, NULL, &output);                          \
-    gpuloss_report report;                                                                \
-    (change);                                                                             \
-    CHECK(gpuloss_forward(&call, &report) == (status) && strstr(report.message, cause) && \
-          output == 5);                                                                   \
-  } while (0)
+static void test_statistics(void) {
+  double values[8] = {3}, zeros[8] = {0}, output = 0, share = 0;
+  const double parameters[] = {1, 0, 0};
+  const gpuloss_tensor inputs[] = {matrix(values), matrix(zeros), matrix(zeros)};
+  gpuloss_tensor statistic = {.data = &share, .dtype = GPULOSS_FLOAT64};
+  gpuloss_call call = call_of("clipped_value", inputs, parameters, &output);
+  call.input_count = 3;
+  call.statistics = &statistic;
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && output == 0.125 && share == 0.125);
+  statistic.data = NULL;
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_INVALID_ARGUMENT);
+}
 
-static void test_bad_calls(void) {
-  const gpuloss_status invalid = GPULOSS_INVALID_ARGUMENT;
-  const int64_t other_sizes[] = {3, 2}, negative_sizes[] = {-4, 2};
-  CHECK(gpuloss_forward(NULL, NULL) == invalid && !gpuloss_find_loss("nothing"));
-  CHECK_REFUSED(call.struct_size = 8, invalid, "struct_size");
-  CHECK_REFUSED(call.loss = "nothing", invalid, "unknown loss \"nothing\"");
-  CHECK_REFUSED(call.input_count = 1, invalid, "takes 2 inputs");
-  CHECK_REFUSED(call.reduction = 3, invalid, "reduction 3");
-  CHECK_REFUSED(call.reduction = GPULOSS_NONE, invalid, "output has 0 axes");
-  CHECK_REFUSED(call.output.dtype = GPULOSS_INT64, invalid, "output must be floating");
-  CHECK_REFUSED(call.device = GPULOSS_CUDA, GPULOSS_UNSUPPORTED, "no CUDA kernels");
-  CHECK_REFUSED(inputs[1].sizes = other_sizes, invalid, "size 3 on axis 0");
-  CHECK_REFUSED(inputs[1].sizes = negative_sizes, invalid, "negative size");
-  CHECK_REFUSED(inputs[1].data = NULL, invalid, "no data");
-  CHECK_REFUSED(inputs[1].data = (char *)data + 1, invalid, "not aligned");
+static void test_a_summed_gradient(void) {
+  double means[4] = {0}, counts[8] = {1, 0, 1}, thetas[8] = {0}, gradient[4] = {0}, upstream = 1;
+  const int64_t column_sizes[] = {4, 1}, unit_strides[] = {1, 1};
+  gpuloss_tensor inputs[] = {
+      {means, sizes + 1, strides + 1, 1, GPULOSS_FLOAT64}, matrix(counts), matrix(thetas)};
+  gpuloss_tensor gradients[3] = {{gradient, sizes + 1, strides + 1, 1, GPULOSS_FLOAT64}};
+  gpuloss_call call = call_of("negative_binomial_nll", inputs, NULL, &upstream);
+  call.input_count = 3;
+  call.reduction = GPULOSS_SUM;
+  call.gradients = gradients;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[0] == 1 && gradient[1] == 2);
+  inputs[0] = (gpuloss_tensor){means, column_sizes, unit_strides, 2, GPULOSS_FLOAT64};
+  gradients[0] = inputs[0];
+  gradients[0].data = gradient;
+  CHECK(gpuloss_backward(&call, NULL) == GPULOSS_UNSUPPORTED && gradient[0] == 1);
 }
 
 int main(void) {
@@ -274,6 +248,7 @@ int main(void) {
   test_strips_ask_for_workspace();
   test_pairs_with_learned_numbers();
   test_a_head();
-  test_bad_calls();
+  test_statistics();
+  test_a_summed_gradient();
   return failures != 0;
 }

@@ -1,0 +1,143 @@
+/* x: log mean, count, log theta, and for zero inflation the logit of an extra zero.
+ *
+ * With k the count, let p = mean / (theta + mean), q = 1 - p, a = k + 1, b = theta + 1 and
+ * m = k + theta + 1. Stirling's series at a, b and m leaves a sum of terms that do not cancel:
+ *
+ *   k shortfall(m p / a) + theta shortfall(m q / b) + q (mean / a + k / b)
+ *     + log(a b / m) / 2 + log(1 + k / theta) + log(2 pi) / 2 - 1 + the series' remainders
+ *
+ * where shortfall(r) = r - 1 - log r. */
+
+typedef struct binomial_parts {
+  real mean, count, theta, p, q, inverse_total, a, b, m, inverse_a, inverse_b, inverse_m;
+} binomial_parts;
+
+/* Within these logarithms no product overflows. Past the first, float32 gives way to float64. Past
+ * the second, the loss is linear in a logarithm. */
+enum { FLOAT_LOG_RANGE = 40, DOUBLE_LOG_RANGE = 300 };
+
+FORMULA real within_log_range(real logarithm) {
+  if (REAL_IS_FLOAT) return logarithm;
+  return logarithm > DOUBLE_LOG_RANGE ? DOUBLE_LOG_RANGE : at_least(logarithm, -DOUBLE_LOG_RANGE);
+}
+
+FORMULA binomial_parts binomial_parts_of(const real *x) {
+  const bool too_wide = REAL_IS_FLOAT && fmax(fabs(x[0]), fabs(x[2])) > FLOAT_LOG_RANGE;
+  binomial_parts the;
+  the.mean = normal_exp(x[0] > 0 ? within_log_range(x[0]) : x[0]);
+  the.count = x[1];
+  the.theta = normal_exp(too_wide ? (real)NAN : within_log_range(x[2]));
+  the.inverse_total = reciprocal(the.theta + the.mean);
+  the.p = the.mean * the.inverse_total;
+  the.q = the.theta * the.inverse_total;
+  the.a = the.count + 1;
+  the.b = the.theta + 1;
+  the.m = the.count + the.b;
+  the.inverse_a = reciprocal(the.a);
+  the.inverse_b = reciprocal(the.b);
+  the.inverse_m = reciprocal(the.m);
+  return the;
+}
+
+/* m p / a */
+FORMULA rate_ratio count_ratio(const real *x, binomial_parts the) {
+  const real scale = the.m * the.inverse_a;
+  const rate_ratio ratio = {the.q * (the.mean - the.a) * the.inverse_a,
+                            REAL_IS_FLOAT || x[0] > -DOUBLE_LOG_RANGE
+                                ? normal_log(scale * the.p)
+                                : log(scale * the.inverse_total) + x[0]};
+  return ratio;
+}
+
+/* shortfall(m q / b) */
+FORMULA real theta_shortfall(binomial_parts the) {
+  const real excess = (the.q * (the.count - the.mean) - the.p) * the.inverse_b;
+  return log_shortfall(excess, normal_log(the.m * the.inverse_b * the.q));
+}
+
+/* The terms that remain for a count of zero. */
+FORMULA real loss_of_zero(const real *x, binomial_parts the) {
+  const real beyond = !REAL_IS_FLOAT && x[0] > DOUBLE_LOG_RANGE ? x[0] - DOUBLE_LOG_RANGE : 0;
+  const real shortfall = theta_shortfall(the) + the.p * the.inverse_a;
+  return the.theta * (REAL_IS_FLOAT ? shortfall : shortfall + beyond);
+}
+
+FORMULA real loss_of_count(const real *x, binomial_parts the) {
+  const rate_ratio ratio = count_ratio(x, the);
+  const real growth = 1 + the.count * reciprocal(the.theta);
+  const real spread = the.a * (the.b * the.inverse_m) * growth * growth;
+  const real remainders = lgamma_remainder(the.a, the.inverse_a) +
+                          lgamma_remainder(the.b, the.inverse_b) -
+                          lgamma_remainder(the.m, the.inverse_m) + (HALF_LOG_TWO_PI - 1);
+  const real beyond = !REAL_IS_FLOAT && x[2] < -DOUBLE_LOG_RANGE ? -DOUBLE_LOG_RANGE - x[2] : 0;
+  const real rest = (real)0.5 * normal_log(spread) + remainders;
+  return the.count * (log_shortfall(ratio.excess, ratio.far_log) + the.q * the.inverse_b) +
+         (REAL_IS_FLOAT ? rest : rest + beyond);
+}
+
+FORMULA real negative_binomial_nll_term(const real *x, const real *parameter) {
+  const binomial_parts the = binomial_parts_of(x);
+  const real counted = loss_of_count(x, the);
+  return loss_of_zero(x, the) + (the.count == 0 ? 0 : counted);
+}
+
+FORMULA real negative_binomial_nll_derivative(int input, const real *x, const real *parameter) {
+  const binomial_parts the = binomial_parts_of(x);
+  if (input == 0) return the.q * (the.mean - the.count);
+  const real inverse_sum = reciprocal(the.count + the.theta);
+  const real at_m = digamma_remainder(the.m, the.inverse_m);
+  if (input == 1) {
+    const rate_ratio ratio = count_ratio(x, the);
+    return digamma_remainder(the.a, the.inverse_a) - at_m + inverse_sum +
+           (real)0.5 * (the.inverse_m - the.inverse_a) -
+           log_of_one_plus(ratio.excess, ratio.far_log);
+  }
+  const real beyond = !REAL_IS_FLOAT && x[0] > DOUBLE_LOG_RANGE ? x[0] - DOUBLE_LOG_RANGE : 0;
+  const real curved = theta_shortfall(the) + (digamma_remainder(the.b, the.inverse_b) - at_m);
+  const real each = (the.q - (real)0.5 * the.theta * the.inverse_m) * the.inverse_b - inverse_sum;
+  return the.theta * (REAL_IS_FLOAT ? curved : curved + beyond) + the.count * each;
+}
+
+/* 1 - exp(-loss), the chance that the negative binomial gives more than zero. */
+FORMULA real chance_of_more(real loss) {
+  const real small = -small_expm1(-loss), large = 1 - softmax_exp(loss, (real)-1);
+  return loss < (real)0.25 ? small : large;
+}
+
+FORMULA real sigmoid(real logit) {
+  const real odds = softmax_exp(fabs(logit), (real)-1);
+  return (logit > 0 ? 1 : odds) * reciprocal(1 + odds);
+}
+
+/* The log odds that a zero is an extra one. Without extra zeros it is not, however unlikely. */
+FORMULA real posterior_logit(real logit, real loss) {
+  return logit == -(real)INFINITY && loss > 0 ? logit : logit + loss;
+}
+
+FORMULA real zero_inflated_nll_term(const real *x, const real *parameter) {
+  const real logit = x[3], loss = negative_binomial_nll_term(x, parameter);
+  const real odds = softmax_exp(fabs(logit), (real)-1);
+  /* A zero costs softplus(logit) - softplus(logit + loss) + loss, which cancels if it is small. */
+  const bool zero = x[1] == 0, likely = zero && loss < (real)0.25;
+  const real more = -small_expm1(-loss) * (logit > 0 ? odds : 1);
+  const real first = likely ? more * reciprocal(1 + odds - more) : odds;
+  const real second = softmax_exp(fabs(posterior_logit(logit, loss)), (real)-1);
+  const real bounded = logit > -loss ? at_least(-logit, 0) : loss;
+  const real rest = zero ? bounded - unit_log1p(second) : loss + at_least(logit, 0);
+  return unit_log1p(first) + (likely ? 0 : rest);
+}
+
+/* Without a branch on the count, so that the derivatives by several inputs can share their work. */
+FORMULA real zero_inflated_nll_derivative(int input, const real *x, const real *parameter) {
+  const bool zero = x[1] == 0;
+  const real loss = loss_of_zero(x, binomial_parts_of(x));
+  const real posterior = posterior_logit(x[3], loss), own_logit = zero ? -x[3] : x[3];
+  if (input == 3) {
+    const real share = sigmoid(posterior) * chance_of_more(loss);
+    return sigmoid(own_logit) * (zero ? -share : 1);
+  }
+  const real slope = negative_binomial_nll_derivative(input, x, parameter);
+  if (input == 1) return zero ? 0 : slope;
+  const real drawn = sigmoid(-posterior), weight = zero ? drawn : 1;
+  return REAL_IS_FLOAT ? weight * slope : product(weight, slope);
+}
