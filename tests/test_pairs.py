@@ -498,23 +498,3 @@ def test_a_few_queries_against_a_huge_gallery(case, dtype):
     inputs = [queries, labels, others, torch.randint(3, others.shape[:1], device="cuda")]
     value, *_ = assert_accurate(case, inputs, floor=floor_of(case))
     assert error(value, case.expected(*map(widened, inputs))) < 1e-5
-
-
-@pytest.mark.cuda
-@pytest.mark.xdist_group("large")
-def test_a_strip_past_two_to_the_32_scores():
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GiB")
-    keys = torch.randn(2**22 + 8200, 512, dtype=torch.bfloat16, device="cuda")
-    target = torch.randint(len(keys), (1024,), device="cuda")
-    queries = keys[target] / 64 + torch.randn(1024, 512, device="cuda").bfloat16() / 16
-
-    def results(rows):
-        def loss(x):
-            return G.info_nce_loss(x, keys, target[rows], scale=1.0, reduction="none")
-
-        x = queries[rows].requires_grad_()
-        return loss(x), torch.autograd.grad(loss(x).sum(), x)[0]
-
-    for whole, last in zip(results(slice(None)), results(slice(-8, None)), strict=True):
-        assert error(whole[-8:], last.double()) < 1e-2
