@@ -1,4 +1,4 @@
-"""Writes the tables in docs/benchmarks.md, and its chart, from one run's JSON."""
+"""Writes the tables and charts of docs/benchmarks.md and the README from one run's JSON."""
 
 import argparse
 import json
@@ -10,8 +10,26 @@ from typing import Any
 Result = dict[str, Any]
 
 DOCS = Path(__file__).parent.parent / "docs"
+README = DOCS.parent / "README.md"
 _GENERATED = re.compile(r"(<!-- results -->\n).*(<!-- end of results -->)", re.DOTALL)
+_LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0}
 _PASSES = ("forward_us", "step_us")
+# The README's names for the workloads that it shows. Ties and losses to compile are among them.
+_HEADLINES = {
+    "token cross-entropy 8192x131072 bfloat16": "Cross-entropy",
+    "token cross-entropy 8192x131072 bfloat16 expect_grad": "Cross-entropy, expect_grad",
+    "Jensen-Shannon 4096x131072 bfloat16": "Jensen-Shannon",
+    "cross-entropy 16x19x512x1024 float32": "Cross-entropy, images",
+    "MSE 16384x8192 float32": "MSE",
+    "BCE with logits 16384x8192 float32": "BCE with logits",
+    "Gaussian 16384x8192 float32": "Gaussian NLL",
+    "triplet 16384x8192 float32": "Triplet",
+    "chi-square 16384x16384 float32": "Chi-square",
+    "PPO 16384x8192 float32": "PPO policy",
+    "negative binomial 16384x8192 float32": "Negative binomial",
+    "FastAP 16384x512 float32": "FastAP",
+    "CLIP 32768x768 bfloat16": "CLIP",
+}
 
 
 def _times(contender: str) -> Callable[[Result], str]:
@@ -92,41 +110,63 @@ def markdown(run: dict[str, Any]) -> str:
     for group, (title, summaries) in _GROUPS.items():
         results = [result for result in run["results"] if result["group"] == group]
         times = {name: _times(name) for result in results for name in result["forward_us"]}
+        times.pop("sum", None)
         if results:
             parts += [f"### {title}\n", _table(results, times | summaries)]
     return "\n".join(parts)
 
 
-def with_results(page: str, run: dict[str, Any]) -> str:
-    return _GENERATED.sub(lambda match: f"{match[1]}{markdown(run)}{match[2]}", page)
+def _headlines(run: dict[str, Any]) -> list[Result]:
+    by_name = {result["name"]: result for result in run["results"]}
+    return [
+        by_name[name] | {"name": title, "input": re.findall(r"\d+x\S+ \w+", name)[0]}
+        for name, title in _HEADLINES.items()
+        if name in by_name
+    ]
 
 
-def draw_chart(run: dict[str, Any], path: Path) -> None:
+def headline_markdown(run: dict[str, Any]) -> str:
+    columns: dict[str, Callable[[Result], str]] = {
+        "Input": lambda r: r["input"],
+        "Step, ms": lambda r: f"{r['step_us']['gpuloss'] / 1000:.2f}",
+        "Of the memory limit": lambda r: (
+            "" if r["group"] == "products" else share_of_limit(r).split(" / ")[-1]
+        ),
+    }
+    return _table(_headlines(run), columns)
+
+
+def _large_in_float32(run: dict[str, Any]) -> list[Result]:
+    return [
+        result | {"name": result["name"].removesuffix(" float32")}
+        for result in run["results"]
+        if result["group"] in ("large", "products") and result["name"].endswith("float32")
+    ]
+
+
+def _rewrite(page: Path, tables: str) -> None:
+    page.write_text(_GENERATED.sub(lambda match: match[1] + tables + match[2], page.read_text()))
+
+
+def _draw_chart(results: list[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = [
-        r
-        for r in run["results"]
-        if r["group"] in ("large", "products") and r["name"].endswith("float32")
-    ]
     figure = Figure(figsize=(8, 1 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
     for contender, offset in (("eager", -0.2), ("compile", 0.2)):
         ratios = [_speed_up(result, "step_us", contender) for result in results]
         places = [index + offset for index in range(len(results))]
         bars = axes.barh(places, ratios, height=0.4, label=f"over {contender}")
-        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
+        axes.bar_label(
+            bars, fmt=lambda x: f"{x:.{1 + (x < 1)}f}", padding=2, fontsize=7, bbox=_LABEL_BOX
+        )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.margins(x=0.08)
     axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
-    axes.set_yticks(
-        range(len(results)),
-        [result["name"].removesuffix(" float32") for result in results],
-        fontsize=8,
-    )
+    axes.set_yticks(range(len(results)), [result["name"] for result in results], fontsize=8)
     axes.set_ylim(len(results) - 0.4, -0.6)
-    axes.set_title(f"Speed-up of a float32 step, {run['gpu']}", fontsize=10)
+    axes.set_title(title, fontsize=10)
     axes.legend()
     figure.savefig(path, dpi=110)
 
@@ -135,9 +175,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", type=Path, help="a file in benchmarks/results")
     run = json.loads(parser.parse_args().results.read_text())
-    page = DOCS / "benchmarks.md"
-    page.write_text(with_results(page.read_text(), run))
-    draw_chart(run, DOCS / "speed-up.png")
+    _rewrite(DOCS / "benchmarks.md", markdown(run))
+    _rewrite(README, headline_markdown(run))
+    gpu = run["gpu"]
+    _draw_chart(_large_in_float32(run), f"Speed-up of a float32 step, {gpu}", DOCS / "speed-up.png")
+    _draw_chart(_headlines(run), f"Speed-up of a step, {gpu}", DOCS / "headlines.png")
 
 
 if __name__ == "__main__":
