@@ -47,11 +47,14 @@ static bool read_element(const gl_plan *plan, const lines *row, int64_t column, 
 }
 
 static void add_statistics(const gl_plan *plan, const double *x, gl_sum *sums) {
-  double narrow[GPULOSS_MAX_STATISTICS], wide[GPULOSS_MAX_STATISTICS];
-  gl_float32_formulas.pointwise[plan->formula].statistics(plan, x, narrow);
-  formula_of(plan)->statistics(plan, x, wide);
-  for (int i = 0; i < plan->statistic_count; i++)
-    gl_add(&sums[i], plan->wide || !isfinite(narrow[i]) ? wide[i] : narrow[i]);
+  double found[GPULOSS_MAX_STATISTICS], wide[GPULOSS_MAX_STATISTICS];
+  const gl_pointwise_formula *narrow = &gl_float32_formulas.pointwise[plan->formula];
+  (plan->wide ? formula_of(plan) : narrow)->statistics(plan, x, found);
+  for (int i = 0; i < plan->statistic_count; i++) {
+    const bool retry = !plan->wide && !isfinite(found[i]);
+    if (retry) formula_of(plan)->statistics(plan, x, wide);
+    gl_add(&sums[i], retry ? wide[i] : found[i]);
+  }
 }
 
 static gpuloss_status forward(const gl_plan *plan, gpuloss_report *report) {
