@@ -67,8 +67,7 @@ void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity) {
   const int64_t units = set_teams_of_chunks(plan, capacity.plain_tile, largest_log2);
   set_blocks(plan, units, summing_blocks(plan, capacity));
   const int64_t each = chunk_length(plan, capacity.plain_tile, GL_BLOCK_LOG2) * (int)sizeof(double);
-  launch->staged_bytes =
-      (uint32_t)(each * __builtin_popcount(plan->column_sums | plan->whole_sums));
+  launch->staged_bytes = (uint32_t)(each * __builtin_popcount(gl_summed_inputs(plan)));
   launch->most_shared_bytes = (uint32_t)(each * (GL_MAX_INPUTS - 1)); /* not all are summed */
   if (!plan->column_sums) return;
   const int64_t busy = divide_up(plan->rows, GL_BLOCK >> launch->team_log2);

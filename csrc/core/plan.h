@@ -116,6 +116,11 @@ static inline bool gl_has_totals(const gl_plan *plan) {
   return plan->reduction != GPULOSS_NONE || plan->statistic_count > 0;
 }
 
+/* A bit for each input whose gradient a backward pass adds up. */
+static inline unsigned gl_summed_inputs(const gl_plan *plan) {
+  return plan->column_sums | plan->whole_sums;
+}
+
 /* A row's index, split once for all operands. */
 typedef struct gl_row {
   int64_t inner, outer;

@@ -317,7 +317,7 @@ static __global__ __launch_bounds__(
   const bool by_columns = Formula::LIKELIHOOD && plan.column_sums;
   if constexpr (Formula::LIKELIHOOD) clear_gradient_sums<COUNT>(plan);
   FOR_EACH_UNIT_FROM(by_columns ? first_unit_by_columns(plan) : team_index(plan), PLAIN, plan, unit)
-  write_slopes(plan, reduced, upstream, Tiles<Formula, real, PLAIN>(plan, unit));
+    write_slopes(plan, reduced, upstream, Tiles<Formula, real, PLAIN>(plan, unit));
   if constexpr (Formula::LIKELIHOOD) {
     if (by_columns) finish_column_sums<real, COUNT, PLAIN>(plan, slot, partials);
     if (plan.whole_sums) finish_whole_sums<COUNT>(plan, slot);
@@ -363,7 +363,7 @@ static gpuloss_status launch_pointwise(gl_plan *plan, gl_pass pass, gl_gpu gpu,
   if (pass == GL_STEP) return launch_step<Formula, Plain>(plan, gpu, context);
   static const gl_variants forward = GL_VARIANTS(pointwise_forward, Plain, Formula),
                            gradients = GL_VARIANTS(pointwise_backward, Plain, Formula);
-  if (plan->column_sums || plan->whole_sums) {
+  if (gl_summed_inputs(plan)) {
     GL_TRY(gl_require_workspace(context, gl_column_workspace_bytes(plan)));
     gl_launch_by_columns(plan, {gpu.multiprocessors, SLOPE_BLOCKS<Formula, true>,
                                 SLOPE_BLOCKS<Formula, false>, Formula::FLOATS});

@@ -112,7 +112,7 @@ gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_contex
     return slot_in_workspace(sizeof(gl_sum_slot) + most * sizeof(gl_mailboxes),
                              sizeof(gl_sum_slot) + own * sizeof(gl_mailboxes), context, slot);
   }
-  const bool sums = gl_has_totals(plan) || plan->column_sums || plan->whole_sums;
+  const bool sums = gl_has_totals(plan) || gl_summed_inputs(plan);
   if (!sums || plan->launch.blocks == 1) return GPULOSS_OK;
   const cudaStream_t stream = (cudaStream_t)context->stream;
   /* A graph captured on one stream may replay on any other, so it cannot use the stream's slot. */

@@ -124,7 +124,7 @@ typedef enum gl_weight_kind {
   GL_SUMMED_FORMULAS(X) GL_STATISTICS_FORMULAS(X) GL_DIVERGENCE_FORMULAS(X) GL_LIST_LOSSES(X)
 
 #define GL_FORMULA_INDEX(name, ...) GL_FORMULA_##name,
-enum { GL_FORMULAS(GL_FORMULA_INDEX) GL_FORMULA_COUNT };
+enum { GL_FORMULAS(GL_FORMULA_INDEX) };
 
 /* How many numbers a rowwise formula's `x` holds. */
 #define GL_ELEMENT_SIZE(inputs, weight) \
