@@ -35,8 +35,7 @@ def main() -> None:
     chosen = [workload for workload in WORKLOADS if re.search(options.only, workload.name)]
     if not chosen:
         parser.error(f"no workload matches {options.only!r}")
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a CUDA GPU.")
+    timing.require_gpu()
 
     gpu, bandwidth = torch.cuda.get_device_name(), timing.copy_bandwidth()
     print(f"{gpu}, copy at {bandwidth / 1e12:.2f} TB/s. Microseconds, forward / step.", flush=True)

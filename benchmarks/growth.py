@@ -1,6 +1,5 @@
 """Time and memory of a step at a benchmark's size, and at ten times its rows."""
 
-import sys
 from functools import partial
 
 import torch
@@ -43,8 +42,7 @@ def _cost(workload: Workload, factor: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a CUDA GPU.")
+    timing.require_gpu()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| Workload | Time | Peak memory |")
     print("| --- | --: | --: |")

@@ -1,6 +1,5 @@
 """Times a training step of a billion-parameter model, with and without gpuloss."""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -27,8 +26,7 @@ WAYS = ("unpatched", "causal_lm_loss", "patch_model")
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a CUDA GPU.")
+    timing.require_gpu()
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = transformers.LlamaConfig(**SIZES)

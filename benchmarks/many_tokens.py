@@ -1,7 +1,5 @@
 """Memory and accuracy of linear_cross_entropy in bfloat16, as the tokens grow tenfold."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,8 +44,7 @@ def _row(tokens: int) -> str:
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a CUDA GPU.")
+    timing.require_gpu()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| Tokens | Step, ms | MiB beyond the gradients | Error | Eager's error |")
     print("| --: | --: | --: | --: | --: |")

@@ -2,14 +2,12 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import gpuloss
+from benchmarks import timing
 from benchmarks.report import DOCS
 
 Run = dict[str, Any]
@@ -22,8 +20,7 @@ def main(
     parser.add_argument("--plot-only", action="store_true", help="from the recorded run")
     recorded = Path(__file__).parent / f"{name}.json"
     if not parser.parse_args().plot_only:
-        if not torch.cuda.is_available():
-            sys.exit("The benchmarks need a CUDA GPU.")
+        timing.require_gpu()
         with gpuloss.backend("native"):
             recorded.write_text(json.dumps(measure()) + "\n")
     draw(json.loads(recorded.read_text()), DOCS / f"{name.replace('_', '-')}.png")

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import re
-import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -55,8 +54,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression on the losses' names")
     parser.add_argument("--skip-compile", action="store_true", help="compare with eager alone")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a CUDA GPU.")
+    timing.require_gpu()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     chosen, count = [loss for loss in _SWEPT if re.search(options.only, loss)], 0
     for loss, dtype in itertools.product(chosen, (torch.float32, torch.bfloat16)):

@@ -1,10 +1,16 @@
 """Wall-clock timing around synchronised loops."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 
 import torch
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a CUDA GPU.")
 
 
 def _loop(call: Callable[[], object], count: int) -> float:
