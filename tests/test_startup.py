@@ -43,7 +43,9 @@ def test_unfit_build_gives_one_message(fault, message):
     error = python(f"import sys, torch; {fault}; import gpuloss").stderr
     assert error.count("Traceback") == 1
     assert message in error
-    assert all(part in error for part in (sys.executable, "pip install", "--no-deps"))
+    by_pip = f"{sys.executable} -m pip install --force-reinstall --no-deps"
+    by_uv = f"uv pip install --python {sys.executable} --reinstall --no-deps"
+    assert by_pip in error or by_uv in error
 
 
 @pytest.mark.cuda
