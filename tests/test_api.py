@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_same_bits, ran_in_the_core, reductions, value_and_gradients
+from compare import assert_same_bits, modes, ran_in_the_core, reductions, value_and_gradients
 from pairs import fast_ap
 from table import BY_NAME, CASES, cases, chi_square
 from torch.testing._internal.two_tensor import TwoTensor
@@ -139,7 +139,7 @@ def test_torch_function_subclass_keeps_its_type(case, device):
 
 
 @cases()
-@pytest.mark.parametrize("mode", ["native", "torch"])
+@modes
 @pytest.mark.parametrize(
     ("keywords", "exception", "message"),
     [
@@ -159,7 +159,7 @@ def test_bad_keywords(case, mode, keywords, exception, message):
 
 
 @cases()
-@pytest.mark.parametrize("mode", ["native", "torch"])
+@modes
 def test_bad_inputs(case, mode):
     x, y, *rest = case.inputs()
     with gpuloss.backend(mode):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compare import modes
 from table import BY_NAME
 
 import gpuloss
@@ -33,7 +34,7 @@ def spoiled(name, index, bad, shape=(7, 12), dtype=torch.float32, device="cpu"):
     return inputs
 
 
-@pytest.mark.parametrize("mode", ["native", "torch"])
+@modes
 @pytest.mark.parametrize(("name", "index", "bad", "exception", "cause"), FAULTS)
 def test_raises_on_the_cpu(name, index, bad, exception, cause, mode):
     with gpuloss.backend(mode), pytest.raises(exception, match=cause):

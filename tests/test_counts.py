@@ -12,6 +12,7 @@ from compare import (
     error,
     floats,
     leaves,
+    modes,
     reductions,
     value_and_gradients,
 )
@@ -21,7 +22,6 @@ from table import BY_NAME
 import gpuloss
 from gpuloss import functional as G
 
-modes = pytest.mark.parametrize("mode", ["native", "torch"])
 precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 PLAIN, INFLATED = BY_NAME["negative_binomial"], BY_NAME["zero_inflated"]
 THETAS = [1e-4, 1e-2, 0.7, 3.0, 11.5, 40.0, 1e3, 1e5, 1e8]

@@ -7,13 +7,19 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_same_bits, leaves, ran_in_the_core, reductions, value_and_gradients
+from compare import (
+    assert_same_bits,
+    leaves,
+    modes,
+    ran_in_the_core,
+    reductions,
+    value_and_gradients,
+)
 from table import BY_NAME
 
 import gpuloss
 from gpuloss import functional as G
 
-modes = pytest.mark.parametrize("mode", ["native", "torch"])
 monitored = pytest.mark.parametrize(
     "case", [BY_NAME["ppo_dual"], BY_NAME["value_clipped"]], ids=["policy", "value"]
 )

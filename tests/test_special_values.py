@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_accurate, assert_same_bits, leaves, value_and_gradients
+from compare import assert_accurate, assert_same_bits, leaves, modes, value_and_gradients
 from table import BY_NAME, cases
 
 import gpuloss
@@ -99,7 +99,7 @@ def test_cross_entropy_of_huge_logits(name, width, device):
 
 
 @pytest.mark.parametrize("name", ["nll", "ce", "ce_both"])
-@pytest.mark.parametrize("mode", ["native", "torch"])
+@modes
 def test_ignored_rows_reach_nothing(name, mode, device):
     case = BY_NAME[name]
     x, target, *rest = case.inputs(device=device)
@@ -249,7 +249,7 @@ def test_distances_overflow_but_their_difference_does_not(name, tensor):
     assert_accurate(BY_NAME[name], inputs, floor=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["native", "torch"])
+@modes
 def test_masked_mean_over_zero_weights_is_zero(mode, tensor):
     inputs = [tensor([[1.0, 2.0, 3.0]]), tensor([1], torch.int64), tensor([2.0, 0.0, 2.0])]
     with gpuloss.backend(mode):
@@ -409,7 +409,7 @@ def test_chi_square_gradient_where_q_underflows_float32(eps, logit, tensor):
     torch.testing.assert_close(by_q, 1.75 * q.grad.float())
 
 
-@pytest.mark.parametrize("mode", ["native", "torch"])
+@modes
 def test_chi_square_without_eps(mode, tensor):
     p, q = tensor([[0.0, -60.0, -INF]]), tensor([[0.0, -121.0, -INF]])
     with gpuloss.backend(mode):
