@@ -1,5 +1,6 @@
 """Runs checks in several processes that meet on loopback."""
 
+import os
 from datetime import timedelta
 
 import pytest
@@ -22,6 +23,8 @@ def _join(rank, work, size, store, backend, place):
     torch.set_num_threads(1)
     work(place)
     dist.destroy_process_group()
+    # A gloo thread that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)
 
 
 def spawn(work, size, backend, place, folder):

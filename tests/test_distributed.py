@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks import spawn
 from table import CASES
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -53,17 +54,14 @@ def check_sharded_classes(mesh):
     torch.testing.assert_close(got.full_tensor(), F.cross_entropy(logits, classes))
 
 
-def work(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+def work(place):
     torch.manual_seed(0)
-    check_data_parallel(rank)
-    mesh = init_device_mesh("cpu", (2,))
+    check_data_parallel(dist.get_rank())
+    mesh = init_device_mesh(place, (2,))
     with gpuloss.backend("auto"):
         check_sharded_rows(mesh)
         check_sharded_classes(mesh)
-    dist.destroy_process_group()
 
 
-def test_two_processes(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(work, (tmp_path / "store",), nprocs=2)
+def test_two_processes(tmp_path):
+    spawn(work, 2, "gloo", "cpu", tmp_path)

@@ -5,7 +5,6 @@ import inspect
 import pickle
 import subprocess
 import sys
-from datetime import timedelta
 
 import accelerate
 import peft
@@ -15,6 +14,7 @@ import torch.distributed as dist
 import transformers
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
 from compare import error
+from ranks import spawn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -366,11 +366,10 @@ def check_parallel(wrap, device, **settings):
             optimizer.zero_grad()
 
 
-def work(rank, size, store, backend, device):
-    dist.init_process_group(backend, f"file://{store}", timedelta(minutes=3), size, rank)
+def work(device):
     torch.manual_seed(0)
     dispatch._MOST_WHOLE_CUDA_LOGITS = -1
-    mesh = init_device_mesh(device, (size,))
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
 
     def sharded(model, *parts):
         for module in (*model.model.layers, *parts, model):
@@ -387,17 +386,14 @@ def work(rank, size, store, backend, device):
             check_parallel(lambda m: sharded(patch_model(m)), device, tie_word_embeddings=tied)
         check_parallel(lambda m: patch_model(sharded(m, m.lm_head)), device)
         check_parallel(lambda m: sharded(patch_model(m), [m.model.norm, m.lm_head]), device)
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
     ("size", "backend", "place"),
     [(2, "gloo", "cpu"), pytest.param(1, "nccl", "cuda", marks=pytest.mark.cuda)],
 )
-def test_ddp_and_fsdp2(size, backend, place, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(work, (size, tmp_path / "store", backend, place), nprocs=size)
+def test_ddp_and_fsdp2(size, backend, place, tmp_path):
+    spawn(work, size, backend, place, tmp_path)
 
 
 @pytest.mark.parametrize("precision", [{}, {"bf16": True}])
