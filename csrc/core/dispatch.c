@@ -8,11 +8,6 @@ static gpuloss_status run_step(const gl_job *job, gl_engine engine, gl_plan *for
   with_gradients.backward = true;
   gl_plan backward;
   GL_TRY(gl_make_plan(&with_gradients, &backward));
-  if (job->call->device == GPULOSS_CUDA && gl_summed_inputs(&backward)) {
-    /* Asks now, while nothing has run, for all that backward may need. */
-    const size_t columns = gl_column_workspace_bytes(&backward);
-    GL_TRY(gl_require_workspace(context, columns > 0 ? columns : GL_SUM_WORKSPACE_BYTES));
-  }
   if (job->backend->step) {
     gl_plan both = backward;
     const gpuloss_status status = job->backend->step(&both, context);

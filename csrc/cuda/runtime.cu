@@ -165,6 +165,11 @@ static gpuloss_status engine(gl_plan *plan, bool backward, const gl_context *con
 }
 
 static gpuloss_status step(gl_plan *plan, const gl_context *context) {
+  if (gl_summed_inputs(plan)) {
+    /* Asks now, while nothing has run, for all that a later backward pass may need. */
+    const size_t columns = gl_column_workspace_bytes(plan);
+    GL_TRY(gl_require_workspace(context, columns > 0 ? columns : GL_SUM_WORKSPACE_BYTES));
+  }
   return launch_formula(plan, GL_STEP, context);
 }
 

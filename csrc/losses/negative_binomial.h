@@ -55,11 +55,16 @@ FORMULA real theta_shortfall(binomial_parts the) {
   return log_shortfall(excess, normal_log(the.m * the.inverse_b * the.q));
 }
 
+/* Gives back what float64's range has cut from a logarithm. */
+FORMULA real with_excess_of(real value, real logarithm) {
+  const bool beyond = !REAL_IS_FLOAT && logarithm > DOUBLE_LOG_RANGE;
+  return beyond ? value + (logarithm - DOUBLE_LOG_RANGE) : value;
+}
+
 /* The terms that remain for a count of zero. */
 FORMULA real loss_of_zero(const real *x, binomial_parts the) {
-  const real beyond = !REAL_IS_FLOAT && x[0] > DOUBLE_LOG_RANGE ? x[0] - DOUBLE_LOG_RANGE : 0;
   const real shortfall = theta_shortfall(the) + the.p * the.inverse_a;
-  return the.theta * (REAL_IS_FLOAT ? shortfall : shortfall + beyond);
+  return the.theta * with_excess_of(shortfall, x[0]);
 }
 
 FORMULA real loss_of_count(const real *x, binomial_parts the) {
@@ -69,10 +74,9 @@ FORMULA real loss_of_count(const real *x, binomial_parts the) {
   const real remainders = lgamma_remainder(the.a, the.inverse_a) +
                           lgamma_remainder(the.b, the.inverse_b) -
                           lgamma_remainder(the.m, the.inverse_m) + (HALF_LOG_TWO_PI - 1);
-  const real beyond = !REAL_IS_FLOAT && x[2] < -DOUBLE_LOG_RANGE ? -DOUBLE_LOG_RANGE - x[2] : 0;
   const real rest = (real)0.5 * normal_log(spread) + remainders;
   return the.count * (log_shortfall(ratio.excess, ratio.far_log) + the.q * the.inverse_b) +
-         (REAL_IS_FLOAT ? rest : rest + beyond);
+         with_excess_of(rest, -x[2]);
 }
 
 FORMULA real negative_binomial_nll_term(const real *x, const real *parameter) {
@@ -92,10 +96,9 @@ FORMULA real negative_binomial_nll_derivative(int input, const real *x, const re
            (real)0.5 * (the.inverse_m - the.inverse_a) -
            log_of_one_plus(ratio.excess, ratio.far_log);
   }
-  const real beyond = !REAL_IS_FLOAT && x[0] > DOUBLE_LOG_RANGE ? x[0] - DOUBLE_LOG_RANGE : 0;
   const real curved = theta_shortfall(the) + (digamma_remainder(the.b, the.inverse_b) - at_m);
   const real each = (the.q - (real)0.5 * the.theta * the.inverse_m) * the.inverse_b - inverse_sum;
-  return the.theta * (REAL_IS_FLOAT ? curved : curved + beyond) + the.count * each;
+  return the.theta * with_excess_of(curved, x[0]) + the.count * each;
 }
 
 /* 1 - exp(-loss), the chance that the negative binomial gives more than zero. */
