@@ -147,6 +147,25 @@ def test_bfloat16_distributions_that_nearly_agree(kind, mode, width, changed, de
         assert error(got, want) < 2**-8
 
 
+@widths
+@pytest.mark.parametrize("change", [1e-3, 0.03, 0.2])
+def test_kl_where_only_the_largest_logit_differs(width, change, device):
+    """Its sums are relative to that logit, so every other class then seems to differ."""
+    p = torch.randn(8, width, device=device)
+    inputs = [p, p + change * (p == p.amax(1, keepdim=True))]
+    for got, want in zip(
+        value_and_gradients(rows_of("kl"), inputs), exactly("kl", inputs), strict=True
+    ):
+        assert error(got, want) < 2**-8
+
+
+@pytest.mark.parametrize("q", [[0, -1e9], [0, -3e38], [0, -3.0]], ids=str)
+def test_kl_where_p_rounds_to_one(q, device):
+    inputs = [torch.tensor(logits, device=device) for logits in ([0, -20.0], q)]
+    _, gradient, _ = value_and_gradients(rows_of("kl"), inputs)
+    assert error(gradient, exactly("kl", inputs)[1]) < 1e-5
+
+
 @kinds
 @modes
 @widths
@@ -156,6 +175,13 @@ def test_equal_logits_give_exactly_zero(kind, mode, width, device):
         results = value_and_gradients(rows_of(kind, temperature=0.3), [x, x.clone()])
     assert results[0].eq(0).all()
     assert all(gradient.abs().max() < 1e-6 for gradient in results[1:])
+
+
+@kinds
+def test_no_classes(kind, device):
+    value, *gradients = value_and_gradients(rows_of(kind), torch.ones(2, 3, 0, device=device))
+    assert value.tolist() == [0, 0, 0]
+    assert all(x.shape == (3, 0) for x in gradients)
 
 
 @kinds

@@ -9,8 +9,8 @@
 /* Their kernels may put a gradient in place of its logits. */
 static bool takes_heads(const gl_loss *loss) {
 #define OR_IS(name, ...) || loss->formula == GL_FORMULA_##name
-  return loss->formula == GL_FORMULA_cross_entropy OR_IS(soft_cross_entropy, 0) GL_STATISTICS(OR_IS)
-                              GL_DIVERGENCES(OR_IS);
+  return loss->formula == GL_FORMULA_cross_entropy OR_IS(soft_cross_entropy, 0)
+                              OR_IS(kl_divergence, 0) GL_STATISTICS(OR_IS) GL_DIVERGENCES(OR_IS);
 }
 
 static gpuloss_status check_factor(const gl_job *job, const gpuloss_tensor *tensor,

@@ -24,13 +24,6 @@ FORMULA class_share chi_square_share(class_pair pair, const real *parameter) {
   return share;
 }
 
-/* p log(p / q) - (p - q), whose second part sums to 0. */
-FORMULA class_share kl_divergence_share(class_pair pair, const real *parameter) {
-  const real by_p = pair.p * (pair.p == 0 ? 0 : pair.log_ratio);
-  const class_share share = {by_p - pair.difference, by_p, -pair.difference};
-  return share;
-}
-
 /* Jensen-Shannon, with m the mixture. One of log(p / m) and log(q / m) is found by log1p, and the
  * other from log(p / q). That is made finite, so that a probability of 0 cancels it. */
 FORMULA class_share mixture_share(real by_p, real by_q) {

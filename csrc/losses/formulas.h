@@ -20,7 +20,7 @@
  * With several outputs, the term returns the first and puts the others after the saved numbers,
  * and the derivative is that of their sum, each times its row->upstream.
  *
- * A divergence of two softmaxes defines one function, which softmaxes.h describes.
+ * Any divergence of two softmaxes but KL defines one function, which softmaxes.h describes.
  */
 typedef struct row_state {
   real parameter[GL_MAX_PARAMETERS];
@@ -46,6 +46,7 @@ typedef struct row_state {
 #include "losses/counts.h"
 #include "losses/divergences.h"
 #include "losses/embeddings.h"
+#include "losses/kl_divergence.h"
 #include "losses/margins.h"
 #include "losses/negative_binomial.h"
 #include "losses/precomputed.h"

@@ -13,6 +13,7 @@
 #define REAL_IS_FLOAT (sizeof(real) == sizeof(float))
 #define REAL_MAX ((real)(REAL_IS_FLOAT ? (double)FLT_MAX : DBL_MAX))
 #define REAL_MIN ((real)(REAL_IS_FLOAT ? (double)FLT_MIN : DBL_MIN))
+#define REAL_EPSILON ((real)(REAL_IS_FLOAT ? (double)FLT_EPSILON : DBL_EPSILON))
 
 #ifdef __CUDACC__
 

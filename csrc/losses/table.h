@@ -69,6 +69,7 @@ typedef enum gl_weight_kind {
   X(soft_cross_entropy, 2, (GL_OF_LOGITS), GL_NO_LABEL, GL_ELEMENT_WEIGHT, 1, 3, 3, 0)    \
   X(multilabel_soft_margin, 2, (ANY(factor)), GL_NO_LABEL, GL_ELEMENT_WEIGHT, 0, 1, 0, 0) \
   X(multi_margin, 1, (ONE_OR_TWO(p), ANY(margin)), GL_CLASS, GL_LABEL_WEIGHT, 0, 2, 2, 0) \
+  X(kl_divergence, 2, (FACTOR(scale)), GL_NO_LABEL, GL_NO_WEIGHT, 2, 5, 6, 0)             \
   X(cosine_embedding, 2, (ANY(margin)), GL_NUMBER, GL_NO_WEIGHT, 2, 3, 4, 0)              \
   X(triplet_margin, 3, (GL_OF_TRIPLETS), GL_NO_LABEL, GL_NO_WEIGHT, 3, 3, 6, 1)
 
@@ -83,7 +84,6 @@ typedef enum gl_weight_kind {
  * if it reads only the two probabilities of a pair. */
 #define GL_DIVERGENCES(X)                                    \
   X(chi_square, 2, (FACTOR(scale), FROM_ZERO(eps)), 0)       \
-  X(kl_divergence, 2, (FACTOR(scale)), 1)                    \
   X(js_divergence, 2, (FACTOR(scale), INNER_SHARE(beta)), 1) \
   X(total_variation, 2, (FACTOR(scale)), 1)                  \
   X(hellinger, 2, (FACTOR(scale)), 1)
