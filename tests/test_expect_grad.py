@@ -144,9 +144,10 @@ def test_broadcast_inputs(case, device):
 @cases(only="images")
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("guess", [RIGHT, WRONG])
-def test_images(case, channels_last, guess, device):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_images(case, channels_last, guess, dtype, device):
     shape = (3, 81, 64 - channels_last, 19) if device.type == "cuda" else (2, 4, 6, 19)
-    inputs = case.inputs(shape, device=device)
+    inputs = case.inputs(shape, dtype, device)
     if not channels_last:
         inputs = channels_first(inputs)
     mask = torch.rand(shape[:-1], device=device) < 0.8

@@ -22,7 +22,7 @@ def _room():
 
 
 @pytest.mark.parametrize(
-    "shape", [(2**16 + 8, 2**16), (2**16 + 9, 2**16 - 1), (9, 16, 2**25)], ids=str
+    "shape", [(2**16 + 8, 2**16), (2**16 + 9, 2**16 - 1), (9, 16, 2**25), (4, 33, 2**25)], ids=str
 )
 def test_classes_past_two_to_the_32_elements(shape):
     classes, last = shape[1], (-1, slice(None), -1)[: len(shape)]

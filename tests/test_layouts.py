@@ -113,6 +113,7 @@ def test_images(case, dtype, channels_last, device):
         (2, 20, 16, 19),
         (2, 5, 7, 21),
         (3, 8, 70),
+        (3, 3, 4, 32),
         (2, 2, 3, 4, 33),
     ]
     if device.type == "cuda":

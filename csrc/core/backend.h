@@ -72,7 +72,9 @@ void gl_launch_by_thread(gl_plan *plan, gl_capacity capacity);
 void gl_launch_by_warp(gl_plan *plan, bool backward, gl_capacity capacity);
 /* A thread per four adjacent rows. Returns false, and changes nothing, if the layout forbids it. */
 bool gl_launch_across_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
-/* Likewise, a warp per launch.chunks short rows for each of its lanes. */
+/* Whether such a thread can hold all its rows' classes. If so, this completes the launch. */
+bool gl_hold_classes(gl_plan *plan, gl_pass pass);
+/* Like the launch across rows, with a warp per launch.chunks short rows for each of its lanes. */
 bool gl_launch_narrow_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 
 #define GL_TRY(step)                           \

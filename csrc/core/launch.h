@@ -24,6 +24,9 @@ int gl_choose_row_tile(gl_plan *plan, gl_capacity capacity);
  * inputs. */
 bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged);
 
+/* For a plain kernel, which divides by the size of the first row axis. */
+void gl_prepare_row_division(gl_plan *plan);
+
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }

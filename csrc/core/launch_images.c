@@ -34,6 +34,16 @@ bool gl_launch_across_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity) {
   return true;
 }
 
+bool gl_hold_classes(gl_plan *plan, gl_pass pass) {
+  const gl_operand *input = &plan->inputs[0];
+  if (input->bytes != 2 || plan->width == 0 || plan->width > GL_MOST_HELD_CLASSES ||
+      plan->row_dims > 2 || plan->rows > PLAIN_UNITS ||
+      (pass != GL_FORWARD && plan->gradients[0].dtype != input->dtype))
+    return false;
+  gl_prepare_row_division(plan);
+  return true;
+}
+
 static bool is_one_run(const gl_plan *plan, const gl_operand *operand) {
   return operand->column_stride == 1 && operand->row_strides[0] == plan->width &&
          gl_is_floating(operand->dtype) && starts_on_a_packet(operand);

@@ -89,7 +89,7 @@ static int32_t alike_dtype(const gl_plan *plan, const gl_operand *lead) {
   return first->dtype;
 }
 
-static void prepare_row_division(gl_plan *plan) {
+void gl_prepare_row_division(gl_plan *plan) {
   gl_launch *launch = &plan->launch;
   if (plan->row_dims < 2) return;
   const uint64_t size = (uint64_t)plan->row_sizes[0];
@@ -129,7 +129,7 @@ bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged) {
                   .alike = alike,
                   .phase = phase_of(lead),
                   .phase_steps = {(uint32_t)lead->row_strides[0], (uint32_t)lead->row_strides[1]}};
-  prepare_row_division(plan);
+  gl_prepare_row_division(plan);
   return true;
 }
 

@@ -15,6 +15,7 @@ enum {
   GL_PACKET = 4,           /* elements in one vector load */
   GL_TILE = 4 * GL_PACKET, /* elements that a thread holds of each input; in float64, a packet */
   GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */
+  GL_MOST_HELD_CLASSES = 32,   /* of four pixels in a half type, in a thread's registers */
   GL_BLOCK_LOG2 = 8,
   GL_BLOCK = 1 << GL_BLOCK_LOG2, /* threads, unless a team holds its row in registers */
   GL_MAX_TEAM_LOG2 = 9,

@@ -1,6 +1,6 @@
-/* Rowwise kernels for short rows that follow each other without a gap as
- * in channels-last images. A warp moves many rows at once between memory and its part of shared
- * memory, where each lane then walks whole rows. */
+/* Rowwise kernels for short rows that follow each other without a gap, as in channels-last images.
+ * A warp moves many rows at once between memory and its part of shared memory, where each lane then
+ * walks whole rows. */
 #ifndef GL_CUDA_NARROW_ROWS_CUH
 #define GL_CUDA_NARROW_ROWS_CUH
 
@@ -90,21 +90,18 @@ GL_INLINE double sum_narrow_row(const gl_plan &plan, OpenRow<float> &row, const 
   const int width = (int)plan.width;
   RunningSums<Formula, float> sums;
   sums.start(row);
-  RowState<float> &state = sums.row.state;
-  float x[Formula::INPUTS], peak[GL_MAX_SUMS];
+  float x[Formula::INPUTS];
 #pragma unroll 4
   for (int column = 0; column < width; column++) {
     narrow_element<Formula>(plan, elements, column, x);
-    Formula::template peaks<float>(x, &state, peak);
-#pragma unroll
-    for (int i = 0; i < Formula::PEAKS; i++) state.peak[i] = fmax(state.peak[i], peak[i]);
+    sums.find_peaks(x);
   }
 #pragma unroll 4
   for (int column = 0; column < width; column++) {
     narrow_element<Formula>(plan, elements, column, x);
-    Formula::template accumulate<float>(x, column == row.label, &state, state.sum);
+    sums.add_below_peaks(x, column == row.label);
   }
-  if (row.kept) state.picked = elements[(int)row.label];
+  if (row.kept) sums.row.state.picked = elements[(int)row.label];
   return sums.finish(row.state.saved);
 }
 

@@ -35,6 +35,18 @@ struct RunningSums {
     for (int i = 0; i < Formula::PEAKS; i++) row.state.peak[i] = peak[i];
   }
 
+  /* For a row that is seen twice: all its elements go to the first of these, then to the second. */
+  __device__ __forceinline__ void find_peaks(const real *x) {
+    real own[GL_MAX_SUMS];
+    Formula::template peaks<real>(x, &row.state, own);
+#pragma unroll
+    for (int i = 0; i < Formula::PEAKS; i++) row.state.peak[i] = fmax(row.state.peak[i], own[i]);
+  }
+
+  __device__ __forceinline__ void add_below_peaks(const real *x, bool at_label) {
+    Formula::template accumulate<real>(x, at_label, &row.state, row.state.sum);
+  }
+
   /* Adds the elements `first`, `first` + STEP and so on, as far as they are `inside`. A SHORT
    * tile is tested for an early end. Returns their own first peak, if the formula LOCATES it. */
   template <int STEP = 1, bool SHORT = false, int COUNT>

@@ -125,7 +125,8 @@ static gpuloss_status launch(Summed, gl_plan *plan, gl_pass pass, gl_gpu gpu,
   if constexpr (TAKES_IMAGES<Formula>) {
     if (pass == GL_BACKWARD || Formula::SUMS > 0) {
       if (gl_launch_across_rows(plan, pass, {gpu.multiprocessors, ACROSS_BLOCKS}))
-        return launch_plain_rows<Formula>(across_kernel<Formula>(pass), plan, pass, gpu, context);
+        return launch_plain_rows<Formula>(across_kernel<Formula>(plan, pass), plan, pass, gpu,
+                                          context);
       if constexpr (HAS_CLASS<Formula>) {
         if (gl_launch_narrow_rows(plan, pass, {gpu.multiprocessors, NARROW_BLOCKS}))
           return launch_plain_rows<Formula>(narrow_kernel<Formula>(pass), plan, pass, gpu, context);

@@ -59,7 +59,10 @@ static bool launch_by(launcher which, gl_plan *plan, bool backward, struct card 
     case BY_REGISTER_ROW:
       return gl_launch_by_register_row(plan, card.multiprocessors, card.shared_bytes);
     case ACROSS_ROWS:
-      return gl_launch_across_rows(plan, pass, capacity);
+      if (!gl_launch_across_rows(plan, pass, capacity)) return false;
+      if (gl_hold_classes(plan, pass))
+        CHECK(plan->width <= GL_MOST_HELD_CLASSES && plan->rows <= INT32_MAX);
+      return true;
     default:
       return gl_launch_narrow_rows(plan, pass, capacity);
   }
