@@ -33,9 +33,14 @@ LONG_ROWS = [
 ]
 # So many that a block takes several in turn, and reuses its shared memory.
 MANY_ROWS = [((1100, 4099), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
+# So many that a part of a warp takes each, in several chunks.
+SHARED_WARPS = [((40001, 300), BFLOAT, "contiguous", {}, True)]
 IMAGES = [
-    (shape, SINGLE, layout, keywords, True)
-    for shape, layout in [((2, 4, 8, 19), "channels_first"), ((8201, 5), "contiguous")]
+    (shape, dtype, layout, keywords, True)
+    for shape, dtype, layout in [
+        *(((2, 4, 8, 19), dtype, "channels_first") for dtype in (HALF, BFLOAT, SINGLE)),
+        ((8201, 5), SINGLE, "contiguous"),
+    ]
     for keywords in ({}, WRONG_GUESS)
 ]
 PAIRS = [
@@ -87,8 +92,9 @@ def step_of_a_head(dtype, reduction, device):
 def variants_of(case):
     if case.engine != "rowwise":
         return PAIRS if case.engine == "strips" else INSTANCES
-    many = case.has("sample") or case.name == "js"
-    return INSTANCES + LONG_ROWS + IMAGES * case.has("images") + MANY_ROWS * many
+    many = case.has("sample") or case.name in ("js", "distillation")
+    rare = IMAGES * case.has("images") + MANY_ROWS * many + SHARED_WARPS * (case.name == "ce")
+    return INSTANCES + LONG_ROWS + rare
 
 
 def calls():

@@ -49,6 +49,15 @@ def test_sequences_without_their_last_token(case, dtype, device):
     assert_accurate_in_one_pass_and_two(case, inputs, mask=mask)
 
 
+@pytest.mark.cuda
+@kinds
+@single_and_half
+@pytest.mark.parametrize("shape", [(160_001, 100), (80_003, 301), (40_001, 768)], ids=str)
+def test_so_many_rows_that_a_warp_takes_several(case, dtype, shape):
+    mask = torch.rand(shape[0], device="cuda") < 0.8
+    assert_accurate(case, case.inputs(shape, dtype, "cuda"), reduction="none", mask=mask)
+
+
 @pytest.mark.parametrize("name", ["ce", "multi_margin"])
 @single_and_half
 def test_a_class_in_every_column(name, dtype, device):

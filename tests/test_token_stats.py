@@ -95,9 +95,10 @@ def test_more_classes_than_float32_can_count(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("width", [5, 67, 1029, 200_003])
+@pytest.mark.parametrize("width", [5, 67, 301, 1029, 200_003])
 def test_argmax_is_the_first_of_equals(dtype, width, device):
-    rows = 40 if width < 2000 or device.type == "cuda" else 3
+    # Enough on a GPU for a warp to take several short rows.
+    rows = max(40, 2**25 // width) if device.type == "cuda" else 40 if width < 2000 else 3
     logits = torch.zeros(rows, width, dtype=dtype, device=device)
     logits.scatter_(1, torch.randint(width, (rows, 3), device=device), 2.0)
     logits[0], logits[1, -1], logits[2, 0] = -math.inf, math.nan, 2

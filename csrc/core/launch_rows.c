@@ -3,9 +3,11 @@
 
 enum {
   BYTES_PER_MERGE = 512,
-  ROWS_PER_TEAM = 3,   /* so that an uneven last round costs little */
-  ROWS_PER_BLOCK = 4,  /* likewise, where blocks share rows */
-  CHUNKS_TO_SHARE = 16 /* a shorter row takes less time than it does to set up sharing */
+  BYTES_PER_WARP_MERGE = 192, /* of the first input; lanes merge without a barrier */
+  WIDEST_PAIRED_FLOATS = 64,  /* two lanes would read a longer row in too many pieces */
+  ROWS_PER_TEAM = 3,          /* so that an uneven last round costs little */
+  ROWS_PER_BLOCK = 4,         /* likewise, where blocks share rows */
+  CHUNKS_TO_SHARE = 16        /* a shorter row takes less time than it does to set up sharing */
 };
 
 static void set_teams_of_rows(gl_plan *plan, int tile, int team_log2, gl_capacity capacity) {
@@ -45,6 +47,10 @@ static int64_t parts_per_row(const gl_plan *plan, int64_t held, gl_capacity capa
   return smaller(parts, resident);
 }
 
+static bool has_rows_for(const gl_plan *plan, int team_log2, gl_capacity capacity) {
+  return plan->rows >= ROWS_PER_TEAM * (resident_blocks(plan, capacity) * GL_BLOCK >> team_log2);
+}
+
 /* `width` is what the chunks must cover, of which a thread can hold `held`. */
 static void set_row_teams(gl_plan *plan, int tile, int64_t width, int64_t held, bool may_share,
                           gl_capacity capacity) {
@@ -55,7 +61,7 @@ static void set_row_teams(gl_plan *plan, int tile, int64_t width, int64_t held, 
   int team_log2 = covering_team_log2(plan, tile, width, GL_BLOCK_LOG2);
   while (team_log2 > WARP_LOG2 && bytes >> team_log2 < enough &&
          width <= held * chunk_length(plan, tile, team_log2 - 1) &&
-         plan->rows >= ROWS_PER_TEAM * (resident * GL_BLOCK >> (team_log2 - 1)))
+         has_rows_for(plan, team_log2 - 1, capacity))
     team_log2--;
   launch->team_log2 = team_log2;
   launch->chunks = divide_up(width, chunk_length(plan, tile, team_log2));
@@ -66,8 +72,17 @@ static void set_row_teams(gl_plan *plan, int tile, int64_t width, int64_t held, 
 }
 
 void gl_launch_by_row(gl_plan *plan, gl_capacity capacity, bool may_share) {
-  set_row_teams(plan, gl_choose_row_tile(plan, capacity), plan->width, INT32_MAX, may_share,
-                capacity);
+  const int tile = gl_choose_row_tile(plan, capacity);
+  set_row_teams(plan, tile, plan->width, INT32_MAX, may_share, capacity);
+  int team_log2 = plan->launch.team_log2;
+  if (!plan->launch.plain || team_log2 > WARP_LOG2) return;
+  /* Rows that are not staged can do with a part of a warp. */
+  const int64_t bytes = plan->inputs[0].bytes;
+  const int smallest_log2 = bytes > 2 && plan->width > WIDEST_PAIRED_FLOATS ? 2 : 1;
+  while (team_log2 > smallest_log2 && plan->width * bytes >> team_log2 < BYTES_PER_WARP_MERGE &&
+         has_rows_for(plan, team_log2 - 1, capacity))
+    team_log2--;
+  set_teams_of_rows(plan, tile, team_log2, capacity);
 }
 
 static const char *end_of(const gl_plan *plan, const gl_operand *input) {
