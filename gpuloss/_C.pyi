@@ -62,6 +62,9 @@ def run_heads(
     on_strip: Callable[[int, int], None] | None,
     /,
 ) -> None: ...
+def whole_logits(
+    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, /
+) -> Tensor | None: ...
 def make_shortcut(
     name: str,
     inputs: Sequence[int],
@@ -72,6 +75,7 @@ def make_shortcut(
     divisor: int | None,
     host_divisor: float | None,
     dtype: torch.dtype,
+    head: tuple[int, int | None, torch.dtype] | None,
     named_tuple: type | None,
     /,
 ) -> object: ...

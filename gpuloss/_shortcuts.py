@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gpuloss._extension import core
@@ -19,27 +20,49 @@ class _Witness(threading.local):
 _witness = _Witness()
 
 
-def note(event: tuple[list[Tensor], tuple[Any, ...]] | None) -> None:
-    """Reports the results of the core with their call, or None for an effect not to be skipped."""
+class Product(NamedTuple):
+    """A call of `core.whole_logits`."""
+
+    logits: Tensor
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+
+
+def note(event: tuple[list[Tensor], tuple[Any, ...]] | Product | None) -> None:
+    """Reports the results of the core with their call, the product that such a call will take, or
+    None for an effect not to be skipped."""
     if _witness.events is not None:
         _witness.events.append(event)
 
 
 def _shortcut(
-    call: tuple[Any, ...], arguments: tuple[Any, ...], named_tuple: type | None
+    call: tuple[Any, ...],
+    product: Product | None,
+    arguments: tuple[Any, ...],
+    named_tuple: type | None,
 ) -> object | None:
     """None unless the core got each tensor argument as it was, and no other: a view would have to
     be made again, and a tensor that served as a number may hold another one next time."""
     name, inputs, parameters, dim, code, mask, divisor, host_divisor, dtype = call
+    others = [mask, divisor]
+    if product:
+        if inputs[0] is not product.logits:
+            return None
+        inputs, others = (product.input, *inputs[1:]), [*others, product.weight, product.bias]
     given = [id(value) for value in arguments if isinstance(value, Tensor)]
-    used = [id(tensor) for tensor in (*inputs, mask, divisor) if tensor is not None]
+    used = [id(tensor) for tensor in (*inputs, *others) if tensor is not None]
     if len(set(given)) != len(given) or sorted(given) != sorted(used):
         return None
-    places = [given.index(id(tensor)) for tensor in inputs]
-    mask, divisor = (None if x is None else given.index(id(x)) for x in (mask, divisor))
-    return core.make_shortcut(
-        name, places, parameters, dim, code, mask, divisor, host_divisor, dtype, named_tuple
-    )
+
+    def place(tensor: Tensor | None) -> Any:
+        return None if tensor is None else given.index(id(tensor))
+
+    head = (place(product.weight), place(product.bias), product.dtype) if product else None
+    reduction = (code, place(mask), place(divisor), host_divisor, dtype)
+    places = [place(tensor) for tensor in inputs]
+    return core.make_shortcut(name, places, parameters, dim, *reduction, head, named_tuple)
 
 
 def call_and_remember(
@@ -57,8 +80,9 @@ def call_and_remember(
         _witness.events = outer
     named_tuple = type(result) if isinstance(result, tuple) else None
     returned = [id(item) for item in (result if named_tuple else (result,))]
+    product = events.pop(0) if events and isinstance(events[0], Product) else None
     if len(events) == 1 and events[0] is not None and [id(x) for x in events[0][0]] == returned:
-        shortcut = _shortcut(events[0][1], (*arguments, *keywords.values()), named_tuple)
+        shortcut = _shortcut(events[0][1], product, (*arguments, *keywords.values()), named_tuple)
         if shortcut is not None:
             if len(shortcuts) >= _MOST_PER_FUNCTION:
                 shortcuts.clear()

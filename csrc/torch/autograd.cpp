@@ -38,17 +38,11 @@ std::vector<at::Tensor> call_forward(GPULOSS_PARAMETERS, int64_t wanted, Statist
                          statistics);
 }
 
-bool is_dual(const at::Tensor &tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
-
 // The kernels give first derivatives of plain tensors; anything more is the reference's job.
 bool needs_reference(const at::Tensor &upstream) {
   return at::GradMode::is_enabled() || is_dual(upstream) ||
          upstream.key_set().has(c10::DispatchKey::Batched) ||
          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
-}
-
-OptionalTensor if_defined(const at::Tensor &tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
 std::string gradient_key(size_t input) { return "gradient " + std::to_string(input); }

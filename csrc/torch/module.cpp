@@ -8,6 +8,7 @@
 #include "core_call.h"
 #include "hints.h"
 #include "shortcuts.h"
+#include "whole_logits.h"
 
 namespace gpuloss {
 namespace {
@@ -121,6 +122,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("monitored_loss", loss<call_monitored_loss>);
   module.def("loss_with_hints", loss_with_hints);
   module.def("run_heads", run_heads);
+  module.def("whole_logits", torch::wrap_pybind_function_no_gil(whole_logits));
   define_shortcuts(module);
   module.def("set_hooks", set_hooks);
   module.attr("HAS_CUDA") = gpuloss_has_cuda() != 0;

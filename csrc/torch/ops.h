@@ -15,6 +15,14 @@ namespace gpuloss {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
+inline OptionalTensor if_defined(const at::Tensor &tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+inline bool is_dual(const at::Tensor &tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+}
+
 // The arguments that all ops start with.
 #define GPULOSS_SCHEMA                                                      \
   "str name, Tensor[] inputs, float[] parameters, int dim, int reduction, " \

@@ -1,6 +1,7 @@
 // On small inputs the checks in Python would take as long as the kernel. But they see only what a
 // key here describes, so a call with a known key may go straight to the op that the last one did.
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
@@ -10,11 +11,15 @@
 
 #include "ops.h"
 #include "shortcuts.h"
+#include "whole_logits.h"
 
 namespace gpuloss {
 namespace {
 
 namespace py = pybind11;
+
+// The places of a weight and a bias, and the dtype of their product with the first input.
+using Head = std::tuple<size_t, std::optional<size_t>, at::ScalarType>;
 
 // A call of gpuloss::loss, with each tensor as its place among the tensors that the user passed.
 struct Shortcut {
@@ -25,6 +30,7 @@ struct Shortcut {
   std::optional<size_t> mask, divisor;
   std::optional<double> host_divisor;
   at::ScalarType dtype;
+  std::optional<Head> head;
   py::object named_tuple;  // None, or the type that holds the results of gpuloss::monitored_loss
 };
 
@@ -85,8 +91,11 @@ bool describe(PyObject *arguments, PyObject *keywords, PyObject *mode, Descripti
   if (at::impl::torch_function_mode_enabled() || !description.add(mode)) return false;
   description.add_bits(c10::GradMode::is_enabled());
   description.add_bits(c10::get_default_dtype_as_scalartype());
-  for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})
-    description.add_bits(c10::impl::tls_is_dispatch_key_excluded(key));
+  for (const auto device : {at::kCPU, at::kCUDA}) {
+    description.add_bits(at::autocast::is_autocast_enabled(device)
+                             ? at::autocast::get_autocast_dtype(device)
+                             : at::ScalarType::Undefined);
+  }
   description.add_bits(PyTuple_GET_SIZE(arguments));
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arguments); i++) {
     if (!description.add(PyTuple_GET_ITEM(arguments, i))) return false;
@@ -98,6 +107,7 @@ bool describe(PyObject *arguments, PyObject *keywords, PyObject *mode, Descripti
   return true;
 }
 
+// Returns an undefined tensor, which Python sees as None, if whole_logits declines.
 template <auto kCall>
 auto take(const Shortcut &call, const Description &description) {
   c10::SmallVector<at::Tensor, GPULOSS_MAX_INPUTS> inputs;
@@ -107,12 +117,22 @@ auto take(const Shortcut &call, const Description &description) {
   };
   const OptionalTensor mask = optional(call.mask), divisor = optional(call.divisor);
   const py::gil_scoped_release release;
-  return kCall(call.name, inputs, call.parameters, call.dim, call.reduction, mask, divisor,
-               call.host_divisor, call.dtype);
+  const auto loss = [&] {
+    return kCall(call.name, inputs, call.parameters, call.dim, call.reduction, mask, divisor,
+                 call.host_divisor, call.dtype);
+  };
+  if (call.head) {
+    const auto &[weight, bias, dtype] = *call.head;
+    OptionalTensor logits =
+        whole_logits(inputs[0], *description.tensors[weight], optional(bias), dtype);
+    if (!logits) return decltype(loss())();
+    inputs[0] = std::move(*logits);
+  }
+  return loss();
 }
 
 // try_shortcut(shortcuts, arguments, keywords, mode) returns the loss if `shortcuts` has the call's
-// key, the key if it has not, and None if the call has no key.
+// key, the key if it has not, and None if no shortcut can serve the call.
 PyObject *try_shortcut(PyObject * /*module*/, PyObject *const *given, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(
@@ -134,8 +154,8 @@ py::capsule make_shortcut(std::string name, std::vector<size_t> inputs,
                           std::vector<double> parameters, int64_t dim, int64_t reduction,
                           std::optional<size_t> mask, std::optional<size_t> divisor,
                           std::optional<double> host_divisor, at::ScalarType dtype,
-                          py::object named_tuple) {
-  return py::capsule(new Shortcut{GPULOSS_ARGUMENTS, std::move(named_tuple)},
+                          std::optional<Head> head, py::object named_tuple) {
+  return py::capsule(new Shortcut{GPULOSS_ARGUMENTS, head, std::move(named_tuple)},
                      [](void *shortcut) { delete static_cast<Shortcut *>(shortcut); });
 }
 

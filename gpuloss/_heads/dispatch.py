@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
-from gpuloss import _checks, _dispatch, _dtypes
+from gpuloss import _checks, _dispatch, _dtypes, _shortcuts
 from gpuloss._backend import state
+from gpuloss._extension import core
 from gpuloss._heads import guess, ops
 from gpuloss._heads.call import Call, Head, evaluate_whole
 from gpuloss._table import NONE, Loss
 
-# Logits up to these counts are computed whole. On a GPU strips would only add launches, and on the
+# Logits up to these counts are computed whole. On a GPU one strip would hold them all, and on the
 # CPU, ATen's loops are faster than the host engines.
-_MOST_WHOLE_CUDA_LOGITS, _MOST_WHOLE_CPU_LOGITS = 2**24, 2**27
+_MOST_WHOLE_CUDA_LOGITS, _MOST_WHOLE_CPU_LOGITS = 2**26, 2**27
 
 
 def _check_factor(name: str, tensor: Tensor, least_axes: int) -> None:
@@ -122,6 +124,20 @@ def is_small(head: Head, strip_rows: int) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # loads SymPy
 
     return statically_known_true(small)
+
+
+def logits_for_the_core(loss: Loss, head: Head, others: Sequence[Tensor]) -> Tensor | None:
+    """Whole logits that a shortcut can repeat. None unless the core will take the loss, since
+    torch's ops would turn a dropped row's NaN into gradients."""
+    if is_compiling() or has_torch_function((*head, *others)):
+        return None
+    gap = _dispatch.screen(loss.input_names[1:], others, head.input)
+    if not _dispatch.uses_core(loss.name, head.input, gap, on_cpu=False):
+        return None
+    dtype = head.dtype(autocast_dtype(head.input))
+    logits = core.whole_logits(*head, dtype)
+    _shortcuts.note(None if logits is None else _shortcuts.Product(logits, *head, dtype))
+    return logits
 
 
 def evaluate_with_ops(call: Call, expect_grad: Tensor | float | None = None) -> Tensor:

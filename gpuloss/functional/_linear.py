@@ -1,6 +1,7 @@
 """Losses that are fused with the linear layer before them."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from gpuloss.functional import _classes, _divergences, _tokens
 from gpuloss.functional._tokens import TokenStats
 
 _NAMES = ("input", "linear_weight", "linear_bias")
+# Without its own shortcuts, which would hide its call of the core from this module's.
+_inner_cross_entropy = inspect.unwrap(_classes.cross_entropy)
 
 
 def _checked_head(names: Sequence[str], input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
@@ -126,7 +129,8 @@ def linear_cross_entropy(
     if soft and ignore_index is not None:
         raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
     ignore_index = -100 if ignore_index is None else _checks.integer("ignore_index", ignore_index)
-    logits = None
+    others = [target] if weight is None else [target, weight]
+    logits, cross_entropy = None, _classes.cross_entropy
     if linear_weight.dim() > 2:
         if shard is not None:
             raise ValueError(
@@ -136,14 +140,20 @@ def linear_cross_entropy(
     elif (
         shard is None
         and mask is None
+        and not skip_ignored
         and _is_usual(head, target)
         and dispatch.is_small(head, strip_rows)
     ):
-        # The host's time decides here, and cross_entropy remembers its checks.
-        kept = target.long() != ignore_index if head.is_trained() else None
-        logits = whole_logits(head, dispatch.autocast_dtype(input), kept)
+        # The host's time decides here, so either this call or cross_entropy's is remembered.
+        if softcap is None:  # a cap would hide an infinite input from the weight's gradient
+            logits = dispatch.logits_for_the_core(CROSS_ENTROPY, head, others)
+        if logits is None:
+            kept = target.long() != ignore_index if head.is_trained() else None
+            logits = whole_logits(head, dispatch.autocast_dtype(input), kept)
+        else:
+            cross_entropy = _inner_cross_entropy
     if logits is not None:
-        return _classes.cross_entropy(
+        return cross_entropy(
             logits,
             target,
             weight,
@@ -165,13 +175,10 @@ def linear_cross_entropy(
         _classes.check_probabilities(target)
     else:
         target, ignored = _classes.ignoring(_class_targets(head, target), ignore_index)
-        parameters = (ignored, *parameters)
+        others[0], parameters = target, (ignored, *parameters)
         if weight is not None:
             _checks.constant("weight", weight)
-    loss, others = (
-        SOFT_CROSS_ENTROPY if soft else CROSS_ENTROPY,
-        [target] if weight is None else [target, weight],
-    )
+    loss = SOFT_CROSS_ENTROPY if soft else CROSS_ENTROPY
     call = dispatch.make_call(
         loss, [head], others, parameters, code, mask, divisor, out_dtype, strip_rows
     )
