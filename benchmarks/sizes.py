@@ -23,11 +23,12 @@ _NOISE = 1.05
 
 
 def _shapes(loss: str) -> list[Shape]:
+    """A large one is first, since compile tunes its kernels for the first that it sees."""
     if loss in WITH_HEADS:
-        return list(itertools.product((512, 4096), (768,), (1000, 8000, 32000)))
+        return list(itertools.product((4096, 512), (768,), (32000, 8000, 1000)))
     if loss in ON_PAIRS:
-        return list(itertools.product((512, 1500, 4096, 8000), (64, 768)))
-    grid = itertools.product((2**17, 2**21, 2**23, 2**25), (10, 300, 5000, 32001))
+        return list(itertools.product((8000, 4096, 1500, 512), (768, 64)))
+    grid = itertools.product((2**25, 2**23, 2**21, 2**17), (5000, 32001, 300, 10))
     return [(elements // width, width) for elements, width in grid]
 
 
