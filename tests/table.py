@@ -404,8 +404,8 @@ CAPPED = {**SCALED, "softcap": 1.5, "label_smoothing": 0.2}
 CASES = [
     value("value", traits="sample"),
     value("value_smooth", {"distance": "smooth_l1"}),
-    value("value_clipped", {"clip": 0.6}, extra=OLD),
-    value("value_clipped_l1", {"clip": 0.6, "distance": "l1"}, extra=OLD),
+    value("value_clipped", {"clip": 0.6}, extra=OLD, traits="ties"),
+    value("value_clipped_l1", {"clip": 0.6, "distance": "l1"}, extra=OLD, traits="ties"),
     value("value_moved", {"clip": 0.6, "distance": "smooth_l1", "pessimistic": False}, extra=OLD),
     policy("ppo"),
     policy("ppo_dual", {"clip": 0.15, "clip_high": 0.28, "dual_clip": 1.5}),

@@ -48,6 +48,17 @@ def assert_as_written_out(case, inputs, mode, **options):
     torch.testing.assert_close(got, value_and_gradients(case.oracle, inputs, **options))
 
 
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_a_tie_that_rounding_makes_halves_as_in_torch(distance, device):
+    inputs = list(torch.tensor([[0.25 + 2**-24] * 2, [-4, 4], [0, 0]], device=device))
+    options = {"clip": 0.25, "distance": distance}
+    got = value_and_gradients(
+        lambda v, r, old: G.value_loss(v, r, old_values=old, reduction="none", **options), inputs
+    )
+    assert_same_bits(got, value_and_gradients(BY_NAME["value"].oracle, inputs, **options))
+    assert torch.equal(got[1], got[3])
+
+
 @modes
 @pytest.mark.parametrize("distance", DISTANCES)
 @pytest.mark.parametrize("pessimistic", [True, False])

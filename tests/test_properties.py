@@ -55,13 +55,23 @@ def oracle_and_spread(oracle, inputs, roundoff):
     return wants, spreads
 
 
-def assert_near(function, oracle, inputs, roundoff, units):
+def add_rounded_ties(oracle, inputs, wants, spreads):
+    """Rounding can make two branches tie, and the gradient is then the one that torch gives."""
+    rounded = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs]
+    _, *gradients = value_and_gradients(oracle, rounded)
+    for spread, want, tied in zip(spreads, wants, gradients, strict=True):
+        spread += (tied - want).abs()
+
+
+def assert_near(function, oracle, inputs, roundoff, units, ties=False):
     """Within `roundoff` of the result and of its unit, and of what that does in the inputs."""
     before = [x.clone() for x in inputs]
     with poisoned_allocations():
         gots = value_and_gradients(function, inputs)
     assert all(map(torch.equal, inputs, before))
     wants, spreads = oracle_and_spread(oracle, inputs, roundoff)
+    if ties:
+        add_rounded_ties(oracle, inputs, wants[1:], spreads[1:])
     for index, (got, want, spread) in enumerate(zip(gots, wants, spreads, strict=True)):
         assert got.shape == want.shape
         info = torch.finfo(got.dtype)
@@ -99,7 +109,9 @@ def test_any_call(case, device, data):
     elif inputs[0].dtype != torch.float64:
         roundoff = max(FLOOR[inputs[0].dtype] * inputs[0].is_cuda, PAIRWISE_FLOOR / 10)
     units = units_of(case.term_shape(shape), keywords)
-    assert_near(function, partial(case.expected, **keywords), inputs, roundoff, units)
+    assert_near(
+        function, partial(case.expected, **keywords), inputs, roundoff, units, case.has("ties")
+    )
 
 
 def plant_specials(data, case, inputs):

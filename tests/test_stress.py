@@ -1,5 +1,6 @@
 """Concurrency, repetition and running out of memory, for each kind of kernel."""
 
+import contextlib
 import gc
 import re
 import subprocess
@@ -156,6 +157,17 @@ def test_ten_thousand_steps_leak_nothing(job, device):
     assert objects.sum() < 100
 
 
+def fill_reserved_memory():
+    """Earlier tests may leave gaps in it that would hold a whole step."""
+    blocks = []
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        while True:
+            blocks.append(torch.empty(2**21, dtype=torch.uint8, device="cuda"))
+    return blocks
+
+
 @on_gpu
 @jobs
 def test_a_call_works_after_running_out_of_memory(job):
@@ -165,14 +177,16 @@ def test_a_call_works_after_running_out_of_memory(job):
     for mebibytes in (0, 24, 80, 160, 320):
         gc.collect()
         torch.cuda.empty_cache()
-        allowance = torch.cuda.memory_reserved() + mebibytes * 2**20
-        torch.cuda.set_per_process_memory_fraction(allowance / total)
         try:
+            filling = fill_reserved_memory()
+            allowance = torch.cuda.memory_reserved() + mebibytes * 2**20
+            torch.cuda.set_per_process_memory_fraction(allowance / total)
             step()
         except torch.OutOfMemoryError:
             failures += 1
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
+        filling.clear()
         assert_same_bits([x.cpu() for x in step()], want)
     assert failures > 0
 
