@@ -38,16 +38,14 @@ FORMULA void ppo_policy_statistics(const real *x, const real *parameter, real *s
 enum { L2_DISTANCE, L1_DISTANCE, SMOOTH_L1_DISTANCE };
 
 FORMULA real distance_of(real error, real kind) {
-  const real x[] = {error, 0}, delta = 1;
-  const real l2 = mse_term(x, NULL), l1 = l1_term(x, NULL), smooth = huber_term(x, &delta);
-  return kind == L2_DISTANCE ? l2 : kind == L1_DISTANCE ? l1 : smooth;
+  const real size = fabs(error), knee = fmin(size, (real)1);
+  const real smooth = knee * (size - (real)0.5 * knee);
+  return kind == L2_DISTANCE ? error * error : kind == L1_DISTANCE ? size : smooth;
 }
 
 FORMULA real distance_slope(real error, real kind) {
-  const real x[] = {error, 0}, delta = 1;
-  const real l2 = mse_derivative(0, x, NULL), l1 = l1_derivative(0, x, NULL);
-  const real smooth = huber_derivative(0, x, &delta);
-  return kind == L2_DISTANCE ? l2 : kind == L1_DISTANCE ? l1 : smooth;
+  const real smooth = error > 1 ? 1 : at_least(error, -1);
+  return kind == L2_DISTANCE ? 2 * error : kind == L1_DISTANCE ? sign_of(error) : smooth;
 }
 
 FORMULA bool value_is_clipped(const real *x, const real *parameter) {
