@@ -37,6 +37,7 @@ FORMULA void ppo_policy_statistics(const real *x, const real *parameter, real *s
 
 enum { L2_DISTANCE, L1_DISTANCE, SMOOTH_L1_DISTANCE };
 
+/* Written out, since calling regression.h makes the backward kernel spill registers. */
 FORMULA real distance_of(real error, real kind) {
   const real size = fabs(error), knee = fmin(size, (real)1);
   const real smooth = knee * (size - (real)0.5 * knee);
