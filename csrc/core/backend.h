@@ -11,7 +11,7 @@ extern "C" {
 /* The workspace of a reduced forward pass whose stream has no slot of its own. */
 enum { GL_SUM_WORKSPACE_BYTES = 16 + 4 * GL_MAX_SHARED_CHUNKS + 16 * GL_MAX_PARTIAL_SUMS };
 /* Enough for any rowwise pass. */
-enum { GL_ROW_WORKSPACE_BYTES = 1 << 20 };
+enum { GL_ROW_WORKSPACE_BYTES = GL_SUM_WORKSPACE_BYTES + GL_MAX_ROW_PARTS * GL_ROW_PART_BYTES };
 
 typedef struct gl_context {
   void *stream;
@@ -48,17 +48,20 @@ gpuloss_status gl_require_workspace(const gl_context *context, size_t bytes);
 /* What a kernel and a GPU can hold. */
 typedef struct gl_capacity {
   int multiprocessors;
-  int plain_blocks,
-      general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor; 0 if none */
-  int plain_tile;     /* of a pointwise kernel, also the general one's */
-  bool shifts;        /* the plain rowwise kernel loads inputs that are out of phase */
+  int plain_blocks, general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor */
+  int plain_tile;                   /* of a pointwise kernel, also the general one's */
+  bool shifts; /* the plain rowwise kernel loads inputs that are out of phase */
+  int clusters[GL_LARGEST_CLUSTER + 1]; /* by their size from 2 on: how many the GPU holds */
 } gl_capacity;
 
 /* Each fills in plan->launch. Teams take chunks, of a pointwise or a rowwise plan, or rows. */
 void gl_launch_by_chunk(gl_plan *plan, bool backward, gl_capacity capacity);
 void gl_launch_by_row_chunk(gl_plan *plan, gl_capacity capacity);
-void gl_launch_by_row(gl_plan *plan, gl_capacity capacity, bool may_share);
-/* The same for rows that stay in blocks of `shared_bytes`, or in one team's registers. These return
+void gl_launch_by_row(gl_plan *plan, gl_capacity capacity);
+/* If that gave each row several parts: the workspace for their sums, and the launch after them. */
+size_t gl_part_workspace_bytes(const gl_plan *plan);
+void gl_launch_merge_of_parts(gl_plan *plan);
+/* A launch for rows that stay in blocks of `shared_bytes`, or in one team's registers. These return
  * false if they cannot. */
 bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes);
 bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);

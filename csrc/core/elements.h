@@ -76,6 +76,13 @@ GL_INLINE double gl_load(const void *data, int dtype, int64_t index) {
   }
 }
 
+#define GL_BAD_MASK "mask must hold only 0 and 1"
+
+/* Unsigned bytes stand for booleans, where anything but 0 is true. */
+GL_INLINE bool gl_fits_a_mask(double value, int dtype) {
+  return dtype == GPULOSS_UINT8 || value == 0 || value == 1;
+}
+
 GL_INLINE int64_t gl_load_class(const void *data, int dtype, int64_t index) {
   return dtype == GPULOSS_INT64 ? ((const int64_t *)data)[index] : ((const uint8_t *)data)[index];
 }

@@ -4,8 +4,9 @@
 
 static bool exists(gl_matrix matrix) { return matrix.dtype != GPULOSS_ABSENT; }
 
-static gl_matrix all_ones(const gl_heads_work *work, int64_t rows, int64_t columns) {
-  return (gl_matrix){work->plan.scalars[GL_ONE], {rows, columns}, {0, 0}, gl_work_dtype(work)};
+/* A matrix with one of the scalars everywhere. */
+static gl_matrix all_of(const gl_heads_work *work, int which, int64_t rows, int64_t columns) {
+  return (gl_matrix){work->plan.scalars[which], {rows, columns}, {0, 0}, gl_work_dtype(work)};
 }
 
 /* Some rows of a tensor with at most two axes, of which the rows' is `from_end`. It may broadcast.
@@ -55,18 +56,19 @@ static void cut_call(const gl_heads_work *work, gl_rows rows, strip_call *strip)
                                .workspace_bytes = work->context.workspace_bytes};
 }
 
-/* "nll" of scores that are all 1 tells which rows are kept, and what they count. This gives the
+/* "nll" of scores that are all -1 tells which rows are kept, and what they count. This gives the
  * first, or with a reduction the second. A loss without classes has the one class 0. */
 static gpuloss_status survey_rows(const gl_heads_work *work, gl_rows rows, int reduction) {
   static const double no_class = -1;
   static const int64_t unit_stride = 1;
   const int label = work->job->loss->info.label_input;
-  const gl_matrix ones = all_ones(work, rows.count, label ? work->job->shape.sizes[1] : 1);
+  const gl_matrix scores =
+      all_of(work, GL_MINUS_ONE, rows.count, label ? work->job->shape.sizes[1] : 1);
   strip_call strip;
   cut_call(work, rows, &strip);
   const bool weighs = label && work->job->weighted && reduction != GPULOSS_NONE;
   const gpuloss_tensor zero = {.data = work->plan.scalars[GL_ZERO], .dtype = GPULOSS_UINT8};
-  const gpuloss_tensor inputs[] = {gl_tensor_of(&ones), label ? strip.inputs[label] : zero,
+  const gpuloss_tensor inputs[] = {gl_tensor_of(&scores), label ? strip.inputs[label] : zero,
                                    weighs ? strip.inputs[label + 1] : zero};
   gpuloss_call *call = &strip.call;
   call->loss = "nll";
@@ -218,19 +220,21 @@ static gpuloss_status multiply_back(const void *state, gl_rows rows) {
 static gpuloss_status fill_last_packets(const gl_heads_work *work, gl_matrix logits) {
   const gl_rows rest = {logits.sizes[1], gl_round_up(logits.sizes[1], 8) - logits.sizes[1]};
   if (rest.count == 0) return GPULOSS_OK;
-  return gl_convert(work, all_ones(work, logits.sizes[0], rest.count),
+  return gl_convert(work, all_of(work, GL_MINUS_ONE, logits.sizes[0], rest.count),
                     gl_transposed(gl_rows_of(gl_transposed(logits), rest)));
 }
 
 static gpuloss_status prepare(gl_heads_work *work) {
   const gpuloss_call *call = work->call;
-  GL_TRY(gl_set_scalar(work, GL_ONE, NULL, 1));
+  GL_TRY(gl_set_scalar(work, GL_MINUS_ONE, NULL, -1));
   if (work->job->loss->label == GL_NO_LABEL) GL_TRY(gl_set_scalar(work, GL_ZERO, NULL, 0));
   for (int i = 0; i < call->head_count; i++) {
     const gl_head_plan *head = &work->plan.heads[i];
     GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].weight), head->right));
     GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].bias), head->bias));
-    GL_TRY(gl_convert(work, all_ones(work, head->ones.sizes[0], head->ones.sizes[1]), head->ones));
+    const gl_matrix ones = head->ones;
+    if (exists(ones)) GL_TRY(gl_set_scalar(work, GL_ONE, NULL, 1));
+    GL_TRY(gl_convert(work, all_of(work, GL_ONE, ones.sizes[0], ones.sizes[1]), ones));
     GL_TRY(fill_last_packets(work, head->logits));
   }
   if (call->reduction == GPULOSS_NONE) return GPULOSS_OK;

@@ -29,7 +29,17 @@ typedef struct gl_head_plan {
 } gl_head_plan;
 
 /* Numbers of the arithmetic's type, on the device. */
-enum { GL_ONE, GL_ZERO, GL_UNIT, GL_GUESS, GL_COUNT, GL_PER_TERM, GL_TOTAL, GL_SCALARS };
+enum {
+  GL_ONE,
+  GL_MINUS_ONE,
+  GL_ZERO,
+  GL_UNIT,
+  GL_GUESS,
+  GL_COUNT,
+  GL_PER_TERM,
+  GL_TOTAL,
+  GL_SCALARS
+};
 
 typedef struct gl_heads_plan {
   int64_t height, strips;

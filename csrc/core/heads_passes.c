@@ -1,7 +1,5 @@
 #include "core/heads_passes.h"
 
-#include <math.h>
-
 gpuloss_status gl_set_scalar(const gl_heads_work *work, int which, const gpuloss_tensor *tensor,
                              double number) {
   const gl_plan plan = {.wide = work->job->wide,
@@ -51,9 +49,7 @@ gpuloss_status gl_convert(const gl_heads_work *work, gl_matrix from, gl_matrix t
 }
 
 double gl_sum_unit(const gl_heads_work *work) {
-  return work->call->reduction == GPULOSS_MEAN
-             ? ldexp(1, ilogb((double)work->job->term_count + 1) + 1)
-             : 1;
+  return work->call->reduction == GPULOSS_MEAN ? gl_term_unit(work->job) : 1;
 }
 
 gpuloss_status gl_divide_scalar(const gl_heads_work *work, int which, gpuloss_tensor to) {
@@ -67,6 +63,7 @@ gpuloss_status gl_divide_scalar(const gl_heads_work *work, int which, gpuloss_te
   plan.denominator = work->whole.denominator;
   plan.divisor = work->whole.divisor;
   plan.divisor_dtype = work->whole.divisor_dtype;
+  plan.count_unit = work->whole.count_unit;
   plan.kept_count = work->plan.scalars[GL_COUNT];
   return work->job->backend->pointwise(&plan, true, &work->context);
 }

@@ -48,6 +48,11 @@ static inline gl_context gl_context_of(const gl_job *job) {
   return (gl_context){call->stream, call->workspace, call->workspace_bytes, job->report};
 }
 
+/* A power of two above the number of terms. In such units, a sum over them is as finite as each. */
+static inline double gl_term_unit(const gl_job *job) {
+  return ldexp(1, ilogb((double)job->term_count + 1) + 1);
+}
+
 const gl_loss *gl_find_loss(const char *name);
 
 /* The caller's structs, in this version's sizes. */

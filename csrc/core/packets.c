@@ -135,8 +135,7 @@ bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged) {
 
 int gl_choose_row_tile(gl_plan *plan, gl_capacity capacity) {
   const int fixed = capacity.shifts ? 0 : plan->input_count;
-  if (capacity.plain_blocks > 0 && gl_choose_row_packets(plan, fixed, SHORTEST_RAGGED))
-    return capacity.plain_tile;
+  if (gl_choose_row_packets(plan, fixed, SHORTEST_RAGGED)) return capacity.plain_tile;
   choose_packets(plan, true);
   plan->launch.plain = false;
   return GL_TILE;

@@ -16,10 +16,9 @@ typedef struct gl_anchor {
   double scale, bias; /* turn a stored score into a logit */
 } gl_anchor;
 
-/* Turns a stored score into a dot product. */
+/* Turns a score into a dot product, once the units of its own row and column are in it. */
 GL_INLINE double gl_score_unit(const gl_pairs *pairs) {
-  return 1 / (gl_magnifier(pairs, &pairs->sides[GL_LEFT]) *
-              gl_magnifier(pairs, &pairs->sides[GL_RIGHT]));
+  return 1 / (gl_unit_row_magnifier(pairs) * gl_unit_row_magnifier(pairs));
 }
 
 GL_INLINE gl_anchor gl_open_anchor(const gl_pairs *pairs, int64_t row) {
@@ -87,9 +86,8 @@ GL_INLINE gl_anchor_totals gl_totals_of_anchor(const gl_pairs *pairs, int64_t ro
 }
 
 GL_INLINE void gl_write_totals(const gl_pairs *pairs, gl_anchor_totals all) {
-  double totals[GL_TOTALS] = {all.count, all.kept, all.by_scale, all.by_bias, 1, 1};
-  for (int side = GL_LEFT; pairs->strip_dtype == GPULOSS_FLOAT16 && side <= GL_RIGHT; side++)
-    totals[GL_TOTAL_UNITS + side] /= GL_FLOAT16_GAIN * gl_magnifier(pairs, &pairs->sides[!side]);
+  const double unit = pairs->strip_dtype == GPULOSS_FLOAT16 ? 1.0 / GL_FLOAT16_GAIN : 1;
+  const double totals[GL_TOTALS] = {all.count, all.kept, all.by_scale, all.by_bias, unit};
   for (int i = 0; i < GL_TOTALS; i++) gl_store(pairs->totals, pairs->real_dtype, i, totals[i]);
   if (pairs->reduction != GPULOSS_NONE)
     gl_store_view(&pairs->output, 0, 0, gl_reduce(pairs, all.term, all.count));

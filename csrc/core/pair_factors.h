@@ -9,7 +9,7 @@
 /* As in F.normalize, a shorter row is divided by this instead of by its length. */
 #define GL_SHORTEST_ROW 1e-12
 
-enum { GL_UNUSUAL_TAG = 0x8000 };
+enum { GL_UNUSUAL_TAG = 0x8000, GL_SPLIT_EXPONENT = 13 };
 
 GL_INLINE int64_t gl_view_index(const gl_view *view, int64_t row, int64_t column) {
   return row * view->row_stride + column * view->column_stride;
@@ -25,6 +25,11 @@ GL_INLINE void gl_store_view(const gl_view *view, int64_t row, int64_t column, d
 
 GL_INLINE bool gl_anchor_is_kept(const gl_pairs *pairs, int64_t row) {
   return row < pairs->sides[GL_LEFT].rows && gl_load_view(&pairs->mask, row, 0) != 0;
+}
+
+GL_INLINE bool gl_row_mask_fits(const gl_pairs *pairs, int side, int64_t row) {
+  return side != GL_LEFT || row >= pairs->sides[side].rows ||
+         gl_fits_a_mask(gl_load_view(&pairs->mask, row, 0), pairs->mask.dtype);
 }
 
 /* Padding, or a masked anchor that nothing else ranks. It becomes zero, lest a NaN in it spread. */
@@ -50,16 +55,20 @@ GL_INLINE double gl_normalized(const gl_side *side, int64_t row, int64_t column,
   return normalizer == 0 ? 0 : gl_load_view(&side->matrix, row, column) * normalizer;
 }
 
-/* The power of two that a factor is multiplied by on its way to float16. Split, the largest element
- * goes near the top of the range, which keeps the low halves out of the subnormals. Whole, it is
- * only made small enough that no score can overflow. */
-GL_INLINE double gl_magnifier(const gl_pairs *pairs, const gl_side *side) {
-  if (!pairs->splits_scores && !side->largest) return 1;
-  const float largest = side->largest && *side->largest > 0 ? *side->largest : 1;
-  const int exponent =
-      (pairs->splits_scores ? 13 : 6 - ilogbf((float)pairs->padded_depth * 2) / 2) -
-      ilogbf(largest);
-  return pairs->splits_scores || exponent < 0 ? ldexp(1.0, exponent) : 1;
+/* The power of two that a row is multiplied by on its way to float16, given its `largest` finite
+ * element. Split, that goes near the top of the range, which keeps the low halves out of the
+ * subnormals. Whole, it is only made small enough that no score can overflow. */
+GL_INLINE double gl_magnifier(const gl_pairs *pairs, float largest) {
+  const int top =
+      pairs->splits_scores ? GL_SPLIT_EXPONENT : 6 - ilogbf((float)pairs->padded_depth * 2) / 2;
+  const int exponent = top - ilogbf(largest > 0 ? largest : 1);
+  const int most = pairs->splits_scores ? 126 : 0; /* its inverse is a normal float32 */
+  return ldexp(1.0, exponent < most ? exponent : most);
+}
+
+/* The same for every normalised row. */
+GL_INLINE double gl_unit_row_magnifier(const gl_pairs *pairs) {
+  return pairs->labelled && pairs->splits_scores ? 1 << GL_SPLIT_EXPONENT : 1;
 }
 
 /* Whether the first product replaces them. With labels, more than one step adds to a row. */
@@ -72,9 +81,8 @@ GL_INLINE void gl_store_factor(const gl_pairs *pairs, const gl_side *side, int64
   const int64_t depth = pairs->padded_depth, index = row * depth + column;
   if (side->sums && !gl_overwrites_sums(pairs, side))
     gl_store(side->sums, pairs->real_dtype, index, 0);
-  if (side->values && !side->borrowed)
-    gl_store(side->values, pairs->strip_dtype, index,
-             pairs->splits_scores ? value : value * magnifier);
+  if (side->values && !side->borrowed) gl_store(side->values, pairs->strip_dtype, index, value);
+  if (side->magnified) side->magnified[index] = GL_DOUBLE_TO_HALF(value * magnifier);
   if (!pairs->splits_scores) return;
   uint16_t *halves = side->score_halves + 4 * row * depth + column;
   const uint16_t high = GL_DOUBLE_TO_HALF(value * magnifier);
@@ -150,9 +158,9 @@ GL_INLINE double gl_outer_upstream(const gl_pairs *pairs) {
 }
 
 /* The same for a row of the sums. A zero row has no gradient, nor has any if no anchor is kept. */
-GL_INLINE double gl_sum_multiplier(const gl_pairs *pairs, int side, double normalizer) {
+GL_INLINE double gl_sum_multiplier(const gl_pairs *pairs, double normalizer) {
   if (normalizer == 0 || gl_saved_total(pairs, GL_TOTAL_KEPT) == 0) return 0;
-  const double unit = gl_saved_total(pairs, GL_TOTAL_UNITS + side);
+  const double unit = gl_saved_total(pairs, GL_TOTAL_UNIT);
   return gl_outer_upstream(pairs) * gl_logit_scale(pairs) * unit * normalizer;
 }
 

@@ -16,9 +16,9 @@ typedef enum gl_pair_loss {
 
 enum { GL_LEFT, GL_RIGHT };
 
-/* What a reduced forward pass saves before the sides' sums. Each side's unit undoes what float16
- * scaled them by, so backward need not plan as forward did. The room to spare aligns the sums. */
-enum { GL_TOTAL_COUNT, GL_TOTAL_KEPT, GL_TOTAL_BY_SCALE, GL_TOTAL_BY_BIAS, GL_TOTAL_UNITS };
+/* What a reduced forward pass saves before the sides' sums. The unit undoes what float16 scaled
+ * them by, so backward need not plan as forward did. The room to spare aligns the sums. */
+enum { GL_TOTAL_COUNT, GL_TOTAL_KEPT, GL_TOTAL_BY_SCALE, GL_TOTAL_BY_BIAS, GL_TOTAL_UNIT };
 enum { GL_TOTALS = 8 };
 
 enum {
@@ -45,7 +45,10 @@ typedef struct gl_side {
   bool borrowed;             /* `values` is the caller's matrix, and is only read */
   uint16_t *score_halves;    /* float16 [rows][high, low, high, high][depth] */
   uint16_t *gradient_halves; /* bfloat16 [high, low][rows][depth] */
-  float *largest;            /* finite element, if float16 needs it */
+  /* Rows of no known length are magnified to suit float16, each by its own power of two, so that
+   * none costs another its digits. */
+  float *units;        /* [rows]: what undoes that, or NULL */
+  uint16_t *magnified; /* float16 [rows][depth]: the scores' factor, unless that is split */
 
   void *sums;   /* real [rows][depth]: the strips' gradients times the other factor */
   bool trained; /* otherwise `sums` is NULL or stays 0 */

@@ -87,14 +87,12 @@ void gl_lay_out_saved(const gl_job *job, gl_pairs *pairs) {
   }
 }
 
-/* Whether a copy would be the same. A mask may zero rows of the left side, and float16 is scaled.
- */
+/* Whether a copy would be the same. A mask may zero rows of the left side. */
 static bool is_its_own_factor(const gl_pairs *pairs, int index) {
   const gl_side *side = &pairs->sides[index];
   const gl_view *matrix = &side->matrix;
   const bool masked = index == GL_LEFT && pairs->mask.dtype != GPULOSS_ABSENT;
-  if (pairs->labelled || masked || pairs->splits_scores || matrix->dtype == GPULOSS_FLOAT16)
-    return false;
+  if (pairs->labelled || masked || pairs->splits_scores) return false;
   return matrix->dtype == pairs->strip_dtype && side->rows == side->padded_rows &&
          pairs->depth == pairs->padded_depth && matrix->row_stride == pairs->depth &&
          matrix->column_stride == 1 && (uintptr_t)matrix->data % 16 == 0;
@@ -106,6 +104,10 @@ static void lay_out_side(gl_pairs *pairs, int index, gl_arena *arena) {
   const int64_t rows = side->padded_rows, elements = rows * pairs->padded_depth;
   const bool multiplies_back = pairs->sides[!index].trained;
   if (pairs->splits_scores) side->score_halves = gl_take(arena, 4 * elements, sizeof(uint16_t));
+  if (!pairs->labelled && (pairs->splits_scores || pairs->strip_dtype == GPULOSS_FLOAT16)) {
+    side->units = gl_take(arena, rows, sizeof(float));
+    if (!pairs->splits_scores) side->magnified = gl_take(arena, elements, sizeof(uint16_t));
+  }
   side->borrowed = is_its_own_factor(pairs, index);
   if (side->borrowed) {
     side->values = side->matrix.data;
@@ -127,10 +129,6 @@ size_t gl_lay_out_workspace(gl_pairs *pairs, int64_t height, void *workspace) {
   gl_arena arena = {workspace, 0};
   for (int side = 0; side < pairs->side_count; side++) lay_out_side(pairs, side, &arena);
   if (pairs->side_count == 1) *right = *left;
-  if ((pairs->splits_scores || pairs->strip_dtype == GPULOSS_FLOAT16) && !pairs->labelled) {
-    left->largest = gl_take(&arena, 2, sizeof(float));
-    right->largest = left->largest ? left->largest + 1 : NULL;
-  }
   pairs->scores = gl_take(&arena, height * columns, (size_t)gl_dtype_bytes(pairs->strip_dtype));
   if (pairs->splits_gradient && pairs->wants_gradient)
     pairs->gradient_halves = gl_take(&arena, 2 * height * columns, sizeof(uint16_t));

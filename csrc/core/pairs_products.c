@@ -26,6 +26,7 @@ static gl_matrix rows_of(void *data, int dtype, gl_rows rows, int64_t columns) {
 static gl_matrix score_factor(const gl_pairs *pairs, int index, gl_rows rows) {
   const gl_side *side = &pairs->sides[index];
   const int64_t depth = pairs->padded_depth;
+  if (side->magnified) return rows_of(side->magnified, GPULOSS_FLOAT16, rows, depth);
   if (!pairs->splits_scores) return rows_of(side->values, pairs->strip_dtype, rows, depth);
   uint16_t *first = side->score_halves + (index == GL_LEFT ? depth : 0);
   gl_matrix halves = rows_of(first, GPULOSS_FLOAT16, rows, 4 * depth);

@@ -16,7 +16,7 @@ typedef struct operand_source {
 } operand_source;
 
 typedef struct operand_list {
-  operand_source items[MAX_OPERANDS]; /* inputs first */
+  operand_source items[MAX_OPERANDS]; /* inputs first, and the output last */
   int count;
 } operand_list;
 
@@ -48,18 +48,24 @@ static axis read_axis(const gl_job *job, const operand_list *list, int index) {
   return result;
 }
 
-/* The first input that moves along both axes decides. */
-static bool is_faster(const axis *a, const axis *b, int input_count) {
-  for (int i = 0; i < input_count; i++) {
-    if (a->strides[i] != 0 && b->strides[i] != 0)
-      return llabs(a->strides[i]) < llabs(b->strides[i]);
+/* The first of the `deciders` that moves along both axes decides. They end with -1. */
+static bool is_faster(const axis *a, const axis *b, const int *deciders) {
+  for (const int *i = deciders; *i >= 0; i++) {
+    if (a->strides[*i] != 0 && b->strides[*i] != 0)
+      return llabs(a->strides[*i]) < llabs(b->strides[*i]);
   }
   return false;
 }
 
-static void sort_fastest_first(axis *axes, int count, int input_count) {
+/* Terms that are written come before the inputs, since scattered writes cost more than reads. */
+static void sort_fastest_first(const gl_job *job, const operand_list *list, int input_count,
+                               axis *axes, int count) {
+  int deciders[GL_MAX_INPUTS + 2], end = 0;
+  if (!job->backward) deciders[end++] = list->count - 1;
+  for (int i = 0; i < input_count; i++) deciders[end++] = i;
+  deciders[end] = -1;
   for (int next = 1; next < count; next++) {
-    for (int i = next; i > 0 && is_faster(&axes[i], &axes[i - 1], input_count); i--) {
+    for (int i = next; i > 0 && is_faster(&axes[i], &axes[i - 1], deciders); i--) {
       const axis moved = axes[i];
       axes[i] = axes[i - 1];
       axes[i - 1] = moved;
@@ -95,7 +101,7 @@ static gpuloss_status lay_out(const gl_job *job, const operand_list *list, gl_pl
       axes[count++] = read_axis(job, list, index);
   }
   /* Rows with saved statistics stay in logical order: backward may see other strides. */
-  if (job->class_axis < 0) sort_fastest_first(axes, count, plan->input_count);
+  if (job->class_axis < 0) sort_fastest_first(job, list, plan->input_count, axes, count);
   count = merge_axes(axes, count, list->count);
 
   axis columns = {.size = 1};
@@ -172,18 +178,20 @@ static void plan_statistics(const gl_job *job, gl_plan *plan) {
 static void plan_reduction(const gl_job *job, gl_plan *plan) {
   const gpuloss_call *call = job->call;
   plan->reduction = call->reduction;
-  plan->denominator = plan->count_scale = 1;
+  plan->denominator = plan->count_scale = plan->count_unit = 1;
   if (call->reduction == GPULOSS_MEAN) {
     plan->counts_terms = call->mask.dtype != GPULOSS_ABSENT;
     const bool has_divisor = call->host_divisor || call->divisor.dtype != GPULOSS_ABSENT;
     const bool weighs = job->weighted && job->loss->weight == GL_MEAN_WEIGHT;
     plan->counts_weights = !has_divisor && (weighs || job->loss->label == GL_CLASS_OR_IGNORED);
     plan->divides_by_count = !has_divisor && (plan->counts_terms || plan->counts_weights);
+    if (plan->counts_weights && job->weighted) plan->count_unit = gl_term_unit(job);
     if (weighs) plan->count_scale = broadcast_share(job, &call->inputs[call->input_count - 1]);
     plan->denominator = call->host_divisor ? *call->host_divisor : (double)job->term_count;
     if (call->divisor.dtype != GPULOSS_ABSENT) plan->divisor = call->divisor.data;
     plan->divisor_dtype = call->divisor.dtype;
   }
+  plan->inverse_count_unit = 1 / plan->count_unit;
   if (call->saved && job->saved_bytes > 0) {
     const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
     plan->row_statistics = call->saved;

@@ -23,7 +23,11 @@ enum {
   GL_MAX_PARTIAL_SUMS = 2048,
   GL_MAX_SUMMING_BLOCKS = GL_MAX_PARTIAL_SUMS / 2, /* pointwise: each may leave two */
   GL_MAX_PARTIAL_COLUMNS = 1 << 18, /* of a summed gradient, over all groups of rows */
-  GL_MAX_SHARED_CHUNKS = 508        /* per row, where several groups sum each */
+  GL_MAX_SHARED_CHUNKS = 508,       /* per row, where several groups sum each */
+  GL_MAX_ROW_PARTS = 4096, /* over all rows, where blocks leave their sums in the workspace */
+  GL_ROW_PART_BYTES = 128, /* for one such block's sums, of all passes */
+  GL_LARGEST_CLUSTER = 16, /* blocks */
+  GL_INBOX_BYTES = 2560    /* of shared memory, in each block of a cluster */
 };
 
 typedef struct gl_operand {
@@ -42,6 +46,8 @@ typedef struct gl_launch {
   int32_t team_log2;
   int32_t threads;
   uint32_t blocks, parts; /* the grid: `parts` blocks share each row */
+  /* The workspace holds the sums of `summed_parts` blocks per row, from the first passes. */
+  uint32_t summed_parts, summed_passes;
   bool packets; /* a thread's columns come in adjacent fours; otherwise threads are adjacent */
   /* And: whole packets, one row axis, every operand packed or constant along a row, and rows,
    * columns and chunks that 32 bits can count. */
@@ -94,7 +100,8 @@ typedef struct gl_plan {
   double denominator;   /* where neither the count nor `divisor` gives it */
   double count_scale;   /* as in torch, a weight counts once, however often it is broadcast */
   void *row_statistics; /* per row: each softmax's maximum and 1 / sum, then what the term saves */
-  void *kept_count;
+  void *kept_count;     /* in units of `count_unit` */
+  double count_unit, inverse_count_unit;
   void *mean_term; /* a pointwise loss's sum over its count, which the weights' gradient needs */
 
   /* A reduced loss's upstream gradient: the output, or `guess` while forward writes gradients. */
@@ -161,7 +168,8 @@ GL_INLINE void gl_write_total(const gl_plan *plan, double sum, double kept) {
   const bool nothing = plan->counts_terms && kept == 0;
   gl_store(plan->output.data, plan->output.dtype, 0,
            nothing ? 0 : sum / gl_denominator(plan, kept));
-  if (plan->kept_count) gl_store(plan->kept_count, gl_real_dtype(plan->wide), 0, kept);
+  if (plan->kept_count)
+    gl_store(plan->kept_count, gl_real_dtype(plan->wide), 0, kept * plan->inverse_count_unit);
   if (plan->mean_term)
     gl_store(plan->mean_term, gl_real_dtype(plan->wide), 0, kept == 0 ? 0 : sum / kept);
 }
@@ -178,7 +186,8 @@ GL_INLINE double gl_saved_mean_term(const gl_plan *plan) {
 /* The upstream gradient of each kept term of a reduced loss. */
 GL_INLINE double gl_reduced_upstream(const gl_plan *plan) {
   const bool counted = plan->counts_terms || plan->divides_by_count;
-  const double kept = counted ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) : 1;
+  const double kept =
+      counted ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) * plan->count_unit : 1;
   if (plan->counts_terms && kept == 0) return 0;
   return gl_load(plan->upstream, plan->upstream_dtype, 0) / gl_denominator(plan, kept);
 }

@@ -49,7 +49,7 @@ template <class Formula, class Pixels, bool STEP>
 static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
   constexpr int SAVED = Formula::SAVED;
-  const float upstream = STEP ? (float)gl_reduced_upstream(&plan) : 0;
+  const Upstream<Formula, float> upstream(plan, STEP);
   Total total = {0, 0};
   FOR_EACH_FOUR_ROWS(plan, index) {
     const gl_row first = row_at<Pixels::PLAIN>(plan, index);
@@ -78,7 +78,12 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
     if constexpr (STEP) {
 #pragma unroll
       for (int i = 0; i < GL_PACKET * SAVED; i++) rows[i / SAVED].state.saved[i % SAVED] = saved[i];
-      const float upstreams[GL_PACKET] = {upstream, upstream, upstream, upstream};
+      float upstreams[GL_PACKET];
+#pragma unroll
+      for (int r = 0; r < GL_PACKET; r++) {
+        upstreams[r] = upstream.factor;
+        upstream.balance(rows[r].state);
+      }
       pixels.differentiate(plan, first, rows, any, upstreams);
     }
   }
@@ -91,7 +96,7 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
   constexpr int SAVED = Formula::SAVED;
   if (has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
-  const float reduced_upstream = reduced ? (float)gl_reduced_upstream(&plan) : 0;
+  const Upstream<Formula, float> reduced_upstream(plan, reduced);
   FOR_EACH_FOUR_ROWS(plan, index) {
     const gl_row first = row_at<Pixels::PLAIN>(plan, index);
     const Pixels pixels(plan, first);
@@ -104,10 +109,11 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
 #pragma unroll
     for (int r = 0; r < GL_PACKET; r++) {
       upstreams[r] = reduced
-                         ? reduced_upstream
+                         ? reduced_upstream.factor
                          : load_real<float>(plan.output, output + r * plan.output.row_strides[0]);
 #pragma unroll
       for (int i = 0; i < SAVED; i++) rows[r].state.saved[i] = saved[r * SAVED + i];
+      reduced_upstream.balance(rows[r].state);
     }
     pixels.differentiate(plan, first, rows, any, upstreams);
   }

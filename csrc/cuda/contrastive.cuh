@@ -10,6 +10,19 @@ struct Contrastive {
 #include "losses/contrastive.h"
 };
 
+/* Whether a strip of this type may have come from magnified rows. */
+template <class stored>
+GL_INLINE bool has_units(const gl_pairs &pairs) {
+  constexpr bool MAY = std::is_same_v<stored, float> || std::is_same_v<stored, __half>;
+  return MAY && pairs.sides[GL_LEFT].units;
+}
+
+/* Two units meet first, since a score times one of them could overflow. */
+template <class real>
+GL_INLINE real unmagnified(real score, float row_unit, float column_unit) {
+  return score * (row_unit * column_unit);
+}
+
 template <class real>
 struct RunningSoftmax {
   real peak = -REAL_MAX, sum = 0;

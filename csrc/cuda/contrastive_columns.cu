@@ -25,14 +25,24 @@ static __global__ void __launch_bounds__(COLUMN_THREADS, 6)
     uint4 bits[ROWS_IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < ROWS_IN_FLIGHT; i++) bits[i] = Strip::load(scores + i * columns);
+    Group<float, ROWS_IN_FLIGHT> row_units = {};
+    Group<float, WIDTH> column_units = {};
+    if (has_units<stored>(pairs)) {
+      row_units = load_group<ROWS_IN_FLIGHT>(pairs.sides[GL_LEFT].units + row);
+      column_units = load_group<WIDTH>(pairs.sides[GL_RIGHT].units + first);
+    }
     const bool plain =
         row + ROWS_IN_FLIGHT <= end && (first >= row + ROWS_IN_FLIGHT || first + WIDTH <= row);
 #pragma unroll
     for (int column = 0; column < WIDTH; column++) {
       real logits[ROWS_IN_FLIGHT];
 #pragma unroll
-      for (int i = 0; i < ROWS_IN_FLIGHT; i++)
-        logits[i] = rounded_product(Strip::widen(bits[i]).at[column], scale);
+      for (int i = 0; i < ROWS_IN_FLIGHT; i++) {
+        real score = Strip::widen(bits[i]).at[column];
+        if (has_units<stored>(pairs))
+          score = unmagnified(score, row_units.at[i], column_units.at[column]);
+        logits[i] = rounded_product(score, scale);
+      }
       if (!plain) {
 #pragma unroll
         for (int i = 0; i < ROWS_IN_FLIGHT; i++) {

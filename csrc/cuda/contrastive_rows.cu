@@ -9,10 +9,27 @@ struct LogitRow : ScoreRow<stored> {
   using typename Base::Packet;
   using typename Base::real;
   const real scale;
+  const float row_unit;
   real by_score = 0;
 
   __device__ LogitRow(const gl_pairs &pairs, const gl_rows &rows)
-      : Base(pairs, rows), scale((real)this->anchor.scale) {}
+      : Base(pairs, rows),
+        scale((real)this->anchor.scale),
+        row_unit(has_units<stored>(pairs) ? pairs.sides[GL_LEFT].units[this->anchor.index] : 1) {}
+
+  /* As ScoreRow's, with the units in the scores. */
+  template <Sweep KIND, class Visit>
+  __device__ __forceinline__ void sweep(Visit visit) const {
+    Base::template sweep<KIND>([&](int first, Packet scores, auto relations) {
+      if (has_units<stored>(this->pairs)) {
+        const auto units = load_group<WIDTH>(this->pairs.sides[GL_RIGHT].units + first);
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+          scores.at[i] = unmagnified(scores.at[i], row_unit, units.at[i]);
+      }
+      visit(first, scores, relations);
+    });
+  }
 
   __device__ __forceinline__ Packet logits_of(Packet scores) const {
     for (real &score : scores.at) score = rounded_product(score, scale);
@@ -98,7 +115,11 @@ struct SoftmaxRow : LogitRow<stored> {
 
   /* Without labels there is one, which each thread reads before the sweeps. */
   __device__ __forceinline__ real lone_positive() const {
-    return pairs.labelled ? 0 : rounded_product((real)this->scores[anchor.special], this->scale);
+    if (pairs.labelled) return 0;
+    real score = (real)this->scores[anchor.special];
+    if (has_units<stored>(pairs))
+      score = unmagnified(score, this->row_unit, pairs.sides[GL_RIGHT].units[anchor.special]);
+    return rounded_product(score, this->scale);
   }
 
   /* Returns the term. */

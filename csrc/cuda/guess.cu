@@ -23,7 +23,7 @@ static __global__ __launch_bounds__(GL_BLOCK) void count_elements(const
       load_tiles<1>(plan, &plan.inputs[plan.input_count - 1], span, &weights);
       fill_except(weights, kept, 0.0f);
     }
-    count += plan.counts_weights ? sum_of(weights) : (float)__popc(kept);
+    count += plan.counts_weights ? wide_sum_of(weights) : (double)__popc(kept);
   }
   finish_count(plan, slot, count);
 }

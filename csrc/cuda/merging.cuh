@@ -1,5 +1,5 @@
-/* Merges the threads' sums over a row: within each warp, then in the team's first warp, and then
- * between the blocks that share the row. */
+/* Merges the threads' sums over a row: within each warp, then in the team's first warp. Where
+ * blocks share the row, a warp then merges their parts. */
 #ifndef GL_CUDA_MERGING_CUH
 #define GL_CUDA_MERGING_CUH
 
@@ -9,8 +9,7 @@
 template <class Formula, class real>
 struct Partial {
   static constexpr int PEAKS = Formula::PEAKS, SUMS = Formula::SUMS,
-                       COUNT = PEAKS + SUMS * (1 + Formula::CANCELS) + LOCATES<Formula>,
-                       WORDS = COUNT * sizeof(real) / sizeof(uint32_t);
+                       COUNT = PEAKS + SUMS * (1 + Formula::CANCELS) + LOCATES<Formula>;
   real at[COUNT];
 
   /* Calls move(own number, the running sums' number) for each. */
@@ -91,55 +90,16 @@ GL_INLINE void absorb(RunningSums<Formula, real, COMPENSATED> &sums,
   }
 }
 
-/* Each block has mailboxes in the workspace, which starts as zeros, and uses them in turn. A word
- * travels with the merge's number in one store, so no fence is needed. A block waits for all parts
- * in at least every other merge, and each sends only after its earlier reads, so no box is written
- * while it is still needed. The launch is cooperative: every awaited block is running. */
-GL_INLINE uint64_t *mailbox(gl_sum_slot *slot, unsigned part, unsigned merge) {
-  return ((gl_mailboxes *)(slot + 1))[blockIdx.x * gridDim.y + part].boxes[merge % GL_MAILBOXES];
-}
-
-GL_INLINE void send(uint64_t *place, uint64_t stamped) {
-  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(place), "l"(stamped));
-}
-
-GL_INLINE uint64_t receive(const uint64_t *place) {
-  uint64_t stamped;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(stamped) : "l"(place));
-  return stamped;
-}
-
+/* A whole warp replaces its sums by those of all parts, in an order that their count fixes. */
 template <class Formula, class real, bool COMPENSATED>
-GL_INLINE void merge_blocks(gl_sum_slot *slot, unsigned merge, bool for_all,
-                            RunningSums<Formula, real, COMPENSATED> &sums) {
-  using Message = Partial<Formula, real>;
-  static_assert(Message::WORDS <= GL_MAILBOX_WORDS, "the mailbox is too small");
-  Message message;
-  uint32_t words[Message::WORDS];
-  message.take(sums);
-  memcpy(words, &message, sizeof words);
-  if (threadIdx.x == 0) {
-#pragma unroll
-    for (int i = 0; i < Message::WORDS; i++)
-      send(mailbox(slot, own_part(), merge) + i, (uint64_t)merge << 32 | words[i]);
-  }
-  if (!for_all && !records_rows()) return;
-  __syncwarp(); /* a lane that waits must not keep the first from sending */
+GL_INLINE void merge_parts(const Partial<Formula, real> *parts, unsigned count,
+                           RunningSums<Formula, real, COMPENSATED> &sums) {
   sums.clear();
 #pragma unroll 1
-  for (unsigned part = threadIdx.x; part < gridDim.y; part += WARP) {
-    for (bool complete = false; !complete;) {
-      complete = true;
-#pragma unroll
-      for (int i = 0; i < Message::WORDS; i++) {
-        const uint64_t stamped = receive(mailbox(slot, part, merge) + i);
-        complete &= stamped >> 32 == merge;
-        words[i] = (uint32_t)stamped;
-      }
-    }
+  for (unsigned index = threadIdx.x % WARP; index < count; index += WARP) {
     RunningSums<Formula, real, COMPENSATED> other = sums;
-    memcpy(&message, words, sizeof words);
-    message.give(other);
+    Partial<Formula, real> part = parts[index];
+    part.give(other);
     absorb(sums, other);
   }
   merge_lanes<WARP_LOG2>(sums, WARP_LOG2);
@@ -152,12 +112,11 @@ GL_INLINE bool block_is_idle(const gl_plan &plan, bool kept) {
   return !kept && plan.launch.team_log2 == GL_BLOCK_LOG2;
 }
 
-/* Leaves the row's sums in the team's first warp: of every part, or else of the one that records
- * them. `merges` counts this block's calls. The buffers
- * take turns, so each call's barrier frees the one before. */
+/* Leaves the team's sums in its first warp. `merges` counts this block's calls. The buffers take
+ * turns, so each call's barrier frees the one before. */
 template <class Formula, class real, bool COMPENSATED>
-GL_INLINE void merge_team(const gl_plan &plan, gl_sum_slot *slot, unsigned &merges,
-                          RunningSums<Formula, real, COMPENSATED> &sums, bool for_all = true) {
+GL_INLINE void merge_team(const gl_plan &plan, unsigned &merges,
+                          RunningSums<Formula, real, COMPENSATED> &sums) {
   __shared__ Partial<Formula, real> partials[2][GL_BLOCK / WARP];
   const int team_log2 = plan.launch.team_log2;
   if ((team_log2 == 0 && !Formula::CANCELS) || block_is_idle(plan, sums.row.kept)) return;
@@ -170,7 +129,6 @@ GL_INLINE void merge_team(const gl_plan &plan, gl_sum_slot *slot, unsigned &merg
   if (!in_first_warp(plan)) return;
   own[lane & others].give(sums);
   merge_lanes<GL_BLOCK_LOG2 - WARP_LOG2>(sums, team_log2 - WARP_LOG2, true);
-  if (gridDim.y > 1) merge_blocks(slot, merges, for_all, sums);
 }
 
 /* Returns the term, and replaces the row's saved numbers. Both are right in the first warp. */

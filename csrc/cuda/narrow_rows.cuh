@@ -137,7 +137,7 @@ GL_INLINE void store_run(const gl_plan &plan, const Run &run) {
 template <class Formula, bool STEP>
 static __global__ __launch_bounds__(GL_BLOCK, NARROW_BLOCKS) void rowwise_narrow(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
-  const float upstream = STEP ? (float)gl_reduced_upstream(&plan) : 0;
+  const Upstream<Formula, float> upstream(plan, STEP);
   Total total = {0, 0};
   FOR_EACH_RUN(plan, first) {
     const Run run(plan, first);
@@ -145,7 +145,9 @@ static __global__ __launch_bounds__(GL_BLOCK, NARROW_BLOCKS) void rowwise_narrow
       const double term = sum_narrow_row<Formula>(plan, row, elements);
       record_term<true>(plan, {index, 0}, term, count_of(plan, row), total);
       write_saved<Formula::SAVED>(plan, index, row.state.saved);
-      if (STEP) differentiate_narrow_row<Formula>(plan, row, upstream, elements);
+      if (!STEP) return;
+      upstream.balance(row.state);
+      differentiate_narrow_row<Formula>(plan, row, upstream.factor, elements);
     });
     if (STEP) store_run(plan, run);
   }
@@ -157,14 +159,15 @@ static __global__ __launch_bounds__(GL_BLOCK, NARROW_BLOCKS) void rowwise_narrow
     const __grid_constant__ gl_plan plan) {
   if (has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
-  const float reduced_upstream = reduced ? (float)gl_reduced_upstream(&plan) : 0;
+  const Upstream<Formula, float> reduced_upstream(plan, reduced);
   FOR_EACH_RUN(plan, first) {
     const Run run(plan, first);
     visit_run<Formula>(plan, run, [&](int64_t index, OpenRow<float> row, float *elements) {
       const float upstream =
-          reduced ? reduced_upstream
+          reduced ? reduced_upstream.factor
                   : load_real<float>(plan.output, index * plan.output.row_strides[0]);
       read_saved<Formula::SAVED>(plan, index, row.state.saved);
+      reduced_upstream.balance(row.state);
       differentiate_narrow_row<Formula>(plan, row, upstream, elements);
     });
     store_run(plan, run);

@@ -82,24 +82,21 @@ GL_INLINE double length_of(const gl_pairs &pairs, Place place) {
   return gl_length(sum, scale);
 }
 
-static __global__ void find_largest(const __grid_constant__ gl_pairs pairs) {
-  const Place place = place_of_warp(pairs);
-  if (gl_row_is_unused(&pairs, place.side, place.row)) return;
-  /* Such floats sort as their bits do. Few rows raise the largest, so few wait for each other. */
-  const int bits = __float_as_int((float)largest_of(pairs, place));
-  int *largest = (int *)pairs.sides[place.side].largest;
-  if (threadIdx.x % WARP == 0 && bits > __ldcg(largest)) atomicMax(largest, bits);
-}
-
 static __global__ void prepare_factors(const __grid_constant__ gl_pairs pairs) {
   const Place place = place_of_warp(pairs);
   const gl_side &side = pairs.sides[place.side];
   const double length = length_of(pairs, place), normalizer = gl_normalizer(length);
-  const double magnifier = gl_magnifier(&pairs, &side);
+  double magnifier = gl_unit_row_magnifier(&pairs);
+  if (side.units) {
+    magnifier = gl_magnifier(&pairs, normalizer == 0 ? 0 : (float)largest_of(pairs, place));
+    if (threadIdx.x % WARP == 0) side.units[place.row] = (float)(1 / magnifier);
+  }
+  if (threadIdx.x % WARP == 0 && !gl_row_mask_fits(&pairs, place.side, place.row))
+    reject(GL_BAD_MASK);
   if (blockIdx.x == 0 && threadIdx.x == 0) *pairs.arrivals = 0;
   if (threadIdx.x % WARP == 0 && !gl_record_row(&pairs, place.side, place.row, length))
     reject("an index in target is out of bounds for the keys");
-  const int end = normalizer == 0 || side.borrowed ? 0 : (int)pairs.depth;
+  const int end = normalizer == 0 || (side.borrowed && !side.magnified) ? 0 : (int)pairs.depth;
   FOR_EACH_BATCH(first, pairs.padded_depth) {
     double values[ELEMENTS_IN_FLIGHT];
     load_elements(side.matrix, place.row, first, end, values);
@@ -113,11 +110,6 @@ static __global__ void prepare_factors(const __grid_constant__ gl_pairs pairs) {
 }
 
 gpuloss_status gl_cuda_prepare(const gl_pairs *pairs, const gl_context *context) {
-  if (float *both = pairs->sides[GL_LEFT].largest) {
-    GL_TRY(gl_check_cuda(cudaMemsetAsync(both, 0, 2 * sizeof(float), (cudaStream_t)context->stream),
-                         context));
-    GL_TRY(launch_warps(find_largest, pairs, context));
-  }
   return launch_warps(prepare_factors, pairs, context);
 }
 
@@ -127,7 +119,7 @@ static __global__ void write_gradients(const __grid_constant__ gl_pairs pairs) {
   const gl_side &side = pairs.sides[place.side];
   if (!side.trained || place.row >= side.rows) return;
   const double length = length_of(pairs, place), normalizer = gl_normalizer(length);
-  const double multiplier = gl_sum_multiplier(&pairs, place.side, normalizer);
+  const double multiplier = gl_sum_multiplier(&pairs, normalizer);
   const gl_view all_sums = {side.sums, pairs.padded_depth, 1, pairs.real_dtype};
   const int depth = (int)pairs.depth, projected = gl_is_projected(&pairs, length) ? depth : 0;
   double along = 0, values[ELEMENTS_IN_FLIGHT], sums[ELEMENTS_IN_FLIGHT];

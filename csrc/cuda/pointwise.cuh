@@ -68,14 +68,14 @@ GL_INLINE double retry_terms(const gl_plan &plan, Index<PLAIN> unit, unsigned ke
 
 /* Multiplies the tile by an operand, and returns the sum of the operand's `kept` elements. */
 template <class real, int COUNT, bool PLAIN>
-GL_INLINE real scale_by(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
-                        real *tile, unsigned kept = 0) {
+GL_INLINE double scale_by(const gl_plan &plan, const gl_operand &operand, Span<COUNT, PLAIN> span,
+                          real *tile, unsigned kept = 0) {
   real factors[COUNT];
   load_tiles<1>(plan, &operand, span, &factors);
 #pragma unroll
   for (int e = 0; e < COUNT; e++) tile[e] *= factors[e];
   fill_except(factors, kept, (real)0);
-  return sum_of(factors);
+  return wide_sum_of(factors);
 }
 
 template <class Formula>
@@ -179,8 +179,8 @@ GL_INLINE void add_terms(const gl_plan &plan, bool reduced,
   }
   apply_formula<Formula, PLAIN>(plan, TERM, tiles.inputs, terms);
   if (has_weight<Formula>(plan)) {
-    const real weight = scale_by(plan, weight_of<Formula>(plan), tiles.span, terms, kept);
-    total.count += plan.counts_weights ? weight : (real)__popc(kept);
+    const double weight = scale_by(plan, weight_of<Formula>(plan), tiles.span, terms, kept);
+    total.count += plan.counts_weights ? weight : (double)__popc(kept);
   } else {
     total.count += __popc(kept);
   }
@@ -255,6 +255,14 @@ GL_INLINE void find_joint_slopes(const real (*tiles)[COUNT], real (*slopes)[COUN
   }
 }
 
+/* A mean over huge weights leaves too few digits in float32. NaN then sends it all to float64. */
+template <class Formula, class real>
+GL_INLINE real reduced_upstream_of(const gl_plan &plan) {
+  const double exact = gl_reduced_upstream(&plan);
+  const bool underflows = REAL_IS_FLOAT && exact != 0 && fabs(exact) < FLT_MIN;
+  return Formula::WEIGHTED && underflows ? (real)NAN : (real)exact;
+}
+
 template <class Formula, class real, bool PLAIN>
 GL_INLINE void write_slopes(const gl_plan &plan, bool reduced, real reduced_upstream,
                             const Tiles<Formula, real, PLAIN> &tiles) {
@@ -313,7 +321,7 @@ static __global__ __launch_bounds__(
   constexpr int COUNT = ELEMENTS<Formula, real>;
   if (has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
-  const real upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
+  const real upstream = reduced ? reduced_upstream_of<Formula, real>(plan) : 0;
   const bool by_columns = Formula::LIKELIHOOD && plan.column_sums;
   if constexpr (Formula::LIKELIHOOD) clear_gradient_sums<COUNT>(plan);
   FOR_EACH_UNIT_FROM(by_columns ? first_unit_by_columns(plan) : team_index(plan), PLAIN, plan, unit)
@@ -327,7 +335,7 @@ static __global__ __launch_bounds__(
 template <class Formula>
 static __global__ __launch_bounds__(GL_BLOCK, (SLOPE_BLOCKS<Formula, true>)) void pointwise_step(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
-  const float upstream = (float)gl_reduced_upstream(&plan);
+  const float upstream = reduced_upstream_of<Formula, float>(plan);
   TermTotal<Formula> total;
   FOR_EACH_UNIT(true, plan, unit) {
     const Tiles<Formula, float, true> tiles(plan, unit);

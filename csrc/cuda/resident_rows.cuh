@@ -1,11 +1,10 @@
 /* The rowwise kernel for several passes: those of a divergence, and a step's. The row stays in
- * shared memory, that of several blocks if need be. */
+ * shared memory, that of a cluster of blocks if need be. */
 #ifndef GL_CUDA_RESIDENT_ROWS_CUH
 #define GL_CUDA_RESIDENT_ROWS_CUH
 
-#include "cuda/merging.cuh"
+#include "cuda/clusters.cuh"
 #include "cuda/row_gradients.cuh"
-#include "cuda/staging.cuh"
 
 enum { RESIDENT_BLOCKS = 2 };
 
@@ -49,9 +48,8 @@ GL_INLINE void pass_over_row(const gl_plan &plan, const Line<true> &line, bool v
 
 /* One pass of sums. Returns the term, which only the first warp has, and its saved numbers. */
 template <class Formula, class Pass>
-GL_INLINE double sum_resident_row(const gl_plan &plan, gl_sum_slot *slot, unsigned &merges,
-                                  const Line<true> &line, OpenRow<float> &row, bool is_last,
-                                  const Upcoming &next) {
+GL_INLINE double sum_resident_row(const gl_plan &plan, unsigned &merges, const Line<true> &line,
+                                  OpenRow<float> &row, bool is_last, const Upcoming &next) {
   constexpr int COUNT = PLAIN_TILE<Formula>;
   RunningSums<Pass, float, Pass::CANCELS> sums; /* a few tiles do not drift */
   sums.start(row);
@@ -70,7 +68,9 @@ GL_INLINE double sum_resident_row(const gl_plan &plan, gl_sum_slot *slot, unsign
     /* This waits for the load: after the merge, another block may put a gradient in its place. */
     sums.row.state.picked = __shfl_sync(~0u, sums.row.state.picked, 0, 1 << lanes_log2(plan));
   }
-  merge_team(plan, slot, merges, sums, !is_last);
+  merge_team(plan, merges, sums);
+  if (gridDim.y > 1 && row.kept && in_first_warp(plan))
+    merge_cluster(plan, merges - 1, !is_last, sums);
   return finish_row(plan, sums, row);
 }
 
@@ -136,12 +136,13 @@ template <class Formula>
 static __global__ __launch_bounds__(GL_BLOCK, RESIDENT_BLOCKS) void rowwise_resident(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
   const bool is_step = Formula::PASSES == 1 || plan.launch.is_step;
-  const float upstream = is_step ? (float)gl_reduced_upstream(&plan) : 0;
+  const Upstream<Formula, float> upstream(plan, is_step);
   Total total = {0, 0};
   unsigned merges = 0;
   Line<true> next_line(plan, team_index(plan));
   auto next_row = open_row<Formula, float, true>(plan, next_line.row, team_index(plan) < plan.rows);
   stage_row<Formula::INPUTS, PLAIN_TILE<Formula>>(plan, next_line, next_row.kept);
+  open_inbox(plan);
   FOR_EACH_ROW_OF_TEAM(true, plan, index) {
     const Line<true> line = next_line;
     OpenRow<float> row = next_row;
@@ -152,15 +153,15 @@ static __global__ __launch_bounds__(GL_BLOCK, RESIDENT_BLOCKS) void rowwise_resi
     prefetch_classes<Formula>(plan, line, row, following + (uint32_t)team_count(plan));
     if (!is_step) prefetch_first_run<Formula>(plan, next);
     if constexpr (Formula::PASSES > 1) {
-      sum_resident_row<Formula, softmaxes_formula>(plan, slot, merges, line, row, false, next);
+      sum_resident_row<Formula, softmaxes_formula>(plan, merges, line, row, false, next);
       share_saved<softmaxes_formula>(plan, row.kept, row.state.saved);
     }
-    const double term =
-        sum_resident_row<Formula, Formula>(plan, slot, merges, line, row, !is_step, next);
+    const double term = sum_resident_row<Formula, Formula>(plan, merges, line, row, !is_step, next);
     record_row<Formula, true>(plan, index, line.row, row, term, total);
     if (!is_step) continue;
     share_saved<Formula>(plan, row.kept, row.state.saved);
-    differentiate_resident_row<Formula>(plan, line, index < plan.rows, row, upstream, next);
+    upstream.balance(row.state);
+    differentiate_resident_row<Formula>(plan, line, index < plan.rows, row, upstream.factor, next);
   }
   finish_rows(plan, slot, total);
 }
@@ -173,7 +174,8 @@ static gpuloss_status launch_resident_rows(gl_plan plan, gl_pass pass, gl_gpu gp
   static gl_kernel_record record;
   int most_bytes;
   GL_TRY(gl_most_staged_bytes(kernel, &record, RESIDENT_BLOCKS, gpu, context, &most_bytes));
-  const gl_capacity capacity = {gpu.multiprocessors, RESIDENT_BLOCKS, 0, PLAIN_TILE<Formula>};
+  gl_capacity capacity = {gpu.multiprocessors, RESIDENT_BLOCKS, 0, PLAIN_TILE<Formula>};
+  GL_TRY(gl_count_clusters(kernel, &record, most_bytes, gpu, context, capacity.clusters));
   if (!gl_launch_by_resident_row(&plan, capacity, most_bytes)) return GPULOSS_UNSUPPORTED;
   plan.launch.is_step = pass == GL_STEP;
   if (Formula::PASSES > 1 && plan.launch.is_step && plan.width < SHORTEST_DIVERGENCE_STEP &&

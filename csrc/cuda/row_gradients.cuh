@@ -69,7 +69,7 @@ static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, PLAIN>)) void
     const __grid_constant__ gl_plan plan) {
   if (has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
-  const real reduced_upstream = reduced ? (real)gl_reduced_upstream(&plan) : 0;
+  const Upstream<Formula, real> reduced_upstream(plan, reduced);
   const Index<PLAIN> runs = plan.launch.runs;
   for (Index<PLAIN> index = team_index(plan); index < (Index<PLAIN>)plan.rows * runs;
        index += team_count(plan)) {
@@ -79,13 +79,14 @@ static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, PLAIN>)) void
     read_saved<Formula::SAVED>(plan, unit.row, saved);
 #pragma unroll
     for (int i = 0; i < Formula::OUTPUTS; i++)
-      upstreams[i] = reduced ? reduced_upstream
+      upstreams[i] = reduced ? reduced_upstream.factor
                              : load_real<real>(plan.output, output_at<PLAIN>(plan, line.row, i));
     OpenRow<real> row = open_row<Formula, real, PLAIN>(plan, line.row, true);
 #pragma unroll
     for (int i = 0; i < Formula::SAVED; i++) row.state.saved[i] = saved[i];
 #pragma unroll
     for (int i = 0; i < Formula::OUTPUTS; i++) row.state.upstream[i] = upstreams[i];
+    reduced_upstream.balance(row.state);
     const real upstream = Formula::OUTPUTS > 1 ? 1 : upstreams[0];
     const Index<PLAIN> first = unit.chunk * plan.launch.run;
     const Index<PLAIN> end = min(first + plan.launch.run, (Index<PLAIN>)plan.launch.chunks);

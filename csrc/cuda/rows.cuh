@@ -13,7 +13,8 @@ GL_INLINE double load_per_row(const gl_plan &plan, const gl_operand &operand, gl
 
 template <bool PLAIN>
 GL_INLINE bool is_kept(const gl_plan &plan, gl_row row) {
-  return plan.mask.dtype == GPULOSS_ABSENT || load_per_row<PLAIN>(plan, plan.mask, row) != 0;
+  return plan.mask.dtype == GPULOSS_ABSENT ||
+         mask_keeps(load_per_row<PLAIN>(plan, plan.mask, row), plan.mask.dtype);
 }
 
 /* Float32 and absent operands, the usual ones, skip the way through double. */
@@ -118,6 +119,28 @@ template <class real>
 GL_INLINE real count_of(const gl_plan &plan, const OpenRow<real> &row) {
   return !row.kept ? 0 : plan.counts_weights ? row.state.weight : 1;
 }
+
+/* A reduced loss's upstream gradient for each row. A mean over huge or tiny class weights takes it
+ * out of float32's range, so a power of two then moves from it to the weights. */
+template <class Formula, class real>
+struct Upstream {
+  static constexpr bool BALANCES =
+      REAL_IS_FLOAT && Formula::LABEL == GL_CLASS_OR_IGNORED && Formula::OUTPUTS == 1;
+  real factor = 0, moved = 1;
+
+  __device__ __forceinline__ Upstream(const gl_plan &plan, bool needed) {
+    if (!needed) return;
+    double exact = gl_reduced_upstream(&plan);
+    if (BALANCES && exact != 0 && fabs(exact) < 0x1p-120) moved = 0x1p-64f, exact *= 0x1p64;
+    if (BALANCES && fabs(exact) > 0x1p120) moved = 0x1p64f, exact *= 0x1p-64;
+    factor = (real)exact;
+  }
+
+  /* Once the row's saved numbers are in its state. */
+  __device__ __forceinline__ void balance(RowState<real> &state) const {
+    if constexpr (BALANCES) Formulas<real>::scale_class_slopes(&state, moved);
+  }
+};
 
 /* `index` counts in groups of COUNT numbers. Each moves in the widest pieces that divide it. */
 template <int COUNT, class real>

@@ -25,30 +25,26 @@ struct gl_sum_slot {
 };
 static_assert(sizeof(gl_sum_slot) == GL_SUM_WORKSPACE_BYTES, "the workspace holds one slot");
 
-/* Where a block leaves its sums for those that share its row. See merging.cuh. */
-enum {
-  GL_MAILBOXES = 4,
-  GL_MAILBOX_WORDS = 18,
-  GL_MOST_SHARING_BLOCKS = 3 /* per multiprocessor */
-};
-struct gl_mailboxes {
-  uint64_t boxes[GL_MAILBOXES][GL_MAILBOX_WORDS];
-};
-static_assert(sizeof(gl_sum_slot) + 512 * GL_MOST_SHARING_BLOCKS * sizeof(gl_mailboxes) <=
-                  GL_ROW_WORKSPACE_BYTES,
-              "enough for a GPU of 512 multiprocessors");
+/* A cluster's blocks write to each other with st.async. */
+#define GL_TOOLKIT_HAS_CLUSTERS (CUDART_VERSION >= 12010)
 
 /* Fails a device-side assertion, as torch does for bad data. NDEBUG does not remove it. */
 extern "C" __device__ void __assertfail(const char *, const char *, unsigned, const char *, size_t);
 GL_INLINE void reject(const char *cause) { __assertfail(cause, "gpuloss", 0, "a loss", 1); }
 
+GL_INLINE bool mask_keeps(double value, int dtype) {
+  if (!gl_fits_a_mask(value, dtype)) reject(GL_BAD_MASK);
+  return value != 0;
+}
+
 gpuloss_status gl_check_cuda(cudaError_t error, const gl_context *context);
 
 gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu);
 
-/* What is known of a kernel on each GPU: the shared memory that a block takes before staging. */
+/* What is known of a kernel on each GPU. Each number is 0 until it is found. */
 struct gl_kernel_record {
-  std::atomic<int> own_bytes[GL_MAX_GPUS];
+  std::atomic<int> own_bytes[GL_MAX_GPUS]; /* the shared memory that a block takes before staging */
+  std::atomic<int> largest_cluster[GL_MAX_GPUS], clusters[GL_MAX_GPUS][GL_LARGEST_CLUSTER + 1];
 };
 
 /* The most that each of a multiprocessor's `blocks` of a kernel can stage. It is 0 if the code that
@@ -56,8 +52,11 @@ struct gl_kernel_record {
 gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, int blocks,
                                     gl_gpu gpu, const gl_context *context, int *bytes);
 
-/* Finds a slot that no concurrent launch uses, or NULL if this plan needs none. If
- * blocks share rows, each one's empty mailboxes follow it. */
+/* Fills in gl_capacity.clusters, for blocks with `shared_bytes`. Before Hopper there are none. */
+gpuloss_status gl_count_clusters(const void *kernel, gl_kernel_record *record, int shared_bytes,
+                                 gl_gpu gpu, const gl_context *context, int *clusters);
+
+/* Finds a slot that no concurrent launch uses, or NULL if this plan needs none. */
 gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_context *context,
                                 gl_sum_slot **slot);
 
@@ -77,11 +76,14 @@ struct gl_variants {
   {(const void *)kernel<plain_formula, float, true>, (const void *)kernel<formula, float, false>, \
    (const void *)kernel<formula, double, false>}
 
-/* Kernels take the plan, then if they need them the slot, and room for partial column sums. Returns
- * GPULOSS_UNSUPPORTED if the blocks share rows and cannot all run at once, as where other processes
- * own a part of the GPU. */
+/* Kernels take the plan, then if they need them the slot, and room for partial sums. Returns
+ * GPULOSS_UNSUPPORTED for a cluster that is larger than the part of the GPU at hand. */
 gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan, gl_sum_slot *slot,
                               const gl_context *context);
+
+/* Sums the parts of each row, with a launch per pass, and plans the launch that merges them. */
+gpuloss_status gl_launch_parts(const gl_variants *variants, gl_plan *plan, unsigned passes,
+                               const gl_context *context);
 
 static inline gpuloss_status gl_launch_summing(const gl_variants *variants, gl_plan *plan,
                                                gl_gpu gpu, const gl_context *context) {

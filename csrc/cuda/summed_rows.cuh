@@ -1,5 +1,9 @@
 /* The rowwise engine's usual forward kernel, and the choice among all its kernels. A team of
- * threads reads a row a chunk at a time, and merges its sums at the end. */
+ * threads reads a row a chunk at a time, and merges its sums at the end.
+ *
+ * Where rows are too few to fill the GPU, several blocks take a part of each. No block waits for
+ * another: each pass is a launch that leaves the parts' sums in the workspace, and in a last one a
+ * warp merges them. */
 #ifndef GL_CUDA_SUMMED_ROWS_CUH
 #define GL_CUDA_SUMMED_ROWS_CUH
 
@@ -29,59 +33,74 @@ GL_INLINE void sum_own_share(const gl_plan &plan, const Line<PLAIN> &line,
   });
 }
 
-/* One pass. Returns the term, which only the first warp has, and its saved numbers. */
+GL_INLINE bool leaves_parts() { return gridDim.y > 1; }
+
+/* Pass number `pass`. Returns the term, which only the first warp has, and its saved numbers. */
 template <class Formula, bool PLAIN, class real>
-GL_INLINE double sum_row(const gl_plan &plan, gl_sum_slot *slot, unsigned &merges,
+GL_INLINE double sum_row(const gl_plan &plan, char *all_parts, unsigned pass, unsigned &merges,
                          Index<PLAIN> index, OpenRow<real> &row) {
+  using Part = Partial<Formula, real>;
+  static_assert(Formula::PASSES * sizeof(Part) <= GL_ROW_PART_BYTES, "a part has too little room");
   RunningSums<Formula, real> sums;
   sums.start(row);
   /* Where only the term needs the class's element, it waits until the cache has it. */
   constexpr bool EARLY = Formula::LABEL == GL_CLASS;
   const Line<PLAIN> line(plan, index);
   if (EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], line.row), sums.row);
+  const bool was_summed = pass < plan.launch.summed_passes;
   if constexpr (Formula::SUMS > 0) {
-    if (row.kept) sum_own_share(plan, line, sums);
+    if (row.kept && !was_summed) sum_own_share(plan, line, sums);
   }
   if (!EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], line.row), sums.row);
-  if constexpr (Formula::SUMS > 0) merge_team(plan, slot, merges, sums);
+  if constexpr (Formula::SUMS > 0) {
+    const auto parts_of_row = [&](uint32_t count) {
+      const uint32_t before = (uint32_t)index * count * GL_ROW_PART_BYTES;
+      return (Part *)(all_parts + before + pass * count * (GL_ROW_PART_BYTES / 2));
+    };
+    if (!was_summed) {
+      merge_team(plan, merges, sums);
+      if (leaves_parts() && threadIdx.x == 0) parts_of_row(gridDim.y)[own_part()].take(sums);
+    } else if (row.kept && in_first_warp(plan)) {
+      merge_parts(parts_of_row(plan.launch.summed_parts), plan.launch.summed_parts, sums);
+    }
+  }
   return finish_row(plan, sums, row);
 }
 
 /* A divergence that cannot stay resident is read twice. */
 template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, PLAIN>)) void rowwise_summed(
-    const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
+    const __grid_constant__ gl_plan plan, gl_sum_slot *slot, char *parts) {
   Total total = {0, 0};
   unsigned merges = 0;
   FOR_EACH_ROW_OF_TEAM(PLAIN, plan, index) {
     auto row = open_row<Formula, real, PLAIN>(plan, row_at<PLAIN>(plan, index), index < plan.rows);
     if constexpr (Formula::PASSES > 1) {
-      sum_row<softmaxes_formula, PLAIN>(plan, slot, merges, index, row);
+      sum_row<softmaxes_formula, PLAIN>(plan, parts, 0, merges, index, row);
+      if (leaves_parts() && plan.launch.summed_passes == 0) continue;
       share_saved<softmaxes_formula>(plan, row.kept, row.state.saved);
     }
-    const double term = sum_row<Formula, PLAIN>(plan, slot, merges, index, row);
+    const double term =
+        sum_row<Formula, PLAIN>(plan, parts, Formula::PASSES - 1, merges, index, row);
+    if (leaves_parts()) continue;
     record_row<Formula, PLAIN>(plan, index, row_at<PLAIN>(plan, opaque(index)), row, term, total);
   }
-  finish_rows(plan, slot, total);
+  if (!leaves_parts()) finish_rows(plan, slot, total);
 }
 
 template <class Formula>
-static gpuloss_status launch_summed_rows(gl_plan plan, bool may_share, gl_gpu gpu,
-                                         const gl_context *context) {
-  constexpr bool PLAIN = Formula::PASSES == 1;
-  static_assert(ROW_BLOCKS<Formula, true> <= GL_MOST_SHARING_BLOCKS, "too few mailboxes");
-  using Any = typename General<Formula>::Type;
-  static const gl_variants kernels = {(const void *)rowwise_summed<Formula, float, PLAIN>,
-                                      (const void *)rowwise_summed<Any, float, false>,
-                                      (const void *)rowwise_summed<Any, double, false>};
-  const gl_capacity capacity = {gpu.multiprocessors, PLAIN ? ROW_BLOCKS<Formula, true> : 0,
+static gpuloss_status launch_summed_rows(gl_plan *plan, gl_gpu gpu, const gl_context *context) {
+  static const gl_variants kernels =
+      GL_VARIANTS(rowwise_summed, Formula, typename General<Formula>::Type);
+  const gl_capacity capacity = {gpu.multiprocessors, ROW_BLOCKS<Formula, true>,
                                 ROW_BLOCKS<Formula, false>, PLAIN_TILE<Formula>, SHIFTS<Formula>};
   if (Formula::SUMS > 0) {
-    gl_launch_by_row(&plan, capacity, may_share);
+    gl_launch_by_row(plan, capacity);
   } else {
-    gl_launch_by_thread(&plan, capacity);
+    gl_launch_by_thread(plan, capacity);
   }
-  return gl_launch_summing(&kernels, &plan, gpu, context);
+  if (plan->launch.parts > 1) GL_TRY(gl_launch_parts(&kernels, plan, Formula::PASSES, context));
+  return gl_launch_summing(&kernels, plan, gpu, context);
 }
 
 /* A formula whose weight is absent, and so needs neither a tile nor arithmetic. */
@@ -143,12 +162,8 @@ static gpuloss_status launch(Summed, gl_plan *plan, gl_pass pass, gl_gpu gpu,
     if (pass == GL_STEP || (Formula::PASSES > 1 && status == GPULOSS_UNSUPPORTED))
       status = launch_resident_rows<Formula>(*plan, pass, gpu, context);
   }
-  if (pass == GL_STEP) return status;
-  for (const bool may_share : {true, false}) {
-    if (status == GPULOSS_UNSUPPORTED)
-      status = launch_summed_rows<Formula>(*plan, may_share, gpu, context);
-  }
-  return status;
+  if (pass == GL_STEP || status != GPULOSS_UNSUPPORTED) return status;
+  return launch_summed_rows<Formula>(plan, gpu, context);
 }
 
 #endif

@@ -3,6 +3,7 @@
 #ifndef GL_CUDA_TILE_CUH
 #define GL_CUDA_TILE_CUH
 
+#include "cuda/runtime.cuh"
 #include "cuda/span.cuh"
 
 template <int COUNT, bool PLAIN>
@@ -303,27 +304,45 @@ GL_INLINE real sum_of(const real (&tile)[COUNT]) {
   return sum;
 }
 
+/* The same for weights, whose sum need not fit their type. */
+template <class real, int COUNT>
+GL_INLINE double wide_sum_of(const real (&tile)[COUNT]) {
+  real mean = 0;
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) mean = fma(tile[e], (real)1 / COUNT, mean);
+  return (double)mean * COUNT;
+}
+
 /* A bit per element that is inside the row and not masked. */
 template <class real, int COUNT, bool PLAIN>
 GL_INLINE unsigned kept_bits(const gl_plan &plan, Span<COUNT, PLAIN> span) {
   const gl_operand &mask = plan.mask;
   if (mask.dtype == GPULOSS_ABSENT || !span.inside) return span.inside;
   char *start = start_of(plan, mask, span);
-  if (mask.column_stride == 0) return gl_load(start, mask.dtype, 0) != 0 ? span.inside : 0;
-  unsigned kept = 0;
-  if (moves_in_packets(mask, span) && mask.bytes == 1) {
+  unsigned kept = 0, misfits = 0;
+  if (mask.column_stride == 0) {
+    const double value = gl_load(start, mask.dtype, 0);
+    kept = value != 0 ? span.inside : 0;
+    misfits = value != 1 ? kept : 0;
+  } else if (moves_in_packets(mask, span) && mask.bytes == 1) {
 #pragma unroll
     for (int e = 0; e < COUNT; e += GL_PACKET) {
       const uint32_t bytes = load_packet<uint32_t>(start, span, e);
       const uint32_t nonzero = (((bytes & 0x7f7f7f7fu) + 0x7f7f7f7fu) | bytes) & 0x80808080u;
       kept |= nonzero * 0x00204081u >> 28 << e; /* gathers the four top bits */
+      misfits |= bytes & 0xfefefefeu;
     }
-    return kept & span.inside;
-  }
-  real tile[1][COUNT];
-  load_tiles<1>(plan, &mask, span, tile);
+  } else {
+    real tile[1][COUNT];
+    load_tiles<1>(plan, &mask, span, tile);
 #pragma unroll
-  for (int e = 0; e < COUNT; e++) kept |= tile[0][e] != 0 ? 1u << e : 0;
+    for (int e = 0; e < COUNT; e++) {
+      kept |= tile[0][e] != 0 ? 1u << e : 0;
+      misfits |= tile[0][e] != 1 ? 1u << e : 0;
+    }
+    misfits &= kept & span.inside;
+  }
+  if (misfits && mask.dtype != GPULOSS_UINT8) reject(GL_BAD_MASK);
   return kept & span.inside;
 }
 

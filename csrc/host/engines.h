@@ -66,6 +66,11 @@ static inline int64_t gl_read_class(const gl_plan *plan, gl_row row, int64_t col
                        gl_row_offset(plan, label, row) + column * label->column_stride);
 }
 
+static inline gpuloss_status gl_check_mask(gl_line mask, int64_t column, gpuloss_report *report) {
+  if (gl_fits_a_mask(gl_read(mask, column), mask.operand->dtype)) return GPULOSS_OK;
+  return gl_fail(report, GPULOSS_BAD_DATA, GL_BAD_MASK);
+}
+
 static inline gpuloss_status gl_reject_class(const gl_plan *plan, int64_t label,
                                              gpuloss_report *report) {
   return gl_fail(report, GPULOSS_BAD_DATA, "Target %lld is out of bounds for %lld classes.",

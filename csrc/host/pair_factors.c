@@ -21,6 +21,8 @@ gpuloss_status gl_host_prepare(const gl_pairs *pairs, const gl_context *context)
     const gl_side *side = &pairs->sides[index];
     for (int64_t row = 0; row < side->padded_rows; row++) {
       const double length = length_of(pairs, index, row), normalizer = gl_normalizer(length);
+      if (!gl_row_mask_fits(pairs, index, row))
+        return gl_fail(context->report, GPULOSS_BAD_DATA, GL_BAD_MASK);
       if (!gl_record_row(pairs, index, row, length))
         return gl_fail(context->report, GPULOSS_BAD_DATA,
                        "Target %lld is out of bounds for %lld keys.", (long long)side->keys[row],
@@ -42,7 +44,7 @@ gpuloss_status gl_host_write_gradients(const gl_pairs *pairs, const gl_context *
     const gl_side *side = &pairs->sides[index];
     for (int64_t row = 0; side->trained && row < side->rows; row++) {
       const double length = length_of(pairs, index, row), normalizer = gl_normalizer(length);
-      const double multiplier = gl_sum_multiplier(pairs, index, normalizer);
+      const double multiplier = gl_sum_multiplier(pairs, normalizer);
       double along = 0;
       for (int64_t column = 0; gl_is_projected(pairs, length) && column < pairs->depth; column++) {
         along +=

@@ -63,6 +63,7 @@ static gpuloss_status forward(const gl_plan *plan, gpuloss_report *report) {
     const lines row = lines_of(plan, index);
     for (int64_t column = 0; column < plan->width; column++) {
       double x[GL_MAX_INPUTS + 1] = {0};
+      GL_TRY(gl_check_mask(row.mask, column, report));
       const bool kept = read_element(plan, &row, column, x);
       const char *fault = kept ? formula_of(plan)->fault(x) : NULL;
       if (fault) return gl_fail(report, GPULOSS_BAD_DATA, "%s", fault);

@@ -6,10 +6,12 @@ gpuloss_status gl_host_rowwise(gl_plan *plan, bool backward, const gl_context *c
   const gl_formulas *formulas = plan->wide ? &gl_float64_formulas : &gl_float32_formulas;
   gl_sum sum = {0, 0}, count = {0, 0};
   for (int64_t index = 0; index < plan->rows; index++) {
+    const gl_row place = gl_split_row(plan, index);
+    GL_TRY(gl_check_mask(gl_line_of(plan, &plan->mask, place), 0, context->report));
     gl_row_result row = {0, 0};
     GL_TRY(formulas->rows[plan->formula](plan, index, backward, &row, context->report));
     if (!backward && plan->reduction == GPULOSS_NONE)
-      gl_write(gl_line_of(plan, &plan->output, gl_split_row(plan, index)), 0, row.term);
+      gl_write(gl_line_of(plan, &plan->output, place), 0, row.term);
     gl_add(&sum, row.term);
     gl_add(&count, row.count);
   }

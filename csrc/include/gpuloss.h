@@ -223,7 +223,9 @@ typedef struct gpuloss_call {
   int32_t dim;       /* rowwise only: the class axis; negative counts from the last */
   int32_t reduction; /* a gpuloss_reduction */
 
-  gpuloss_tensor mask;        /* optional, read: broadcasts to the terms; zero drops a term */
+  /* Optional, read: broadcasts to the terms. 0 drops a term and 1 keeps it. Other values are bad
+   * data, except that GPULOSS_UINT8 holds booleans, which keep a term unless they are 0. */
+  gpuloss_tensor mask;
   gpuloss_tensor divisor;     /* optional, read: 0-d; replaces the denominator of a mean */
   const double *host_divisor; /* optional: the same, from host memory */
 

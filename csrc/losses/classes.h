@@ -84,14 +84,19 @@ FORMULA void cross_entropy_accumulate(const real *x, bool at_label, const row_st
   add_class(cross_entropy_options(row), gap, 1, smoothing_unit(row) * gap, sum);
 }
 
-FORMULA double cross_entropy_term(const row_state *row, real *saved) {
+/* `spread` is the mass that smoothing puts on all classes together. */
+FORMULA double smoothed_term(const row_state *row, real spread, real *saved) {
   const real *option = cross_entropy_options(row);
-  const real log_sum = log(row->sum[EXP_SUM]), spread = smoothing_unit(row) * row->sum[SHARE_SUM];
+  const real log_sum = log(row->sum[EXP_SUM]);
   const real smoothing =
       option[SMOOTHING] == 0 ? 0 : spread * log_sum + row->sum[GAP_SUM] * logit_unit(option);
   const real surprise = (row->peak[0] - row->picked) * logit_unit(option) + log_sum;
   return wide_product(label_mass(row), surprise) + (double)smoothing +
          close_softmax(option, row, label_mass(row) + spread, log_sum, saved);
+}
+
+FORMULA double cross_entropy_term(const row_state *row, real *saved) {
+  return smoothed_term(row, smoothing_unit(row) * row->sum[SHARE_SUM], saved);
 }
 
 FORMULA real smoothed_slope(real logit, real share, bool at_label, const row_state *row) {
@@ -105,18 +110,31 @@ FORMULA real cross_entropy_derivative(int input, const real *x, bool at_label,
   return smoothed_slope(x[0], 1, at_label, row);
 }
 
-/* The same with both smoothing and class weights, which then need reading. x: logit, weight. */
+/* Multiplies the derivatives of NLL, and of each cross-entropy of class indices. */
+FORMULA void scale_class_slopes(row_state *row, real factor) {
+  row->weight *= factor;
+  row->inverse_width *= factor;
+  row->saved[1] *= factor;
+}
+
+/* Cross-entropy with both smoothing and class weights, which then need reading. x: logit, weight.
+ * The shares hold the smoothing's unit, since the weights' own sum may overflow. */
 
 #define weighted_smoothing_options cross_entropy_options
 #define weighted_smoothing_peaks cross_entropy_peaks
-#define weighted_smoothing_rebase cross_entropy_rebase
-#define weighted_smoothing_term cross_entropy_term
+
+FORMULA void weighted_smoothing_rebase(const row_state *row, const real *peak, real *sum) {
+  raise_largest_logit(cross_entropy_options(row), peak[0] - row->peak[0], 1, sum);
+}
 
 FORMULA void weighted_smoothing_accumulate(const real *x, bool at_label, const row_state *row,
                                            real *sum) {
-  const real gap = row->peak[0] - x[0];
-  add_class(cross_entropy_options(row), gap, x[1],
-            smoothing_unit(row) * x[1] * (x[1] == 0 ? 0 : gap), sum);
+  const real gap = row->peak[0] - x[0], mass = smoothing_unit(row) * x[1];
+  add_class(cross_entropy_options(row), gap, mass, mass * (x[1] == 0 ? 0 : gap), sum);
+}
+
+FORMULA double weighted_smoothing_term(const row_state *row, real *saved) {
+  return smoothed_term(row, row->sum[SHARE_SUM], saved);
 }
 
 FORMULA real weighted_smoothing_derivative(int input, const real *x, bool at_label,

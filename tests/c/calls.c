@@ -66,6 +66,18 @@ static void test_classes(void) {
   CHECK(gpuloss_forward(&call, &report) == GPULOSS_BAD_DATA && strstr(report.message, "Target 2"));
 }
 
+static void test_masks(void) {
+  double values[8] = {3, 5}, returns[8] = {0}, numbers[8] = {1, 0.5}, output = 0;
+  uint8_t booleans[8] = {255};
+  const gpuloss_tensor inputs[] = {matrix(values), matrix(returns)};
+  gpuloss_call call = call_of("value", inputs, NULL, &output);
+  call.mask = (gpuloss_tensor){booleans, sizes, strides, 2, GPULOSS_UINT8};
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && output == 9);
+  call.mask = matrix(numbers);
+  gpuloss_report report;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_BAD_DATA && strstr(report.message, "mask"));
+}
+
 static void test_an_expected_gradient(void) {
   double values[8] = {3}, returns[8] = {1}, gradient[8] = {0}, output = 0, expected = 2;
   _Alignas(16) double saved[1];
@@ -244,6 +256,7 @@ int main(void) {
   test_value_and_gradient();
   test_backward_asks_for_saved();
   test_classes();
+  test_masks();
   test_an_expected_gradient();
   test_strips_ask_for_workspace();
   test_pairs_with_learned_numbers();

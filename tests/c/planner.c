@@ -9,8 +9,8 @@ static const int64_t sides[] = {
     0, 1, 3, 19, 64, 1000, 16385, 131072, TWO_TO(28), TWO_TO(31) + 4, TWO_TO(32) + 1, TWO_TO(50)};
 
 static const struct card {
-  int multiprocessors, shared_bytes;
-} cards[] = {{1, 0}, {40, 32 << 10}, {132, 112 << 10}, {512, 227 << 10}};
+  int multiprocessors, shared_bytes, largest_cluster;
+} cards[] = {{1, 0, 1}, {40, 32 << 10, 1}, {132, 112 << 10, 16}, {512, 227 << 10, 8}};
 
 typedef enum launcher {
   BY_CHUNK,
@@ -30,7 +30,9 @@ typedef enum launcher {
 static int taken[LAUNCHERS];
 
 static bool launch_by(launcher which, gl_plan *plan, bool backward, struct card card) {
-  const gl_capacity capacity = {card.multiprocessors, 2, 2, GL_TILE, true};
+  gl_capacity capacity = {card.multiprocessors, 2, 2, GL_TILE, true, {0}};
+  for (int size = 2; size <= card.largest_cluster; size++)
+    capacity.clusters[size] = card.multiprocessors / 16 * (32 / size);
   const gl_pass pass = backward ? GL_BACKWARD : GL_FORWARD;
   switch (which) {
     case BY_CHUNK:
@@ -46,7 +48,7 @@ static bool launch_by(launcher which, gl_plan *plan, bool backward, struct card 
       gl_launch_by_row_chunk(plan, capacity);
       return true;
     case BY_ROW:
-      gl_launch_by_row(plan, capacity, true);
+      gl_launch_by_row(plan, capacity);
       return true;
     case BY_THREAD:
       gl_launch_by_thread(plan, capacity);
@@ -74,8 +76,12 @@ static void check_launch(launcher which, const gl_plan *plan, bool backward, str
   CHECK(launch->threads <= GL_MAX_TEAM && 1 << launch->team_log2 <= launch->threads);
   if (!backward && which != BY_ROW_CHUNK && gl_has_totals(plan))
     CHECK(launch->blocks <= GL_MAX_PARTIAL_SUMS);
-  if (launch->parts > 1) /* a cooperative launch must be resident all at once */
-    CHECK((int64_t)launch->blocks * launch->parts <= INT64_C(2) * card.multiprocessors);
+  if (launch->parts > 1 && which == BY_RESIDENT_ROW) { /* only a cluster's blocks wait for others */
+    CHECK((int)launch->parts <= card.largest_cluster);
+    CHECK(launch->staged_bytes + GL_INBOX_BYTES <= launch->most_shared_bytes);
+  } else if (launch->parts > 1) {
+    CHECK(which == BY_ROW && gl_part_workspace_bytes(plan) <= GL_ROW_WORKSPACE_BYTES);
+  }
   CHECK(launch->staged_bytes <= launch->most_shared_bytes);
   if (which >= BY_REGISTER_ROW) return;
   const int64_t chunk = (int64_t)(plan->wide ? GL_PACKET : GL_TILE) << launch->team_log2;
