@@ -15,16 +15,23 @@ C_FLAGS := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror -Icsrc -Icsrc/inclu
 EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
   print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
 
-.PHONY: demo lib install test lint format sanitize benchmark clean FORCE
+SOURCES := $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py buildsys/flags.mk) setup.py pyproject.toml
+# Builds for the GPUs at hand. Without one, it first runs its argument.
+BUILD_PACKAGE = @echo "Building gpuloss, which takes minutes the first time" && \
+  { $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || $(1); } && \
+  $(PIP) --no-build-isolation --no-deps --editable . && touch $@
 
-demo: $(VENV)/.built
+.PHONY: demo lib install architectures test lint format sanitize benchmark clean FORCE
+
+demo: $(firstword $(wildcard $(VENV)/.built) $(VENV)/.built-to-run)
 	$(BIN)/python -m gpuloss
 
-lib install:
+lib install architectures:
 	@$(MAKE) --no-print-directory -f buildsys/library.mk $@
 
 test: lint
-	$(BIN)/python -m pytest -q --dist loadgroup $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -q --dist loadgroup -m 'not asserts' $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -q -m asserts tests/test_bad_data.py
 
 # The build has compiled the CUDA files, if there is an nvcc.
 lint: $(VENV)/.built $(VENV)/.extras
@@ -60,10 +67,13 @@ $(VENV)/.torch: FORCE
 	@test "$$(cat $@ 2>/dev/null)" = '$(TORCH)' || { echo 'Installing $(TORCH)' && \
 	  $(PIP) '$(TORCH)' numpy ninja 'setuptools>=70.1' && echo '$(TORCH)' > $@; }
 
-$(VENV)/.built: $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py buildsys/flags.mk) setup.py pyproject.toml
-	@echo "Building gpuloss, which takes minutes for each GPU architecture the first time"
-	$(PIP) --no-build-isolation --no-deps --editable .
-	@touch $@
+# Kernels that cannot run are left out, as a toolkit without nvcc does it.
+$(VENV)/.built-to-run: $(SOURCES)
+	$(call BUILD_PACKAGE,export CUDA_HOME=$(abspath $(VENV)))
+
+# The tests at least compile them, for the architecture with the most code.
+$(VENV)/.built: $(SOURCES)
+	$(call BUILD_PACKAGE,export TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-9.0}")
 
 # Read from the metadata, because installing ".[test]" would build the package again. The
 # built-against torch is pinned, or torchvision would bring its own.

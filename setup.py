@@ -1,5 +1,6 @@
 """Builds gpuloss._C: the torch-free core, linked with the binding. pyproject.toml has the rest."""
 
+import hashlib
 import os
 import shutil
 import sys
@@ -14,6 +15,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 from buildsys import core
 
 BINDING = sorted(str(file) for file in Path("csrc/torch").glob("*.cpp"))
+# Not build_temp, which an editable install throws away each time.
+OBJECTS = Path("build").resolve()
 
 
 def visible_architectures() -> list[str]:
@@ -29,6 +32,12 @@ def has_open_bounds() -> bool:
 
     bound = torch.zeros((), requires_grad=True)
     return not torch.autograd.grad(bound.clamp_min(0), bound)[0].item()
+
+
+def digest_of_sources() -> str:
+    files = sorted([*Path("csrc").glob("*/*"), *Path("gpuloss").rglob("*.py")])
+    sources = (file.read_bytes() for file in files if file.name != "_build_record.py")
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
 
 
 def torch_extension(cuda: core.Cuda | None) -> Extension:
@@ -51,8 +60,7 @@ def torch_extension(cuda: core.Cuda | None) -> Extension:
 def core_in_background(cuda: core.Cuda | None, open_bounds: bool) -> Future[list[Path]]:
     """The binding's few, slow files compile meanwhile, unless the user has limited the jobs."""
     pool = ThreadPoolExecutor(1)
-    # Not in build_temp, which an editable install throws away each time.
-    objects = pool.submit(core.compile_core, Path("build/core").resolve(), cuda, open_bounds)
+    objects = pool.submit(core.compile_core, OBJECTS / "core", cuda, open_bounds)
     pool.shutdown(wait="MAX_JOBS" in os.environ)
     return objects
 
@@ -87,7 +95,7 @@ class Build(build_ext):
         binding = binding_command(core_in_background(cuda, open_bounds))(self.distribution)
         binding.build_lib = self.build_lib
         # Objects that were compiled against another torch must not be reused.
-        binding.build_temp = str(Path(self.build_temp) / f"torch-{torch.__version__}")
+        binding.build_temp = str(OBJECTS / f"binding-{torch.__version__}")
         binding.inplace = self.inplace
         binding.force = True
         binding.ensure_finalized()
@@ -98,6 +106,7 @@ class Build(build_ext):
             CUDA_VERSION=cuda.version if cuda else None,
             ARCHITECTURES=cuda.architectures if cuda else (),
             OPEN_BOUNDS=open_bounds,
+            DIGEST=digest_of_sources(),
         )
 
     def write_package_files(self, **record: Any) -> None:

@@ -141,22 +141,34 @@ def _units(cuda: Cuda | None) -> list[tuple[str, list[str], Path]]:
     return units + [(file.stem, _c_command(cuda), file) for file in sorted(SOURCES.glob("*/*.c"))]
 
 
+def _digest(settings: str, rule: Path) -> str:
+    """Of an object's settings, and of the files that the compiler's rule for make says it read."""
+    words = re.findall(r"(?:\\ |\S)+", rule.read_text())
+    files = (Path(re.sub(r"[\\$](.)", r"\1", word)) for word in words)
+    contents = (
+        file.read_bytes() for file in files if file.is_relative_to(SOURCES) and file.exists()
+    )
+    return hashlib.sha256(settings.encode() + b"".join(contents)).hexdigest()
+
+
 def compile_core(folder: Path, cuda: Cuda | None, open_bounds: bool) -> list[Path]:
     """Compiles into `folder` what has changed, MAX_JOBS files at a time, and lists the objects."""
-    headers = sorted(file for file in SOURCES.glob("*/*") if file.suffix in (".h", ".cuh"))
-    shared_text = b"".join(header.read_bytes() for header in headers)
     folder.mkdir(parents=True, exist_ok=True)
 
     def compile_one(name: str, command: list[str], source: Path) -> Path:
-        command = [*command, f"-DGL_OPEN_BOUNDS={int(open_bounds)}"]
+        command = [*command, f"-DGL_OPEN_BOUNDS={int(open_bounds)}", *_INCLUDES, "-c", str(source)]
         target = folder / f"{source.parent.name}_{name}.o"
-        stamp = target.with_suffix(".sha256")
-        digest = hashlib.sha256(f"{command}{cuda}".encode() + shared_text + source.read_bytes())
-        if not (target.exists() and stamp.exists() and stamp.read_text() == digest.hexdigest()):
+        stamp, rule, settings = (
+            target.with_suffix(".sha256"),
+            target.with_suffix(".d"),
+            f"{command}{cuda}",
+        )
+        built = all(file.exists() for file in (target, stamp, rule))
+        if not (built and stamp.read_text() == _digest(settings, rule)):
             stamp.unlink(missing_ok=True)
             print(f"compiling {source.parent.name}/{name}", flush=True)
-            subprocess.run([*command, *_INCLUDES, "-c", source, "-o", target], check=True)
-            stamp.write_text(digest.hexdigest())
+            subprocess.run([*command, "-MMD", "-MF", rule, "-o", target], check=True)
+            stamp.write_text(_digest(settings, rule))
         return target
 
     workers = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))

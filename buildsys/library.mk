@@ -13,7 +13,6 @@ VERSION := $(call version_part,MAJOR).$(call version_part,MINOR).$(call version_
 # Not the version's: no release breaks the ABI.
 SONAME := libgpuloss.so.1
 
-HEADERS := $(wildcard csrc/*/*.h csrc/*/*.cuh)
 INCLUDES := -Icsrc -Icsrc/include
 OBJECTS := $(patsubst csrc/%,$(BUILD)/objects/%.o,$(wildcard csrc/core/*.c csrc/host/*.c))
 COMPILE_C := $(CC) $(CORE_CFLAGS) -DGL_WITH_CUDA=$(if $(NVCC),1,0) $(CFLAGS) $(INCLUDES)
@@ -23,7 +22,9 @@ ifneq ($(NVCC),)
 machine_code = $(subst .,,$(1))
 KNOWN_CODES := $(shell $(NVCC) --list-gpu-code)
 if_known = $(if $(filter sm_$(call machine_code,$(1)),$(KNOWN_CODES)),$(1))
-ARCHITECTURES ?= $(strip $(foreach name,$(DEFAULT_ARCHITECTURES),$(call if_known,$(name))))
+known_of = $(strip $(foreach name,$(1),$(call if_known,$(name))))
+VISIBLE := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sort -nu)
+ARCHITECTURES ?= $(or $(call known_of,$(VISIBLE)),$(call known_of,$(DEFAULT_ARCHITECTURES)))
 CODES := $(call machine_code,$(ARCHITECTURES))
 GENCODE := $(foreach code,$(CODES),-gencode=arch=compute_$(code),code=sm_$(code)) \
   -gencode=arch=compute_$(lastword $(CODES)),code=compute_$(lastword $(CODES))
@@ -38,7 +39,7 @@ CUDA_FOLDERS := $(filter-out %/stubs,$(filter -L%,$(shell $(NVCC) --dryrun unuse
 LIBRARIES += $(sort $(CUDA_FOLDERS)) -lcudart_static -lstdc++ -ldl -lrt -lpthread
 endif
 
-.PHONY: lib install FORCE
+.PHONY: lib install architectures FORCE
 lib: $(addprefix $(BUILD)/,lib/libgpuloss.so lib/libgpuloss.a lib/pkgconfig/gpuloss.pc include/gpuloss.h)
 	@echo "libgpuloss $(VERSION) is in $(BUILD), with $(if $(NVCC),kernels for $(ARCHITECTURES),host code alone)."
 
@@ -46,20 +47,27 @@ install: lib
 	for part in include lib; do mkdir -p "$(DESTDIR)$(PREFIX)/$$part" && \
 	  cp -RP --remove-destination $(BUILD)/$$part/* "$(DESTDIR)$(PREFIX)/$$part/" || exit 1; done
 
+architectures:
+	@test -n '$(NVCC)' || { echo 'There is no nvcc to compile the kernels with.' && exit 1; }
+	@$(MAKE) --no-print-directory -f buildsys/library.mk lib BUILD=build/architectures \
+	  ARCHITECTURES='$(call known_of,$(DEFAULT_ARCHITECTURES))'
+
+-include $(OBJECTS:.o=.d)
+
 # Rewritten only when a setting changes, which then rebuilds the rest.
 SETTINGS := $(COMPILE_C) $(COMPILE_CUDA) $(LDFLAGS)
 $(BUILD)/objects/settings: FORCE
 	@mkdir -p $(addprefix $(@D)/,core host cuda formulas) $(BUILD)/include $(BUILD)/lib/pkgconfig
 	@test "$$(cat $@ 2>/dev/null)" = '$(SETTINGS)' || echo '$(SETTINGS)' > $@
 
-$(BUILD)/objects/%.c.o: csrc/%.c $(HEADERS) $(BUILD)/objects/settings
-	$(COMPILE_C) -c $< -o $@
+$(BUILD)/objects/%.c.o: csrc/%.c $(BUILD)/objects/settings
+	$(COMPILE_C) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 
-$(BUILD)/objects/%.cu.o: csrc/%.cu $(HEADERS) $(BUILD)/objects/settings
-	$(COMPILE_CUDA) -c $< -o $@
+$(BUILD)/objects/%.cu.o: csrc/%.cu $(BUILD)/objects/settings
+	$(COMPILE_CUDA) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 
-$(BUILD)/objects/formulas/%.o: csrc/cuda/instance.cu $(HEADERS) $(BUILD)/objects/settings
-	$(COMPILE_CUDA) -DGL_FORMULA=$* -c $< -o $@
+$(BUILD)/objects/formulas/%.o: csrc/cuda/instance.cu $(BUILD)/objects/settings
+	$(COMPILE_CUDA) -DGL_FORMULA=$* -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 
 $(BUILD)/lib/libgpuloss.so: $(OBJECTS)
 	echo '{ global: gpuloss_*; local: *; };' > $(BUILD)/objects/exports

@@ -1,5 +1,7 @@
 """Loads the compiled module, but only into the torch that it was built against."""
 
+import re
+
 import torch
 
 from gpuloss import _rebuild
@@ -9,8 +11,13 @@ try:
 except ImportError:
     raise ImportError("gpuloss is not built. Run `pip install .` in its source folder.") from None
 
-# The part after "+" names torch's CUDA flavour, on which the extension does not depend.
-if build.TORCH_VERSION.split("+")[0] != torch.__version__.split("+")[0]:
+
+def _without_flavour(version: str) -> str:
+    """The extension does not depend on torch's accelerator, but "+" may also name a commit."""
+    return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", version)
+
+
+if _without_flavour(build.TORCH_VERSION) != _without_flavour(torch.__version__):
     raise ImportError(
         _rebuild.with_command(
             f"gpuloss was built against torch {build.TORCH_VERSION}, "

@@ -28,10 +28,8 @@ def _installer(variables: str) -> str:
     distributions = importlib.metadata.distributions(name="gpuloss")
     if not any((found.read_text("INSTALLER") or "").strip() == "uv" for found in distributions):
         return f"{variables}{python} -m pip install --force-reinstall --no-deps --no-cache-dir"
-    # uv's environments have no pip, and its isolation would hide their torch from the build.
-    uv = f"uv pip install --python {python}"
-    options = "--reinstall --no-deps --no-cache --no-build-isolation"
-    return f"{uv} 'setuptools>=70.1' ninja && {variables}{uv} {options}"
+    # uv's environments have no pip.
+    return f"{variables}uv pip install --python {python} --reinstall --no-deps --no-cache"
 
 
 def with_command(problem: str, variables: str = "") -> str:

@@ -17,6 +17,7 @@ STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 SANITIZERS = "-g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 pytestmark = pytest.mark.xdist_group("c_library")
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
 def run(*command, **variables):
@@ -119,15 +120,48 @@ def test_the_example(linkage, prefix, tmp_path):
     assert example_results(prefix, linkage, tmp_path / "example") == {"host": torchs_results()}
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_example_on_a_gpu(tmp_path):
+@pytest.fixture(scope="module")
+def library_for_the_gpu():
     """It builds in the usual folder, since the kernels take minutes."""
-    make("lib", "ARCHITECTURES={}.{}".format(*torch.cuda.get_device_capability()))
-    prefix = ROOT / "build/libgpuloss"
+    make("lib")
+    return ROOT / "build/libgpuloss"
+
+
+@pytest.mark.cuda
+@needs_nvcc
+def test_the_example_on_a_gpu(library_for_the_gpu, tmp_path):
+    prefix = library_for_the_gpu
     assert_exports_the_header(prefix)
     runtime = [flag for flag in pkg_config(prefix, "--libs", "--static") if flag != "-lgpuloss"]
     flags = ["-DWITH_CUDA", f"-I{Path(shutil.which('nvcc')).parent.parent}/include", *runtime]
     for linkage in ("shared", "static"):
         results = example_results(prefix, linkage, tmp_path / linkage, *flags)
         assert results == {"host": torchs_results(), "GPU": torchs_results()}
+
+
+@pytest.mark.cuda
+@needs_nvcc
+def test_calls_after_the_device_is_reset(library_for_the_gpu, tmp_path):
+    flags = pkg_config(library_for_the_gpu, "--cflags", "--libs")
+    run("nvcc", ROOT / "tests/c/gpu_reset.cu", *flags, "-o", tmp_path / "program")
+    run(tmp_path / "program", LD_LIBRARY_PATH=f"{library_for_the_gpu}/lib")
+
+
+def test_a_header_rebuilds_only_what_includes_it(tmp_path):
+    for folder in ("buildsys", "csrc"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    command = ["make", "-C", tmp_path, "-f", "buildsys/library.mk", "lib", "NVCC=", "CFLAGS=-O0"]
+    run(*command)
+    (tmp_path / "csrc/core/heads_passes.h").touch()
+    assert re.findall(r"-c csrc/(\S+)", run(*command)) == ["core/heads.c", "core/heads_passes.c"]
+
+
+@needs_nvcc
+@pytest.mark.parametrize("code", ["75", "80", "120"])
+def test_the_code_for_other_architectures_compiles(code, tmp_path):
+    """This formula reaches every branch on the architecture. `make architectures` builds all."""
+    flags = ["-std=c++17", "-Icsrc", "-Icsrc/include", "-DGL_FORMULA=chi_square", "-cubin"]
+    if f"sm_{code}" not in run("nvcc", "--list-gpu-code"):
+        pytest.skip("this nvcc is older")
+    run("nvcc", *flags, f"-arch=sm_{code}", "csrc/cuda/instance.cu", "-o", tmp_path / "code")
+    assert b"rowwise_resident" in (tmp_path / "code").read_bytes()

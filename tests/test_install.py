@@ -1,9 +1,12 @@
 """Installs a copy of the project into fresh environments, and uses it from outside.
 
-These builds hide nvcc to save time; the suite's own build has compiled the kernels.
+To save time these builds hide nvcc, whose kernels the suite's own build has compiled, and share
+their objects.
 """
 
+import importlib.metadata
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,11 +16,16 @@ from pathlib import Path
 import pytest
 import setuptools
 import torch
+from packaging.requirements import Requirement
 
+from buildsys import core
 from buildsys.core import choose_architectures
 
 ROOT = Path(__file__).parent.parent
 NVCC_13 = ["75", "80", "86", "89", "90", "100", "120"]
+TORCH_AND_SETUPTOOLS = [Path(module.__file__).parent.parent for module in (torch, setuptools)]
+
+pytestmark = pytest.mark.xdist_group("install")
 
 
 @pytest.mark.parametrize(
@@ -40,9 +48,44 @@ def test_unknown_architecture(requested):
         choose_architectures(requested, [], NVCC_13)
 
 
+def test_a_header_rebuilds_only_what_includes_it(tmp_path, monkeypatch, capsys):
+    sources = shutil.copytree(core.SOURCES, tmp_path / "two words" / "csrc")
+    monkeypatch.setattr(core, "SOURCES", sources)
+    monkeypatch.setattr(core, "_INCLUDES", [f"-I{sources}", f"-I{sources / 'include'}"])
+    monkeypatch.setenv("CFLAGS", "-O0")
+
+    def compiled():
+        core.compile_core(tmp_path / "objects", None, False)
+        return sorted(capsys.readouterr().out.replace("compiling", "").split())
+
+    assert len(compiled()) == len(list(sources.glob("*/*.c")))
+    assert compiled() == []
+    header = sources / "core/heads_passes.h"
+    header.write_text(header.read_text() + "\n")
+    assert compiled() == ["core/heads", "core/heads_passes"]
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0+eb65b36914.nv26.02", "2.11.0.dev20260101+cu130"])
+def test_a_prerelease_of_torch_meets_the_requirement(version):
+    requirements = map(Requirement, importlib.metadata.requires("gpuloss"))
+    (wanted,) = (each.specifier for each in requirements if each.name == "torch")
+    assert version in wanted
+    assert "2.10.1" not in wanted
+
+
+@pytest.fixture(scope="module")
+def cached_compilers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compilers")
+    for name in ("cc", "c++"):
+        command = [sys.executable, "-S", str(ROOT / "tests/cached_compiler.py"), str(folder), name]
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        (folder / name).chmod(0o755)
+    return folder
+
+
 def run(*command, cwd):
-    variables = {**os.environ, "CUDA_HOME": str(cwd / "no-toolkit")}
-    variables.pop("PYTHONPATH", None)
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = {**inherited, "CUDA_HOME": str(cwd / "no-toolkit")}
     result = subprocess.run(
         command, cwd=cwd, env=variables, capture_output=True, text=True, check=False
     )
@@ -51,7 +94,9 @@ def run(*command, cwd):
 
 
 @pytest.fixture
-def source(tmp_path):
+def source(tmp_path, cached_compilers, monkeypatch):
+    monkeypatch.setenv("CC", str(cached_compilers / "cc"))
+    monkeypatch.setenv("CXX", str(cached_compilers / "c++"))
     made = (".*", "build", "dist", "*.egg-info", "*.so", "__pycache__", "_build_record.py")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(*made))
 
@@ -83,12 +128,13 @@ def from_sdist(source):
 
 
 def from_wheel(source):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source, cwd=source.parent)
+    """This front end isolates with an environment of its own."""
+    run(sys.executable, "-m", "build", "--wheel", source, cwd=source.parent)
     return list(source.glob("dist/*.whl"))
 
 
 def beside_torch(folder):
-    return environment(folder, *(Path(m.__file__).parent.parent for m in (torch, setuptools)))
+    return environment(folder, *TORCH_AND_SETUPTOOLS)
 
 
 @pytest.mark.install
@@ -117,8 +163,7 @@ def test_the_command_in_the_error_mends_a_build_for_another_torch(installer, sou
     if installer == "pip":
         run(python, "-m", "pip", "install", ".", cwd=source)
     else:
-        options = ["--python", python, "--no-build-isolation", "--no-deps"]
-        run("uv", "pip", "install", *options, ".", cwd=source)
+        run("uv", "pip", "install", "--python", python, "--no-deps", ".", cwd=source)
         run(python, "-m", "pip", "uninstall", "--yes", "pip", cwd=tmp_path)
     (record,) = folder.glob("lib/*/site-packages/gpuloss/_build_record.py")
     record.write_text(record.read_text() + "TORCH_VERSION = '2.10.0'\n")
@@ -145,27 +190,100 @@ def test_a_type_checker_sees_the_real_signatures(tmp_path):
     assert 'Revealed type is "torch._tensor.Tensor"' in report
 
 
+def with_torch(folder, version):
+    """Enough of one to be found."""
+    folder.mkdir()
+    if version:
+        (folder / "torch").mkdir()
+        (folder / "torch/__init__.py").touch()
+        (folder / f"torch-{version}.dist-info").mkdir()
+        metadata = f"Name: torch\nVersion: {version}\n"
+        (folder / f"torch-{version}.dist-info/METADATA").write_text(metadata)
+    return folder
+
+
+def linked(folder, *names):
+    """Some of this environment's packages, without its torch."""
+    folder.mkdir()
+    for package in Path(setuptools.__file__).parent.parent.iterdir():
+        if package.name.startswith(names):
+            (folder / package.name).symlink_to(package)
+    return folder
+
+
+# Stands for the build, and ends it with what the backend found.
+REPORT = """
+import importlib.metadata, sys
+if __name__ == "__main__" and "egg_info" not in sys.argv:
+    sys.exit("BUILT WITH " + importlib.metadata.version("torch"))
+__import__("setuptools").setup()
+"""
+
+
+def outcome(command, source, folder, **variables):
+    (source / "setup.py").write_text(REPORT)
+    hidden = ("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")
+    inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+    result = subprocess.run(
+        [*command, source],
+        cwd=folder,
+        env=inherited | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    return result.stdout + result.stderr
+
+
+@pytest.mark.install
+@pytest.mark.parametrize(
+    "way",
+    ["pip", "pip and PYTHONPATH", "uv", "uv and VIRTUAL_ENV", "uv and .venv", "uv add", "build"],
+)
+def test_an_isolated_build_finds_the_users_torch(way, source, tmp_path):
+    user = with_torch(tmp_path / "user", "2.11.0a0+eb65b36914.nv26.02")
+    folder = tmp_path / (".venv" if way in ("uv and .venv", "uv add") else "environment")
+    python = environment(folder, *([] if "PYTHONPATH" in way else [user]))
+    command = [python, "-m", "pip", "install"] if "pip" in way else ["uv", "pip", "install"]
+    command += ["--no-deps", *(["--python", python] if way == "uv" else [])]
+    if way == "uv add":
+        project = "[project]\nname = 'user'\nversion = '1'\nrequires-python = '>=3.10'\n"
+        (tmp_path / "pyproject.toml").write_text(project)
+        command = ["uv", "add", "--no-workspace"]
+    if way == "build":
+        tools = linked(tmp_path / "tools", "build", "packaging", "pyproject_hooks")
+        command = [environment(tmp_path / "other", user, tools), "-m", "build", "--wheel"]
+    variables = {"PYTHONPATH": str(user), "VIRTUAL_ENV": str(folder)}
+    variables = {name: value for name, value in variables.items() if name in way}
+    found = outcome(command, source, tmp_path, **variables)
+    assert "BUILT WITH 2.11.0a0+eb65b36914.nv26.02" in found
+
+
+@pytest.fixture
+def isolated(tmp_path):
+    return linked(tmp_path / "isolated", "setuptools", "_distutils_hack")
+
+
+ASK = "import backend; print(backend.get_requires_for_build_wheel())"
+
+
 @pytest.mark.install
 @pytest.mark.parametrize(
     ("installed", "answer"),
-    [(None, "['torch>=2.11']"), ("2.12.1", "[]"), ("2.10.0", "will not replace your torch 2.10.0")],
+    [
+        (None, "['torch>=2.11.0.dev0']"),
+        ("2.12.1", "[]"),
+        ("2.10.0", "will not replace your torch 2.10.0"),
+    ],
 )
-def test_isolated_build_fetches_torch_only_if_there_is_none(installed, answer, source, tmp_path):
-    user, isolated = tmp_path / "user", tmp_path / "isolated"
-    if installed:
-        (user / "torch").mkdir(parents=True)
-        (user / "torch/__init__.py").touch()
-        (user / f"torch-{installed}.dist-info").mkdir()
-        (user / f"torch-{installed}.dist-info/METADATA").write_text(f"Version: {installed}\n")
-    isolated.mkdir()
-    for package in Path(setuptools.__file__).parent.parent.iterdir():
-        if package.name.startswith(("setuptools", "_distutils_hack")):
-            (isolated / package.name).symlink_to(package)
+def test_isolated_build_fetches_torch_only_if_there_is_none(
+    installed, answer, isolated, source, tmp_path
+):
     result = subprocess.run(
         [
-            environment(tmp_path / "environment", user),
+            environment(tmp_path / "environment", with_torch(tmp_path / "user", installed)),
             "-c",
-            "import backend; print(backend.get_requires_for_build_wheel())",
+            ASK,
         ],
         env={**os.environ, "PYTHONPATH": f"{isolated}{os.pathsep}{source / 'buildsys'}"},
         cwd=source,
@@ -174,3 +292,13 @@ def test_isolated_build_fetches_torch_only_if_there_is_none(installed, answer, s
         check=False,
     )
     assert answer in (result.stdout or result.stderr).splitlines()[-1], result.stderr
+    assert ("could not find your torch" in result.stderr) == (installed is None)
+
+
+@pytest.mark.install
+def test_a_front_end_that_hides_the_environment_gets_the_remedy(isolated, source, tmp_path):
+    python = environment(tmp_path / "environment", isolated, source / "buildsys")
+    found = outcome(["sh", "-c", f"(cd $0 && exec {python} -c '{ASK}'); true"], source, tmp_path)
+    assert "could not find your torch" in found
+    assert "--no-build-isolation" in found
+    assert "torch>=" not in found
