@@ -59,6 +59,7 @@ def run_heads(
     output: Tensor,
     expected: Tensor | None,
     backward: bool,
+    widens_bfloat16: bool,
     on_strip: Callable[[int, int], None] | None,
     /,
 ) -> None: ...
@@ -91,5 +92,6 @@ def set_hooks(
     reference_backward: Callable[..., list[Tensor]],
     explain_wrong_build: Callable[[str], str],
     reject_data: Callable[[str, str], None],
+    note_tracing: Callable[[], None],
     /,
 ) -> None: ...

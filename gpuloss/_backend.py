@@ -5,6 +5,10 @@ import os
 import threading
 from collections.abc import Iterator
 
+import torch
+
+from gpuloss import _checkpoints
+
 _MODES = ("auto", "native", "torch")
 
 
@@ -34,11 +38,17 @@ def backend(mode: str) -> Iterator[None]:
     """Overrides GPULOSS_BACKEND for the calling thread.
 
     "auto" uses the C core where it is faster, "native" always does or raises UnsupportedError,
-    and "torch" uses torch ops. A backward pass follows the choice of its forward pass.
+    and "torch" uses torch ops. A backward pass follows the choice of its forward pass, and so does
+    a checkpoint that it recomputes.
     """
+    if not torch.compiler.is_dynamo_compiling():
+        _checkpoints.carry(_SETTING)
     previous = state.mode
     state.mode = _checked(mode, "mode")
     try:
         yield
     finally:
         state.mode = previous
+
+
+_SETTING = _checkpoints.Setting(lambda: state.mode, backend, _DEFAULT)

@@ -9,7 +9,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
-from gpuloss import _checks, _dtypes, _fallback, _rebuild, _shortcuts
+from gpuloss import _checks, _compile_cache, _dtensors, _dtypes, _fallback, _rebuild, _shortcuts
 from gpuloss._backend import UnsupportedError, state
 from gpuloss._extension import core
 from gpuloss._table import (
@@ -23,6 +23,7 @@ from gpuloss._table import (
     SUM,
     Loss,
 )
+from gpuloss.reference.common import BAD_MASK, is_dtensor, kept_by
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = (FakeTensor, FunctionalTensor)
@@ -31,10 +32,16 @@ _warned_of_missing_kernels = False
 
 
 def _reject_data(name: str, cause: str) -> None:
-    raise BY_NAME[name].bad_data(cause)
+    raise (ValueError if cause == BAD_MASK else BY_NAME[name].bad_data)(cause)
 
 
-core.set_hooks(_fallback.evaluate, _fallback.differentiate, _rebuild.for_this_gpu, _reject_data)
+core.set_hooks(
+    _fallback.evaluate,
+    _fallback.differentiate,
+    _rebuild.for_this_gpu,
+    _reject_data,
+    _compile_cache.note_tracing,
+)
 _library = torch.library.Library("gpuloss", "IMPL")
 _library.impl("loss", _fallback.evaluate, "FuncTorchDynamicLayerFrontMode")
 _library.impl("monitored_loss", _fallback.evaluate_monitored, "FuncTorchDynamicLayerFrontMode")
@@ -119,9 +126,7 @@ def _try_torch_op(
     dtypes = {tensor.dtype for tensor in inputs if tensor.dtype.is_floating_point}
     if loss.torch_op is None or len(dtypes) > 1:
         return None
-    # For a sharded DTensor, several of torch's ops divide the gradient by one shard's size. Those
-    # over classes stay, since loss_parallel looks for them.
-    if hasattr(inputs[0], "placements") and loss.label_input != 1:
+    if is_dtensor(inputs[0]) and not _dtensors.suits_torch_op(loss, inputs, parameters, reduction):
         return None
     if divisor is None:
         return loss.torch_op(reduction, parameters, *inputs)
@@ -265,4 +270,4 @@ def reduce_terms(
         _checks.divisor(divisor, code)
     dtype = terms.dtype if out_dtype is None else _checks.out_dtype(out_dtype)
     wide = terms.to(_dtypes.arithmetic(dtype, terms.dtype))
-    return _fallback.reduce(wide, code, None if mask is None else mask != 0, divisor).to(dtype)
+    return _fallback.reduce(wide, code, None if mask is None else kept_by(mask), divisor).to(dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpuloss import _checks, _dtypes
 from gpuloss._table import BY_NAME, MEAN, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
+from gpuloss.reference.common import kept_by
 
 # The terms, and what each counts in a mean if that is not 1.
 _Terms = tuple[Tensor, Tensor | None]
@@ -101,7 +102,7 @@ def evaluate(
         real = _dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
         label = loss.label_input or None
         inputs = [x if index == label else x.to(real) for index, x in enumerate(inputs)]
-    kept = None if mask is None else mask != 0
+    kept = None if mask is None else kept_by(mask)
     if loss.engine == POINTWISE:
         terms, counts = _pointwise_terms(loss, inputs, parameters, kept)
     elif loss.engine == ROWWISE:

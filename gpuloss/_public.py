@@ -8,6 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
+from gpuloss import _torch_functions
 from gpuloss._backend import state
 from gpuloss._extension import core
 from gpuloss._shortcuts import call_and_remember
@@ -41,27 +42,35 @@ def is_unused(keyword: str, value: Any) -> bool:
     return plain and keyword in OWN_KEYWORDS and value == OWN_KEYWORDS[keyword]
 
 
+def keywords_for_torch(
+    name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Those of the same call of torch's function, if that would bring it whole to an override."""
+    given = {k: v for k, v in keywords.items() if not is_unused(k, v)}
+    weighs_l1 = name == "l1_loss" and (len(arguments) > 5 or keywords.get("weight") is not None)
+    return None if weighs_l1 or any(keyword in given for keyword in OWN_KEYWORDS) else given
+
+
 def _overrides(value: Any) -> bool:
     handler = getattr(type(value), "__torch_function__", None)
     return getattr(handler, "__func__", handler) not in _INHERITED and has_torch_function((value,))
 
 
 def public(function: _Function) -> _Function:
-    theirs = getattr(torch.nn.functional, function.__name__, None)
+    theirs = _torch_functions.unpatched(function.__name__)
     shortcuts: dict[bytes, object] = {}
     try_shortcut = core.try_shortcut
 
     def redirect(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         others = [value for value in (*arguments, *keywords.values()) if _overrides(value)]
-        given = {k: v for k, v in keywords.items() if not is_unused(k, v)}
         if any(isinstance(value, torch.fx.Proxy) for value in others):
+            given = {k: v for k, v in keywords.items() if not is_unused(k, v)}
             return handle_torch_function(wrapper, others, *arguments, **given)
-        plain = not any(name in given for name in OWN_KEYWORDS)
-        if function.__name__ == "l1_loss":  # torch's drops the weight on its way to an override
-            plain &= len(arguments) < 6 and keywords.get("weight") is None
-        if others and theirs and plain and state.mode != "native":
+        if others and theirs and state.mode != "native":
             # A type with its own __torch_function__ knows torch's functions, and not these.
-            return theirs(*arguments, **given)
+            plain = keywords_for_torch(function.__name__, arguments, keywords)
+            if plain is not None:
+                return theirs(*arguments, **plain)
         return function(*arguments, **keywords)
 
     @functools.wraps(function)

@@ -15,7 +15,7 @@ from torch._compile import _disable_dynamo
 from gpuloss import _checks, _dispatch, _dtypes, _fallback
 from gpuloss._ranks import check_group, gathered
 from gpuloss._table import CROSS_ENTROPY, NONE, SHARD_SUMS, Loss
-from gpuloss.reference.common import reject
+from gpuloss.reference.common import kept_by, reject
 
 _DROPPED = -1
 
@@ -83,7 +83,7 @@ class Targets:
         smoothing, self.z_loss, scale, softcap = parameters[-4:]
         self.parameters = (float(_DROPPED), *parameters[-4:])
         self.unit, self.group, self.rank = softcap or scale, shard.group, shard.group.rank()
-        self.mask = None if mask is None else mask != 0
+        self.mask = None if mask is None else kept_by(mask)
         self.kept = (
             target.new_ones(len(target), dtype=torch.bool) if self.mask is None else self.mask
         )
@@ -97,7 +97,10 @@ class Targets:
             columns = self._place_labels(target, weight, starts, widths)
             self.label_mass, self.spread = self.counts * (1 - smoothing), share
             constant = target.new_full((), float(smoothing != 0), dtype=dtype)
-            self.masses = constant if weight is None or smoothing == 0 else weight
+            self.masses = constant
+            if weight is not None and smoothing != 0:  # the weights' own sum may overflow
+                self.masses = weight.to(_dtypes.arithmetic(dtype, weight.dtype)) * share
+                self.spread = torch.ones_like(share)
         else:
             self.owners = self.kept.new_zeros((len(starts), len(target)))
             columns = torch.zeros_like(self.kept, dtype=torch.int64)

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuloss import _torch_functions
+
 TorchOp = Callable[..., Tensor | None]
 _Numbers = Sequence[float]
 
 _nn: Any = torch._C._nn
-_multilabel_soft_margin_loss = torch.nn.functional.multilabel_soft_margin_loss
+_multilabel_soft_margin_loss: Any = _torch_functions.unpatched("multilabel_soft_margin_loss")
 
 
 def _distance(name: str) -> TorchOp:
@@ -29,7 +31,14 @@ def _distance(name: str) -> TorchOp:
 
 
 l1, mse = _distance("l1_loss"), _distance("mse_loss")
-smooth_l1, huber = _distance("smooth_l1_loss"), _distance("huber_loss")
+smooth_l1, _unweighted_huber = _distance("smooth_l1_loss"), _distance("huber_loss")
+
+
+def huber(reduction: int, numbers: _Numbers, *inputs: Tensor) -> Tensor | None:
+    if len(inputs) < 3 or reduction != 0:
+        return _unweighted_huber(reduction, numbers, *inputs)
+    terms = _unweighted_huber(reduction, numbers, *inputs[:2])  # for its strides
+    return None if terms is None else terms * inputs[2]
 
 
 def poisson_nll(reduction: int, numbers: _Numbers, input: Tensor, target: Tensor) -> Tensor:
@@ -112,8 +121,8 @@ def soft_cross_entropy(
 
 def multilabel_soft_margin(
     reduction: int, _: _Numbers, input: Tensor, target: Tensor, weight: Tensor | None = None
-) -> Tensor:
-    """torch has this one in Python alone, so it is the function as it was at import."""
+) -> Any:
+    """torch has this one in Python alone."""
     name = ("none", "mean", "sum")[reduction]
     return _multilabel_soft_margin_loss(input, target, weight, reduction=name)
 

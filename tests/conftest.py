@@ -1,3 +1,6 @@
+import inspect
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -19,6 +22,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("asserts") and "PYTEST_XDIST_WORKER" in os.environ:
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run -m asserts"))
+    items.sort(key=lambda item: item.get_closest_marker("asserts") is not None)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -26,14 +32,37 @@ def device(request):
     return torch.device(request.param)
 
 
+def _take_few_logits(monkeypatch, whole):
+    # A remembered call would keep the way that it once took.
+    remembered = inspect.getclosurevars(gpuloss.functional.linear_cross_entropy).nonlocals
+    remembered["shortcuts"].clear()
+    monkeypatch.setattr(dispatch, "is_small", lambda _head, rows: whole and not rows)
+    yield
+    remembered["shortcuts"].clear()
+
+
+@pytest.fixture
+def _in_strips(monkeypatch):
+    """A head with few logits then runs as one with many."""
+    yield from _take_few_logits(monkeypatch, whole=False)
+
+
+@pytest.fixture
+def _whole(monkeypatch):
+    """The host engines then take few logits as a GPU does by default."""
+    yield from _take_few_logits(monkeypatch, whole=True)
+
+
+@pytest.fixture(params=["in_strips", "whole"])
+def _both_ways(request):
+    request.getfixturevalue(f"_{request.param}")
+
+
 @pytest.fixture(autouse=True)
-def _native_and_seeded(monkeypatch):
+def _native_and_seeded():
     """In native mode a call that would fall back raises, so no test compares torch with torch."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    monkeypatch.setattr(
-        dispatch, "_MOST_WHOLE_CUDA_LOGITS", -1
-    )  # small tests then cover the strips
     with gpuloss.backend("native"):
         yield
     # Parallel workers share one GPU.

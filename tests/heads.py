@@ -3,10 +3,13 @@
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 from gpuloss import functional as G
+
+both_ways = pytest.mark.usefixtures("_both_ways")
 
 
 def strips_of(rows):
@@ -76,3 +79,8 @@ def products(step):
     return sum(
         e.name in names and getattr(e.cpu_parent, "name", "") not in names for e in profile.events()
     )
+
+
+def in_strips(test):
+    """For a test of what few logits, taken whole, need not do."""
+    return pytest.mark.parametrize("_both_ways", ["in_strips"], indirect=True)(test)

@@ -13,13 +13,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from compare import ran_in_the_core
 
 import gpuloss
 from benchmarks import report
 from gpuloss._table import BY_NAME
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(report.DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(report.DOCS.glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -94,7 +95,7 @@ def for_ppo_and_counts():
 
 def for_compatibility():
     def train():
-        assert torch.nn.functional.mse_loss is gpuloss.functional.mse_loss
+        assert ran_in_the_core(torch.nn.functional.mse_loss(trained(2), trained(2)))
 
     return {"trainer": SimpleNamespace(train=train)}
 

@@ -17,11 +17,22 @@ from compare import (
     reductions,
     value_and_gradients,
 )
-from heads import CROSS_ENTROPY, fused_cross_entropy, head, labels, products, strips_of
+from heads import (
+    CROSS_ENTROPY,
+    both_ways,
+    fused_cross_entropy,
+    head,
+    in_strips,
+    labels,
+    products,
+    strips_of,
+)
 from torch import nn
 
 import gpuloss
 from gpuloss import functional as G
+
+pytestmark = both_ways
 
 OPTIONS = {
     "plain": {},
@@ -128,6 +139,7 @@ def test_gradients_of_a_divisor_and_of_a_soft_targets_weight(device):
     torch.testing.assert_close(got, want)
 
 
+@in_strips
 @pytest.mark.parametrize(
     ("trained", "reduction", "count"),
     [
@@ -362,6 +374,7 @@ def test_class_equals_function_and_is_stored_whole(device):
     assert b"gpuloss._" not in pickle.dumps(module)
 
 
+@in_strips
 @torch_has_it
 @pytest.mark.parametrize("chunk", [None, 8])
 def test_beside_torchs_class(chunk, device):

@@ -15,10 +15,12 @@ from compare import (
     reductions,
     value_and_gradients,
 )
-from heads import as_case, head, labels, products
+from heads import as_case, both_ways, head, in_strips, labels, products
 
 import gpuloss
 from gpuloss import functional as G
+
+pytestmark = both_ways
 
 
 def fused_stats(input, weight, bias, target, **keywords):
@@ -121,6 +123,7 @@ def test_masked_tokens_may_hold_nan(mode, reduction, skip, device):
         assert_same_bits(value_and_gradients(DISTILLATION, inputs, **keywords), want)
 
 
+@in_strips
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_frozen_teacher_costs_one_product(dtype, device):
     x, w, _ = leaves(head(dtype=dtype, device=device))

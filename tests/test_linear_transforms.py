@@ -10,7 +10,7 @@ from compare import (
     reductions,
     value_and_gradients,
 )
-from heads import CROSS_ENTROPY, head, labels, products, strips_of
+from heads import CROSS_ENTROPY, both_ways, head, in_strips, labels, products, strips_of
 from test_linear_tokens import DISTILLATION, STATS, pair
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import gpuloss
 from gpuloss import functional as G
-from gpuloss._heads import dispatch
+
+pytestmark = both_ways
 
 cases = pytest.mark.parametrize(
     "case", [CROSS_ENTROPY, STATS, DISTILLATION], ids=lambda case: case.name
@@ -113,6 +114,7 @@ def test_exported_module_trains(device):
     )
 
 
+@in_strips
 @reductions
 def test_opcheck(reduction, device):
     input, weight, bias = leaves(head(device=device))
@@ -152,17 +154,6 @@ def test_subclass_falls_back(device):
     torch.testing.assert_close(got.a, CROSS_ENTROPY.expected(input, *rest))
 
 
-def test_auto_takes_strips_once_logits_are_many(device, monkeypatch):
-    monkeypatch.setattr(dispatch, f"_MOST_WHOLE_{device.type.upper()}_LOGITS", 10 * 53)
-    for tokens, in_strips in ((10, False), (11, True)):
-        inputs = inputs_of(CROSS_ENTROPY, device, (tokens,))
-        with gpuloss.backend("auto"):
-            assert ("heads_loss" in CROSS_ENTROPY(*leaves(inputs)).grad_fn.name()) == in_strips
-            want = assert_accurate(CROSS_ENTROPY, inputs)
-            inputs[0][inputs[3] < 0] = torch.inf
-            assert_same_bits(value_and_gradients(CROSS_ENTROPY, inputs), want)
-
-
 @pytest.mark.cuda
 @cases
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -194,6 +185,7 @@ def test_skipping_synchronises_once():
     assert len(caught) == 1
 
 
+@in_strips
 @pytest.mark.cuda
 @pytest.mark.xdist_group("large")
 @cases
@@ -210,6 +202,7 @@ def test_long_rows(case, dtype, tokens, classes):
     assert_accurate(case, [*inputs, *rest], **({} if case is STATS else {"expect_grad": 1.75}))
 
 
+@in_strips
 @pytest.mark.cuda
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("tokens", [8192, 16384, 81920])

@@ -435,6 +435,34 @@ def test_split_products_take_any_range(case, size):
     assert_accurate(case, [queries * size, keys / size, *target])
 
 
+@among("info_nce", "siglip")
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [1e8, 1e12, 1e30])
+def test_a_huge_query_costs_the_other_rows_nothing(case, size):
+    inputs = case.inputs((2048, 512), device="cuda")
+    inputs[0][0, 0] = size
+    got, want = (
+        value_and_gradients(lambda *x, f=f: f(*x, reduction="none")[1:], own)
+        for f, own in [(case, inputs), (case.expected, [*map(widened, inputs)])]
+    )
+    assert all(error(a, b) < 1e-4 for a, b in zip(got[:3], want, strict=False))
+
+
+@among("info_nce", "clip", "siglip")
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e30), (torch.float16, 6e4)])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_huge_row_that_scores_nothing(case, dtype, size, side):
+    """It is orthogonal to the other side, so any lost digit shows in the loss."""
+    inputs = case.inputs((2048, 512), dtype, "cuda")
+    inputs[side][0], inputs[1 - side][:, 0] = 0, 0
+    want = value_and_gradients(case, inputs, divisor=4)
+    inputs[side][0, 0] = size
+    got = value_and_gradients(case, inputs, divisor=4)
+    want[2 - side], got[2 - side] = want[2 - side][:, 1:], got[2 - side][:, 1:]
+    assert_same_bits(got[:3], want[:3])
+
+
 @among("clip_learned", "siglip")
 @pytest.mark.cuda
 def test_float16_products_past_its_range(case):

@@ -1,5 +1,8 @@
 """gpuloss.patch."""
 
+import functools
+import inspect
+import pickle
 import subprocess
 import sys
 
@@ -7,17 +10,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import leaves, ran_in_the_core
-from table import CASES, cases
+from table import BY_NAME, CASES, cases
 from torch import nn
+from torch._dynamo.testing import EagerAndRecordGraphs
+from torch.nn.functional import mse_loss
+from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gpuloss
 
-ORIGINALS = dict(vars(F))
+
+def contents():
+    functions = {name: f for name, f in vars(F).items() if inspect.isfunction(f)}
+    return {name: (f, f.__code__, f.__kwdefaults__, {**vars(f)}) for name, f in functions.items()}
+
+
+ORIGINALS = contents()
 
 
 def changed():
-    return {name for name, original in ORIGINALS.items() if getattr(F, name) is not original}
+    return {name for name, content in contents().items() if content != ORIGINALS[name]}
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +98,81 @@ def test_another_librarys_replacement_survives(monkeypatch):
         with gpuloss.patch():
             F.mse_loss = during
         assert (F.l1_loss, F.mse_loss) == (before, during)
+
+
+def test_functions_keep_their_identity_and_signature():
+    x, before = torch.ones(2, requires_grad=True), inspect.signature(F.mse_loss)
+    with gpuloss.patch():
+        assert F.mse_loss is mse_loss
+        assert inspect.signature(mse_loss) == before
+        assert ran_in_the_core(mse_loss(x, x, mask=x > 0))
+        stored = pickle.dumps(mse_loss)
+    assert b"gpuloss" not in stored
+    assert pickle.loads(stored) is mse_loss
+    assert not ran_in_the_core(mse_loss(x, x))
+
+
+@pytest.mark.parametrize("mode", ["native", "auto"])
+@pytest.mark.parametrize("by", ["subclass", "mode"])
+def test_an_override_of_torchs_function_runs_first(by, mode, device):
+    table = {F.cross_entropy: {"label_smoothing": 0.5}}
+
+    class Smoothed(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            kwargs = (kwargs or {}) | table.get(function, {})
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Smoothing(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}) | table.get(function, {}))
+
+    x, y = leaves(BY_NAME["ce"].inputs(device=device))
+    want = F.cross_entropy(x, y, label_smoothing=0.5)
+    with gpuloss.patch(), gpuloss.backend(mode):
+        if by == "mode":
+            with Smoothing():
+                got = nn.CrossEntropyLoss()(x, y)
+            assert ran_in_the_core(got) == (mode == "native" or x.is_cuda)
+        else:
+            got = nn.CrossEntropyLoss()(x.as_subclass(Smoothed), y)
+    assert got.item() == pytest.approx(want.item())
+
+
+def compiled_with_graphs(function):
+    torch.compiler.reset()
+    backend = EagerAndRecordGraphs()
+    return torch.compile(function, backend=backend, fullgraph=True), backend.graphs
+
+
+@pytest.mark.parametrize("criterion", [nn.MSELoss(), nn.MultiLabelSoftMarginLoss(), mse_loss])
+def test_compiled_code_follows_the_patch(criterion):
+    x, y = torch.rand(2, 3, 4)
+    compiled, graphs = compiled_with_graphs(lambda a, b: criterion(a, b))
+    want = compiled(x, y)
+    with gpuloss.patch():
+        torch.testing.assert_close(compiled(x, y), want)
+    assert ["gpuloss" in graph.code for graph in graphs] == [False, True]
+
+    compiled, graphs = compiled_with_graphs(lambda a, b: criterion(a, b))
+    with gpuloss.patch():
+        compiled(x, y)
+        with gpuloss.backend("torch"):
+            torch.testing.assert_close(compiled(x, y), want)
+    compiled(x, y)
+    assert ["gpuloss" in graph.code for graph in graphs] == [True, False, False]
+
+
+def test_a_wrapper_that_is_made_during_a_patch_is_compiled_whole():
+    x, y = torch.rand(2, 5)
+    with gpuloss.patch():
+
+        @functools.wraps(F.mse_loss)
+        def doubled(a, b):
+            return 2 * F.mse_loss(a, b)
+
+        compiled, _ = compiled_with_graphs(lambda a, b: doubled(a, b))
+        torch.testing.assert_close(compiled(x, y), 2 * F.mse_loss(x, y))
 
 
 PROGRAM = """

@@ -179,6 +179,7 @@ def test_any_token_statistics(device, data):
     assert_near(fused, plain_token_stats, inputs, roundoff_of(inputs), (1, 1))
 
 
+@heads.both_ways
 @pytest.mark.parametrize("loss", ["cross_entropy", "token_stats", "distillation"])
 @given(data=st.data())
 def test_any_call_with_a_linear_layer(loss, device, data):

@@ -22,13 +22,9 @@ import gpuloss
 from gpuloss import functional as G
 from gpuloss._heads import dispatch
 
-# No other test has these sizes, since a remembered call would outlive the fixture below.
 TOKENS, FEATURES, CLASSES = (46,), 7, 43
 
-
-@pytest.fixture(autouse=True)
-def _whole(monkeypatch):
-    monkeypatch.setattr(dispatch, "is_small", lambda *_: True)
+pytestmark = pytest.mark.usefixtures("_whole")
 
 
 def inputs_on(device, dtype=torch.float64):

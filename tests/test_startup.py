@@ -1,6 +1,8 @@
 """What happens in a new process: the mode, the demo, and a build that does not fit."""
 
+import contextlib
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 from gpuloss import __main__ as demo
-from gpuloss import _dispatch, functional
+from gpuloss import _dispatch, _extension, functional
 
 
 def python(code, **variables):
@@ -46,6 +48,51 @@ def test_unfit_build_gives_one_message(fault, message):
     by_pip = f"{sys.executable} -m pip install --force-reinstall --no-deps"
     by_uv = f"uv pip install --python {sys.executable} --reinstall --no-deps"
     assert by_pip in error or by_uv in error
+
+
+@pytest.mark.parametrize(
+    ("built", "found", "fits"),
+    [
+        ("2.11.0+cu130", "2.11.0+cpu", True),
+        ("2.11.0", "2.11.0+cu126", True),
+        ("2.11.0a0+eb65b36914.nv26.02", "2.11.0a0+eb65b36914.nv26.02", True),
+        ("2.11.0a0+eb65b36914.nv26.02", "2.11.0a0+a6c236b9fd.nv26.03", False),
+        ("2.12.0a0+git1a2b3c4", "2.12.0a0+git5d6e7f8", False),
+        ("2.12.0.dev20260301+cu130", "2.12.0.dev20260302+cu130", False),
+    ],
+)
+def test_which_builds_of_torch_are_one(built, found, fits, monkeypatch):
+    monkeypatch.setattr(_extension.build, "TORCH_VERSION", built)
+    monkeypatch.setattr(torch, "__version__", found)
+    with contextlib.nullcontext() if fits else pytest.raises(ImportError, match="built against"):
+        runpy.run_path(_extension.__file__)
+
+
+COMPILED_UNDER_A_BUILD = """
+import torch, gpuloss
+from torch._dynamo.utils import counters
+
+def hits(function):
+    torch.compiler.config.cache_key_tag = "the program's own"
+    torch.compiler.reset()
+    counters.clear()
+    x = torch.randn(4, 4, requires_grad=True)
+    torch.compile(function)(x, torch.arange(4)).backward()
+    found = counters["inductor"] + counters["aot_autograd"]
+    print(found["fxgraph_cache_hit"] + found["autograd_cache_hit"] > 0)
+
+G = gpuloss.functional
+for function in (lambda x, y: G.nll_loss(x, y), lambda x, y: G.linear_cross_entropy(x, x, y)):
+    for digest in ("first", "first", "second"):
+        gpuloss._extension.build.DIGEST = digest
+        hits(function)
+"""
+
+
+def test_compiled_graphs_are_cached_for_one_build(tmp_path):
+    variables = {"GPULOSS_BACKEND": "native", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    result = python(COMPILED_UNDER_A_BUILD, **variables)
+    assert result.stdout.split() == ["False", "True", "False"] * 2, result.stderr
 
 
 @pytest.mark.cuda

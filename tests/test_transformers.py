@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
-from compare import error
+from compare import error, ran_in_the_core
+from heads import both_ways
 from ranks import spawn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -23,7 +24,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 import gpuloss
 from examples import finetune_language_model
 from gpuloss._heads import dispatch
-from gpuloss.integrations.transformers import causal_lm_loss, patch_model, unpatch_model
+from gpuloss.integrations.transformers import causal_lm_loss, patch_loss, patch_model, unpatch_model
 from gpuloss.integrations.transformers._logits import PendingLogits
 from gpuloss.integrations.transformers._support import ARCHITECTURES
 
@@ -98,6 +99,7 @@ def assert_same_step(patched, model, **batch):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
+@both_ways
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_patched_model_trains_and_infers_alike(name, device):
     model, batch = model_of(name, device), batch_of(device)
@@ -335,11 +337,65 @@ def test_causal_lm_loss(keywords, device):
     assert (logits.numel(), torch.float32) not in outputs.seen
 
 
-def test_causal_lm_loss_in_any_model(device):
+def test_causal_lm_loss_assigned_to_a_causal_model(device):
     model, batch = model_of("PhiForCausalLM", device), batch_of(device)
     want = step(model, **batch)[1]
     model.loss_function = causal_lm_loss
     torch.testing.assert_close(step(pickle.loads(pickle.dumps(model)), **batch)[1], want)
+
+
+@pytest.mark.parametrize("name", ["PhiForCausalLM", "GPT2LMHeadModel"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_patch_loss(name, adapted, device):
+    model, batch = model_of(name, device), batch_of(device)
+    if adapted:
+        settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        model = peft.get_peft_model(model, settings)
+    want = step(model, **batch)[1]
+    assert patch_loss(model) is model
+    got = step(model, **batch)[1]
+    assert ran_in_the_core(got[0])
+    torch.testing.assert_close(got, want)
+
+
+def unshifted_model(name):
+    if name != "T5Gemma2ForConditionalGeneration":
+        return model_of(name)
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    encoder = {"text_config": SMALL, "vision_config": vision | {"intermediate_size": 16}}
+    return getattr(transformers, name)(transformers.T5Gemma2Config(encoder=encoder, decoder=SMALL))
+
+
+@pytest.mark.parametrize(
+    "name", ["ModernBertForMaskedLM", "EuroBertForMaskedLM", "T5Gemma2ForConditionalGeneration"]
+)
+def test_a_model_that_does_not_shift_its_labels_is_refused(name):
+    model, batch = unshifted_model(name), batch_of()
+    with pytest.raises(gpuloss.UnsupportedError, match="its loss is ForMaskedLMLoss"):
+        patch_loss(model)
+    with pytest.raises(gpuloss.UnsupportedError) as refusal:
+        patch_model(model)
+    assert "patch_loss" not in str(refusal.value)
+    model.loss_function = causal_lm_loss
+    with pytest.raises(gpuloss.UnsupportedError, match=f"the loss of {name} is ForMaskedLMLoss"):
+        model(input_ids=batch["input_ids"], labels=batch["labels"])
+
+
+def test_patch_loss_is_advised_only_where_it_works():
+    with pytest.raises(gpuloss.UnsupportedError, match="patch_loss needs no fusion"):
+        patch_model(model_of("PhiForCausalLM"))
+    own = model_of("PhiForCausalLM")
+    own.loss_function = lambda *_, **__: None
+    for model, cause in [
+        (model_of("BartForCausalLM", decoder_layers=1), "does not call loss_function"),
+        (torch.nn.Linear(1, 1), "does not call loss_function"),
+        (own, "a loss_function of its own"),
+    ]:
+        with pytest.raises(gpuloss.UnsupportedError, match=cause):
+            patch_loss(model)
+        with pytest.raises(gpuloss.UnsupportedError) as refusal:
+            patch_model(model)
+        assert "patch_loss" not in str(refusal.value)
 
 
 def test_importing_needs_no_transformers():

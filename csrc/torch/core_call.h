@@ -12,6 +12,11 @@ namespace gpuloss {
 gpuloss_dtype dtype_of(at::ScalarType type);
 // An undefined tensor is absent.
 gpuloss_tensor written(const at::Tensor &tensor);
+// The core takes any unsigned byte for a boolean. It checks a signed one, and 0 and 1 are alike.
+inline gpuloss_tensor as_mask(gpuloss_tensor mask, at::ScalarType type) {
+  if (type == at::kByte) mask.dtype = GPULOSS_INT8;
+  return mask;
+}
 const gpuloss_loss_info &loss_info(std::string_view name);
 
 // One call of the C core, and the temporaries that it reads.
@@ -33,6 +38,7 @@ class CoreCall {
            bool has_another_way = false);
 
   gpuloss_call call = {};
+  bool widens_bfloat16 = true;  // torch gives this GPU's bfloat16 products a float32 result
 
  protected:
   const at::Tensor &keep(at::Tensor temporary) {
@@ -43,6 +49,7 @@ class CoreCall {
   at::Tensor wrap(const gpuloss_tensor &tensor) const;
   void multiply(const gpuloss_tensor &a, const gpuloss_tensor &b, const gpuloss_tensor *addend,
                 const gpuloss_tensor &out) const;
+  bool can_widen(at::ScalarType factors) const;
   template <class Work>
   static int from_c(void *context, Work work) noexcept;
 

@@ -7,6 +7,7 @@
 
 #include "core_call.h"
 #include "hints.h"
+#include "term_strides.h"
 
 namespace gpuloss {
 namespace {
@@ -90,9 +91,14 @@ class Shapes {
     return empty(full, dtype);
   }
 
-  at::Tensor empty_output(int64_t reduction, at::ScalarType dtype) const {
+  at::Tensor empty_output(at::ArrayRef<double> parameters, int64_t reduction,
+                          at::ScalarType dtype) const {
     if (reduction != GPULOSS_NONE) return empty({}, dtype);
-    if (info->engine == GPULOSS_POINTWISE) return empty_full(dtype);
+    const auto is_contiguous = [](const at::Tensor &x) { return x.is_contiguous_or_false(); };
+    if (info->engine == GPULOSS_POINTWISE && !has_too_many_axes() &&
+        !std::all_of(inputs.begin(), inputs.end(), is_contiguous))
+      return at::empty_strided_symint(full, term_strides(info->name, inputs, parameters, full),
+                                      at::device(device).dtype(dtype));
     at::SymDimVector sizes = terms;
     if (info->outputs > 1) sizes.insert(sizes.begin(), static_cast<int64_t>(info->outputs));
     return empty(sizes, dtype);
@@ -176,7 +182,7 @@ class LossCall : public CoreCall {
       call.flags |= product_flags(inputs[0].scalar_type()) | constant_flags(inputs, wanted);
     for (size_t i = 0; i < inputs.size(); i++)
       add_input(read_as(inputs[i], shapes.extent_of(inputs[i], i)));
-    if (mask) call.mask = read_as(*mask, shapes.terms);
+    if (mask) call.mask = as_mask(read_as(*mask, shapes.terms), mask->scalar_type());
     if (divisor) call.divisor = read(*divisor);
     if (host_divisor) call.host_divisor = &*host_divisor;
   }
@@ -216,8 +222,8 @@ class LossCall : public CoreCall {
 template <bool kRun>
 std::vector<at::Tensor> forward(GPULOSS_PARAMETERS, int64_t wanted, bool monitored) {
   const Shapes shapes(name, inputs, dim, dtype);
-  if constexpr (kRun) shapes.check_limits();
-  at::Tensor output = shapes.empty_output(reduction, dtype), saved;
+  kRun ? shapes.check_limits() : python_hooks().note_tracing();
+  at::Tensor output = shapes.empty_output(parameters, reduction, dtype), saved;
   if (const auto count = shapes.saved_numbers(reduction, mask.has_value(), wanted); wanted && count)
     saved = shapes.empty({*count}, shapes.real);
   const size_t statistics = monitored ? shapes.info->statistics : 0;
@@ -277,7 +283,7 @@ std::vector<at::Tensor> forward_expecting(GPULOSS_PARAMETERS, const Hints &hints
                                           bool monitored, Gradients &gradients) {
   const Shapes shapes(name, inputs, dim, dtype);
   shapes.check_limits();
-  at::Tensor output = shapes.empty_output(reduction, dtype);
+  at::Tensor output = shapes.empty_output(parameters, reduction, dtype);
   at::Tensor saved = shapes.empty(
       {shapes.saved_numbers(reduction, mask.has_value(), wanted).value_or(0) + 1}, shapes.real);
   shapes.allocate(wanted, gradients);

@@ -31,7 +31,7 @@ Result call_python(py::handle function, const Arguments &...arguments) {
 }
 
 void set_hooks(py::function reference, py::function reference_backward, py::function explain,
-               py::function reject_data) {
+               py::function reject_data, py::function note_tracing) {
   PythonHooks &hooks = python_hooks();
   hooks.reference = [function = reference.release()](GPULOSS_PARAMETERS) {
     return call_python<at::Tensor>(function, name, inputs.vec(), parameters.vec(), dim, reduction,
@@ -50,6 +50,7 @@ void set_hooks(py::function reference, py::function reference_backward, py::func
   hooks.reject_data = [function = reject_data.release()](const char *loss, const char *cause) {
     call_python<void>(function, loss, cause);
   };
+  hooks.note_tracing = [function = note_tracing.release()] { call_python<void>(function); };
 }
 
 template <auto kCall>
@@ -83,11 +84,12 @@ void run_heads(std::string_view name, const std::vector<at::Tensor> &inputs,
                const std::vector<Head> &heads, const std::vector<OptionalTensor> &gradients,
                const std::vector<double> &parameters, int64_t reduction, const OptionalTensor &mask,
                const OptionalTensor &divisor, int64_t strip_rows, const at::Tensor &output,
-               const OptionalTensor &expected, bool backward,
+               const OptionalTensor &expected, bool backward, bool widens_bfloat16,
                const std::function<void(int64_t, int64_t)> &on_strip) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release release;
   CoreCall core(loss_info(name), inputs.at(0).device(), parameters, -1, reduction);
+  core.widens_bfloat16 = widens_bfloat16;
   const auto if_read = [&](const OptionalTensor &tensor) {
     return tensor ? core.read(*tensor) : gpuloss_tensor{};
   };
@@ -104,7 +106,7 @@ void run_heads(std::string_view name, const std::vector<at::Tensor> &inputs,
   }
   core.call.heads = described.data();
   core.call.head_count = static_cast<int32_t>(described.size());
-  core.call.mask = if_read(mask);
+  if (mask) core.call.mask = as_mask(core.read(*mask), mask->scalar_type());
   core.call.divisor = if_read(divisor);
   core.call.strip_rows = strip_rows;
   core.call.output = backward ? core.read(output) : written(output);

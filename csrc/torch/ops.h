@@ -55,6 +55,7 @@ struct PythonHooks {
   std::function<Backward> reference_backward;
   std::function<std::string(const char *cause)> explain_wrong_build;
   std::function<void(const char *loss, const char *cause)> reject_data;  // throws
+  std::function<void()> note_tracing;
 };
 PythonHooks &python_hooks();
 

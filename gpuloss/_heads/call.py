@@ -1,5 +1,6 @@
 """A loss with heads as the ops take it, and the two ways to evaluate one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -138,6 +139,12 @@ def by_tensor(count: int, wanted: int, gradients: Sequence[Tensor]) -> list[Tens
     return [next(remaining) if wanted >> index & 1 else None for index in range(count)]
 
 
+@functools.cache
+def _widens_bfloat16(device: torch.device) -> bool:
+    """Before Ampere, torch refuses a bfloat16 product with a float32 result."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def evaluate_in_strips(
     call: Call,
     output: Tensor,
@@ -171,5 +178,6 @@ def evaluate_in_strips(
         output,
         expected,
         backward,
+        _widens_bfloat16(output.device),
         on_strip,
     )

@@ -113,7 +113,6 @@ def can_use_strips(call: Call) -> bool:
 
 
 def is_small(head: Head, strip_rows: int) -> bool:
-    """On a GPU the mode must not matter: a checkpoint is repeated on autograd's own thread."""
     input, weight, _ = head
     if strip_rows or (input.is_cpu and state.mode == "native"):
         return False

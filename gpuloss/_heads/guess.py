@@ -57,7 +57,7 @@ def _denominator(call: Call) -> Tensor | float:
     if call.name != CROSS_ENTROPY.name or len(others) < 2 or others[1].numel() == 0:
         return kept.expand(rows).sum()
     target, weight = others
-    return torch.where(kept, weight.float()[target.long().clamp(0, len(weight) - 1)], 0).sum()
+    return torch.where(kept, weight.double()[target.long().clamp(0, len(weight) - 1)], 0).sum()
 
 
 def _usable(guess: Tensor | float, call: Call, one: Tensor) -> Tensor:
@@ -76,5 +76,5 @@ def expected_upstream(call: Call, wanted: int, guess: Tensor | float | None) -> 
     slope = _steepest_slope(call, wanted)
     if slope is None:
         return None
-    expected = one * _denominator(call) * (FLOAT16_CEILING / slope)
+    expected = (one.double() * _denominator(call) * (FLOAT16_CEILING / slope)).to(one.dtype)
     return torch.where((expected != 0) & expected.isfinite(), expected, one)

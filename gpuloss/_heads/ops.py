@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from gpuloss import _dispatch, _fallback
+from gpuloss import _compile_cache, _dispatch, _fallback
 from gpuloss._heads.call import (
     Call,
     by_tensor,
@@ -42,6 +42,11 @@ def _split(arguments: Sequence[Any]) -> tuple[Call, Any, int]:
 def _allocate_forward(*arguments: Any) -> list[Tensor]:
     call, _expected, wanted = _split(arguments)
     return [empty_output(call), *empty_gradients(call, wanted, guessed=True)]
+
+
+def _trace_forward(*arguments: Any) -> list[Tensor]:
+    _compile_cache.note_tracing()
+    return _allocate_forward(*arguments)
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
@@ -140,7 +145,7 @@ def _differentiate(ctx: Any, upstreams: Sequence[Tensor | None]) -> tuple[Any, .
 _library = torch.library.Library("gpuloss", "FRAGMENT")
 for _name, _own, _kernel, _allocate in (
     # Returns the loss, then the `wanted` gradients for an upstream gradient of `expected`.
-    ("heads_loss", "Tensor? expected", _forward, _allocate_forward),
+    ("heads_loss", "Tensor? expected", _forward, _trace_forward),
     ("heads_backward", "Tensor upstream", _backward, _allocate_backward),
 ):
     _library.define(

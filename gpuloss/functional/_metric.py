@@ -10,6 +10,7 @@ from gpuloss._extension import core
 from gpuloss._pairs import Reduction
 from gpuloss._public import public
 from gpuloss._table import FAST_AP, NT_XENT, SUPCON, Loss
+from gpuloss.reference.common import reject
 
 _MAX_BINS = core.MAX_BINS
 
@@ -84,6 +85,8 @@ def _run_at(
         if not torch.compiler.is_compiling():
             return _run(loss, inputs, (1 / number,), reduction, group)
         temperature = _pairs.varying(number, inputs["embeddings"])
+    else:
+        reject(temperature <= 0, ValueError, "temperature must be positive")
     wide = _dtypes.arithmetic(_pairs.result_dtype(loss, inputs, reduction)[1], temperature.dtype)
     inverse = _pairs.learned("temperature", temperature).to(wide).reciprocal()
     return _run(loss, {**inputs, "temperature": inverse}, (1.0,), reduction, group)

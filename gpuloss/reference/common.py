@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from gpuloss._extension import build
 
 OPEN_BOUNDS = build.OPEN_BOUNDS
+BAD_MASK = "mask must hold only 0 and 1"  # as the core says it
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -47,6 +48,18 @@ def scaled_for_softmax(logits: Tensor, scale: float) -> Tensor:
     return logits if scale == 1 else below_largest(logits) * scale
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """Under loss_parallel, torch's leaves its derivative to an NLL that must follow."""
+    if not is_dtensor(logits):
+        return logits.log_softmax(-1)
+    lowered = below_largest(logits)
+    return lowered - lowered.exp().sum(-1, keepdim=True).log()
+
+
 def reject(bad: Tensor, error: type[Exception], message: str) -> None:
     """Raises on the CPU. Elsewhere, and in traced code, it asserts without waiting."""
     if torch.compiler.is_compiling():
@@ -59,3 +72,10 @@ def reject(bad: Tensor, error: type[Exception], message: str) -> None:
         torch._assert_async(~bad.any(), message)
     elif bad.any():
         raise error(message)
+
+
+def kept_by(mask: Tensor) -> Tensor:
+    kept = mask != 0
+    if mask.dtype != torch.bool:
+        reject(kept & (mask != 1), ValueError, BAD_MASK)
+    return kept

@@ -1,9 +1,18 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpuloss.reference.common import hinge, largest_of, product, reject, scaled_for_softmax
+from gpuloss.reference.common import (
+    hinge,
+    is_dtensor,
+    largest_of,
+    log_softmax,
+    product,
+    reject,
+    scaled_for_softmax,
+)
 from gpuloss.reference.pointwise import bce_with_logits
 
 
@@ -12,7 +21,13 @@ def _check_classes(classes: Tensor, width: int, error: type[Exception]) -> None:
 
 
 def _at(values: Tensor, classes: Tensor) -> Tensor:
-    return values.gather(-1, classes.unsqueeze(-1)).squeeze(-1)
+    picked: Any = values.gather(-1, classes.unsqueeze(-1))
+    if is_dtensor(picked):  # from sharded classes, it can be summed only once and in this shape
+        from torch.distributed.tensor import Replicate
+
+        whole = [Replicate() if place.is_partial() else place for place in picked.placements]
+        picked = picked.redistribute(placements=whole)
+    return torch.squeeze(picked, -1)
 
 
 def _weights_at(weight: Tensor, classes: Tensor) -> Tensor:
@@ -41,7 +56,7 @@ def _log_softmax_and_z_loss(
     logits: Tensor, z_loss: float, scale: float, softcap: float
 ) -> tuple[Tensor, Tensor | float]:
     logits, scale = _squashed(logits, scale, softcap)
-    log_p = scaled_for_softmax(logits, scale).log_softmax(-1)
+    log_p = log_softmax(scaled_for_softmax(logits, scale))
     return log_p, 0.0 if z_loss == 0 else z_loss * _logsumexp(logits, scale).square()
 
 
@@ -82,7 +97,7 @@ def soft_cross_entropy(
 def token_stats(logits: Tensor, classes: Tensor, ignore_index: float, scale: float) -> Tensor:
     kept = classes.long() != int(ignore_index)
     logits = torch.where(kept.unsqueeze(-1), logits, 0.0)
-    log_p = scaled_for_softmax(logits, scale).log_softmax(-1)
+    log_p = log_softmax(scaled_for_softmax(logits, scale))
     p = log_p.exp()
     stats = (
         -nll(log_p, classes, None, ignore_index)[0],

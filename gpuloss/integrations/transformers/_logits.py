@@ -16,7 +16,7 @@ class _UnsupportedAttributeError(UnsupportedError, AttributeError):
 def _refuse(use: str, error: type[Exception] = UnsupportedError) -> NoReturn:
     raise error(
         f"patch_model cannot fuse this model's head: its forward applies {use} to the logits. "
-        "Unpatch it, and assign causal_lm_loss to model.loss_function instead."
+        "Unpatch it, and call patch_loss instead."
     )
 
 

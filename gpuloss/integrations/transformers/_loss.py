@@ -1,5 +1,6 @@
 """The loss of a causal language model, with the arguments that its forward passes."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuloss import functional
+from gpuloss._backend import UnsupportedError
 
 
 def next_tokens(
@@ -42,6 +44,23 @@ def check_vocabulary(vocab_size: int | None, classes: int) -> None:
         raise ValueError(f"vocab_size is {vocab_size}, but the logits have {classes} classes")
 
 
+def other_objective(model: Any) -> str | None:
+    """The name of the loss that transformers gives the model, unless that is the causal one."""
+    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+    own = LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
+    return None if own is ForCausalLMLoss else getattr(own, "__name__", str(own))
+
+
+def _check_caller(model: Any) -> None:
+    """A masked or encoder-decoder model passes the same arguments, so only it can tell."""
+    if getattr(model, "_loss_function", None) is causal_lm_loss and (own := other_objective(model)):
+        raise UnsupportedError(
+            f"causal_lm_loss scores each position against the next label, but the loss of "
+            f"{type(model).__name__} is {own}. Leave its loss_function as it was."
+        )
+
+
 def causal_lm_loss(
     logits: Tensor,
     labels: Tensor | None,
@@ -51,12 +70,14 @@ def causal_lm_loss(
     shift_labels: Tensor | None = None,
     **_model_arguments: Any,
 ) -> Tensor:
-    """transformers' causal loss without its float32 copy of the logits. Assign it to
-    `model.loss_function`.
+    """transformers' causal loss without its float32 copy of the logits. `patch_loss` makes it
+    a model's `loss_function`.
 
     Position i is scored against `labels[..., i + 1]`, or against `shift_labels[..., i]` if those
     are given. The sum is divided by `num_items_in_batch`, or else by the labels not ignored.
     """
+    if not torch.compiler.is_dynamo_compiling():
+        _check_caller(sys._getframe(1).f_locals.get("self"))
     check_vocabulary(vocab_size, logits.shape[-1])
     return functional.cross_entropy(
         logits.reshape(-1, logits.shape[-1]),

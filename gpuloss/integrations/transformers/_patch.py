@@ -153,6 +153,20 @@ def patch_model(model: _Model, *, skip_ignored: bool = False) -> _Model:
     return model
 
 
+def patch_loss(model: _Model) -> _Model:
+    """Makes `causal_lm_loss` the model's loss, so that its logits get no float32 copy.
+
+    Changes `model`, which may be a PEFT model, and returns it. Raises UnsupportedError if the loss
+    would differ, or if the model would not call it.
+    """
+    if cause := _support.why_loss_stays(model):
+        name = type(_support.language_model(model)).__name__
+        raise UnsupportedError(f"patch_loss cannot replace the loss of {name}: {cause}.")
+    inner: Any = _support.language_model(model)
+    inner.loss_function = _loss.causal_lm_loss
+    return model
+
+
 def unpatch_model(model: _Model) -> _Model:
     """Undoes `patch_model`, if it was called, and returns the model."""
     own = vars(_support.language_model(model))

@@ -1,11 +1,12 @@
 """Which models and heads can be fused."""
 
+import inspect
 from typing import Any, NoReturn, cast
 
 from torch import nn
 
 from gpuloss._backend import UnsupportedError
-from gpuloss.integrations.transformers._loss import causal_lm_loss
+from gpuloss.integrations.transformers._loss import causal_lm_loss, other_objective
 
 _FAMILIES = (
     "Llama Mistral Ministral Mixtral Qwen2 Qwen2Moe Qwen3 Qwen3Moe Gemma Gemma2 Gemma3 Granite "
@@ -19,9 +20,9 @@ ARCHITECTURES = (
 
 
 def _refuse(model: nn.Module, cause: str) -> NoReturn:
+    advice = "" if why_loss_stays(model) else " patch_loss needs no fusion, and still saves memory."
     raise UnsupportedError(
-        f"patch_model cannot fuse the head of {type(model).__name__}: {cause}. Assigning "
-        "causal_lm_loss to model.loss_function needs no fusion, and still saves memory."
+        f"patch_model cannot fuse the head of {type(model).__name__}: {cause}.{advice}"
     )
 
 
@@ -41,10 +42,42 @@ def language_model(model: nn.Module) -> nn.Module:
     return _wrappers(model)[-1]
 
 
+def _adapter_with_a_loss(model: nn.Module) -> str | None:
+    if any(getattr(wrapper, "peft_type", None) == "CPT" for wrapper in _wrappers(model)):
+        return "context-aware prompt tuning computes its own loss from the logits"
+    return None
+
+
 def check_adapters(model: nn.Module) -> None:
-    for wrapper in _wrappers(model):
-        if getattr(wrapper, "peft_type", None) == "CPT":
-            _refuse(model, "context-aware prompt tuning computes its own loss from the logits")
+    if cause := _adapter_with_a_loss(model):
+        _refuse(model, cause)
+
+
+def _has_the_causal_loss(model: nn.Module) -> bool:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return model.loss_function is ForCausalLMLoss or model.loss_function is causal_lm_loss
+
+
+def _calls_loss_function(kind: type) -> bool:
+    for base in kind.__mro__:
+        if "forward" in vars(base):
+            names = inspect.unwrap(vars(base)["forward"]).__code__.co_names
+            if "loss_function" in names or not {"super", "forward"} <= set(names):
+                return "loss_function" in names
+    return False
+
+
+def why_loss_stays(model: nn.Module) -> str | None:
+    """Why causal_lm_loss would change the model's loss, or never be called."""
+    inner = language_model(model)
+    if not (hasattr(inner, "loss_function") and _calls_loss_function(type(inner))):
+        return "its forward does not call loss_function"
+    if objective := other_objective(inner):
+        return f"its loss is {objective}, not that of the next token"
+    if not _has_the_causal_loss(inner):
+        return "it has a loss_function of its own"
+    return _adapter_with_a_loss(model)
 
 
 def name_of_forward(head: nn.Module) -> str:
@@ -58,9 +91,7 @@ def _check_architecture(model: nn.Module) -> None:
         owner.__module__.startswith("transformers.models.") and owner.__name__ in ARCHITECTURES
     ):
         _refuse(model, f"its forward is not that of {', '.join(ARCHITECTURES)}")
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    if model.loss_function is not ForCausalLMLoss and model.loss_function is not causal_lm_loss:
+    if not _has_the_causal_loss(model):
         _refuse(model, "it has a loss_function of its own")
 
 
