@@ -39,7 +39,12 @@ class _FrontEnd:
     """The program that runs this build, as the user started it."""
 
     def __init__(self) -> None:
-        process = Path(f"/proc/{os.getppid()}")
+        try:
+            self._read(Path(f"/proc/{os.getppid()}"))
+        except OSError:  # it is another user's, or outside this container
+            self.command, self.variables, self.folder = [""], dict(os.environ), Path.cwd()
+
+    def _read(self, process: Path) -> None:
         self.command, settings = (
             os.fsdecode((process / name).read_bytes()).split("\0")
             for name in ("cmdline", "environ")

@@ -13,7 +13,7 @@ VERSION := $(call version_part,MAJOR).$(call version_part,MINOR).$(call version_
 # Not the version's: no release breaks the ABI.
 SONAME := libgpuloss.so.1
 
-INCLUDES := -Icsrc -Icsrc/include
+INCLUDES := -Icsrc -Icsrc/include -MMD -MP
 OBJECTS := $(patsubst csrc/%,$(BUILD)/objects/%.o,$(wildcard csrc/core/*.c csrc/host/*.c))
 COMPILE_C := $(CC) $(CORE_CFLAGS) -DGL_WITH_CUDA=$(if $(NVCC),1,0) $(CFLAGS) $(INCLUDES)
 LIBRARIES := -lm
@@ -61,13 +61,13 @@ $(BUILD)/objects/settings: FORCE
 	@test "$$(cat $@ 2>/dev/null)" = '$(SETTINGS)' || echo '$(SETTINGS)' > $@
 
 $(BUILD)/objects/%.c.o: csrc/%.c $(BUILD)/objects/settings
-	$(COMPILE_C) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+	$(COMPILE_C) -c $< -o $@
 
 $(BUILD)/objects/%.cu.o: csrc/%.cu $(BUILD)/objects/settings
-	$(COMPILE_CUDA) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+	$(COMPILE_CUDA) -c $< -o $@
 
 $(BUILD)/objects/formulas/%.o: csrc/cuda/instance.cu $(BUILD)/objects/settings
-	$(COMPILE_CUDA) -DGL_FORMULA=$* -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+	$(COMPILE_CUDA) -DGL_FORMULA=$* -c $< -o $@
 
 $(BUILD)/lib/libgpuloss.so: $(OBJECTS)
 	echo '{ global: gpuloss_*; local: *; };' > $(BUILD)/objects/exports

@@ -19,26 +19,30 @@ class Setting(NamedTuple):
 _carried: list[Setting] = []
 
 
-def _remember(frame: Any, recompute: Callable[..., Any]) -> None:
-    values = {setting: setting.read() for setting in _carried}
-    vars(frame).update(recompute_fn=recompute, gpuloss_settings=values)
+def _replaying(name: str) -> property:
+    """For the attribute in which a checkpoint keeps the function that it will run again."""
 
+    def remember(checkpoint: Any, function: Callable[..., Any]) -> None:
+        values = {setting: setting.read() for setting in _carried}
+        vars(checkpoint).update({name: function, "gpuloss_settings": values})
 
-def _recompute(frame: Any, *arguments: Any) -> Any:
-    values = vars(frame).get("gpuloss_settings", {})
-    with contextlib.ExitStack() as stack:
-        for setting in _carried:
-            stack.enter_context(setting.replay(values.get(setting, setting.initial)))
-        return vars(frame)["recompute_fn"](*arguments)
+    def recompute(checkpoint: Any, *arguments: Any, **keywords: Any) -> Any:
+        values = vars(checkpoint).get("gpuloss_settings", {})
+        with contextlib.ExitStack() as stack:
+            for setting in _carried:
+                stack.enter_context(setting.replay(values.get(setting, setting.initial)))
+            return vars(checkpoint)[name](*arguments, **keywords)
+
+    return property(lambda checkpoint: functools.partial(recompute, checkpoint), remember)
 
 
 @functools.cache
 def carry(setting: Setting) -> None:
     """Call it before the setting changes. A program that changes none finds torch untouched."""
-    from torch.utils.checkpoint import _CheckpointFrame
+    from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
     _carried.append(setting)
+    reentrant = vars(CheckpointFunction)["_backward_cls"]
     # A property also reaches the checkpoints that were taken before now.
-    _CheckpointFrame.recompute_fn = property(
-        lambda frame: functools.partial(_recompute, frame), _remember
-    )
+    for kind, name in ((_CheckpointFrame, "recompute_fn"), (reentrant, "run_function")):
+        setattr(kind, name, _replaying(name))

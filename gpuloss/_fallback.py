@@ -65,12 +65,16 @@ def reduce(
         terms = torch.where(kept, terms, 0.0)
     if reduction == NONE:
         return terms
-    total = terms.sum()
+    # Weights that fit float32 may have a sum that does not.
+    weighted = counts is not None and counts.is_floating_point() and not terms.is_mps
+    total = terms.sum(dtype=torch.float64 if weighted else None)
     if reduction == SUM:
         return total
 
     def count_of(shares: Tensor) -> Tensor:
-        return shares.expand(terms.shape).sum().to(terms.dtype)
+        return (
+            shares.expand(terms.shape).sum(dtype=total.dtype if weighted else None).to(total.dtype)
+        )
 
     if kept is None:
         if divisor is not None:

@@ -6,7 +6,7 @@ know a function by its identity.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -16,19 +16,23 @@ from gpuloss import _checkpoints, _torch_functions, functional
 from gpuloss._public import keywords_for_torch
 
 
+class _Scope:
+    """The patches in force, for all threads or for one that recomputes a checkpoint."""
+
+    def __init__(self, patches: Iterable["Patch"] = ()) -> None:
+        self.patches = set(patches)
+        self.is_patched = bool(self.patches)  # compiled code depends on this, not on which they are
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.replayed: set[Patch] | None = None  # while it recomputes a checkpoint
+        self.scope = _everywhere
 
 
 _lock = threading.Lock()
+_everywhere = _Scope()
+_scopes = {_everywhere}
 _thread = _Thread()
-_everywhere: set["Patch"] = set()
-_replays: dict[object, set["Patch"]] = {}
-
-
-def _in_force() -> set["Patch"]:
-    return _everywhere if _thread.replayed is None else _thread.replayed
 
 
 def _trampoline(*arguments: Any, _gpuloss_entry: Callable[..., Any], **keywords: Any) -> Any:
@@ -54,7 +58,7 @@ class _Exchange:
         theirs: Any = _torch_functions.unpatched(name)
 
         def entry(*arguments: Any, **keywords: Any) -> Any:
-            if not _in_force():
+            if not _thread.scope.is_patched:
                 return theirs(*arguments, **keywords)
             if has_torch_function((*arguments, *keywords.values())):
                 # torch's code shows the call to the override, which comes back here if it wants.
@@ -62,6 +66,9 @@ class _Exchange:
                 if plain is not None:
                     return theirs(*arguments, **plain)
             return ours(*arguments, **keywords)
+
+        def traced(*arguments: Any, **keywords: Any) -> Any:
+            return (ours if _thread.scope.is_patched else theirs)(*arguments, **keywords)
 
         self.function, self.attributes = function, vars(function)
         self.code, self.defaults = function.__code__, function.__kwdefaults__
@@ -72,7 +79,7 @@ class _Exchange:
             self.attributes,
             __wrapped__=theirs,
             __prepare_scriptable__=lambda: theirs,
-            _torchdynamo_inline=ours,
+            _torchdynamo_inline=traced,
         )
 
     # In these orders, another thread can call the function at any moment.
@@ -97,32 +104,30 @@ _EXCHANGES = [
 
 @contextlib.contextmanager
 def _changing_patches() -> Iterator[None]:
-    def needed() -> bool:
-        return bool(_everywhere) or any(_replays.values())
-
     with _lock:
-        before = needed()
+        before = any(scope.is_patched for scope in _scopes)
         yield
-        if needed() != before:
+        _thread.scope.is_patched = bool(_thread.scope.patches)
+        if any(scope.is_patched for scope in _scopes) != before:
             for exchange in _EXCHANGES:
                 exchange.undo() if before else exchange.apply()
 
 
 @contextlib.contextmanager
 def _replay(patches: frozenset["Patch"]) -> Iterator[None]:
-    """For the calling thread alone."""
-    outer, key = _thread.replayed, object()
+    outer = _thread.scope
     with _changing_patches():
-        _thread.replayed = _replays[key] = set(patches)
+        _thread.scope = _Scope(patches)
+        _scopes.add(_thread.scope)
     try:
         yield
     finally:
         with _changing_patches():
-            _thread.replayed = outer
-            del _replays[key]
+            _scopes.remove(_thread.scope)
+            _thread.scope = outer
 
 
-_SETTING = _checkpoints.Setting(lambda: frozenset(_in_force()), _replay, frozenset())
+_SETTING = _checkpoints.Setting(lambda: frozenset(_thread.scope.patches), _replay, frozenset())
 
 
 class Patch:
@@ -131,7 +136,7 @@ class Patch:
     def undo(self) -> None:
         """Restores torch's functions, unless another call of `patch` is still in force."""
         with _changing_patches():
-            _in_force().discard(self)
+            _thread.scope.patches.discard(self)
 
     def __enter__(self) -> "Patch":
         return self
@@ -149,11 +154,11 @@ def patch() -> Patch:
     _checkpoints.carry(_SETTING)
     handle = Patch()
     with _changing_patches():
-        _in_force().add(handle)
+        _thread.scope.patches.add(handle)
     return handle
 
 
 def unpatch() -> None:
     """Undoes every call of `patch`."""
     with _changing_patches():
-        _in_force().clear()
+        _thread.scope.patches.clear()

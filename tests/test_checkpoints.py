@@ -55,6 +55,30 @@ def test_across_a_change_of_backend(case, modes, device):
     assert_follows_forward(case, gpuloss.functional, *order, modes[0] == "native", device)
 
 
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_compiled_code_across_the_edge_of_a_patch(patched_first, device):
+    x, y = leaves(BY_NAME["poisson"].inputs(dtype=torch.float64, device=device))
+    order = [gpuloss.patch, contextlib.nullcontext][:: 1 if patched_first else -1]
+
+    def block(h):
+        return F.poisson_nll_loss(h * 2, y.detach())
+
+    torch.compiler.reset()
+    with order[0]():
+        loss = checkpointed(torch.compile(block, backend="aot_eager", fullgraph=True), x)
+    with order[1]():
+        got = torch.autograd.grad(loss, x)
+    torch.testing.assert_close(got, torch.autograd.grad(block(x), x))
+
+
+def test_a_reentrant_checkpoint(device):
+    x = torch.randn(9, device=device, requires_grad=True)
+    with gpuloss.patch():
+        loss = checkpoint(lambda h: F.mse_loss(h, 0 * h, mask=h > 0), x, use_reentrant=True)
+    loss.backward()
+    torch.testing.assert_close(x.grad, 2 * x.detach().relu() / (x > 0).sum())
+
+
 def test_nested_checkpoints_with_a_patch_of_their_own(device):
     x, y = BY_NAME["poisson"].inputs(dtype=torch.float64, device=device)
 

@@ -44,6 +44,16 @@ def test_weights_of_elements(name, size, guess, device):
     assert_size_cancels(case, inputs, weight * 16, size, guess)
 
 
+@pytest.mark.parametrize("name", ["ce_weighted", "mse_fixed_weight"])
+def test_a_recorded_backward_pass(name, device):
+    x, target, weight = BY_NAME[name].inputs((64, 5), device=device)
+    got, want = (
+        torch.autograd.grad(BY_NAME[name](x.requires_grad_(), target, w), x, create_graph=True)[0]
+        for w in (weight * 2.0**122, weight)
+    )
+    assert error(got, want.double()) < 1e-6
+
+
 @both_ways
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_class_weights_of_a_head(smoothing, device):

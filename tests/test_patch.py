@@ -160,6 +160,8 @@ def test_compiled_code_follows_the_patch(criterion):
         with gpuloss.backend("torch"):
             torch.testing.assert_close(compiled(x, y), want)
     compiled(x, y)
+    with gpuloss.patch(), gpuloss.patch():
+        compiled(x, y)
     assert ["gpuloss" in graph.code for graph in graphs] == [True, False, False]
 
 
