@@ -31,6 +31,10 @@ LONG_ROWS = [
     ((3, 40003), BFLOAT, "contiguous", WRONG_GUESS, False),
     ((2, 70001), SINGLE, "offset", {}, False),
 ]
+# In a cluster, which uses each box of its inboxes again, and in parts that a last launch merges.
+SHARED_ROWS = [((200, 131072), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
+PAST_A_CLUSTER = [((2, 300001), SINGLE, "contiguous", {}, False)]
+TWO_PASSES = ("chi_square", "js", "js_skewed", "total_variation", "hellinger")
 # So many that a block takes several in turn, and reuses its shared memory.
 MANY_ROWS = [((1100, 4099), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
 # So many that a part of a warp takes each, in several chunks.
@@ -94,6 +98,7 @@ def variants_of(case):
         return PAIRS if case.engine == "strips" else INSTANCES
     many = case.has("sample") or case.name in ("js", "distillation")
     rare = IMAGES * case.has("images") + MANY_ROWS * many + SHARED_WARPS * (case.name == "ce")
+    rare += SHARED_ROWS * (case.name in ("ce", "js")) + PAST_A_CLUSTER * (case.name in TWO_PASSES)
     return INSTANCES + LONG_ROWS + rare
 
 

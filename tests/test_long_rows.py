@@ -103,10 +103,32 @@ def test_blocks_share_row_after_row(case, dtype, shape):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["ce", "js"])
-def test_shared_rows_on_several_streams_and_in_graphs(name):
+@pytest.mark.parametrize("blocks", range(2, 18))
+def test_clusters_of_every_size(name, blocks):
+    """A block holds 96 KiB of a row on an H100, and each cluster takes several rows in turn."""
+    case = BY_NAME[name]
+    shape = (1400 // blocks, blocks * 24576 // len(case.full) - 9)
+    inputs = [torch.randn(shape, device="cuda") for _ in case.full]
+    inputs += [torch.randint(shape[1], shape[:1], device="cuda")] * (name == "ce")
+    mask = torch.rand(shape[0], device="cuda") < 0.9
+    assert_accurate_in_one_pass_and_two(case, inputs, mask=mask)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["chi_square", "js_skewed", "total_variation", "hellinger"])
+@single_and_half
+def test_a_divergence_past_the_largest_cluster(name, dtype):
+    case, mask = BY_NAME[name], torch.tensor([True, False, True], device="cuda")
+    assert_accurate_in_one_pass_and_two(case, case.inputs((3, 600_001), dtype, "cuda"), mask=mask)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["ce", "js"])
+@pytest.mark.parametrize("shape", [(200, 131_072), (20, 600_000)], ids=["cluster", "parts"])
+def test_shared_rows_on_several_streams_and_in_graphs(name, shape):
     case, streams = BY_NAME[name], [torch.cuda.Stream() for _ in range(4)]
     inputs, step = (
-        case.inputs((200, 131_072), device="cuda"),
+        case.inputs(shape, device="cuda"),
         functools.partial(case, expect_grad=1.75),
     )
     want, graph, results = value_and_gradients(step, inputs), torch.cuda.CUDAGraph(), []
