@@ -6,11 +6,12 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n auto --maxprocesses 8
 
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(wildcard csrc/*/* tests/c/* examples/c/*)
 C_FILES := $(filter %.c,$(NATIVE))
+C_LINTS := $(C_FILES:%=lint-%)
 C_FLAGS := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror -Icsrc -Icsrc/include
 EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
   print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
@@ -21,7 +22,7 @@ BUILD_PACKAGE = @echo "Building gpuloss, which takes minutes the first time" && 
   { $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || $(1); } && \
   $(PIP) --no-build-isolation --no-deps --editable . && touch $@
 
-.PHONY: demo lib install architectures test lint format sanitize benchmark clean FORCE
+.PHONY: demo lib install architectures test lint lint-python $(C_LINTS) format sanitize benchmark clean FORCE
 
 demo: $(firstword $(wildcard $(VENV)/.built) $(VENV)/.built-to-run)
 	$(BIN)/python -m gpuloss
@@ -35,15 +36,19 @@ test: lint
 
 # The build has compiled the CUDA files, if there is an nvcc.
 lint: $(VENV)/.built $(VENV)/.extras
+	@$(MAKE) --no-print-directory -j$$(nproc) lint-python $(C_LINTS)
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@echo "torch headers outside csrc/torch" && ! grep -rnE --exclude-dir=torch \
+	  '#\s*include\s*[<"]((\.\./)?(torch|ATen|c10|pybind11)/|Python\.h)' csrc
+
+lint-python:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	@echo clang-tidy && $(BIN)/clang-tidy --quiet $(C_FILES) -- $(C_FLAGS) -DGL_WITH_CUDA=1 2>/dev/null
-	@echo $(CC) $(C_FLAGS) && for file in $(C_FILES); do for cuda in 0 1; do \
-	  $(CC) $(C_FLAGS) -O2 -DGL_WITH_CUDA=$$cuda -c $$file -o /dev/null || exit 1; done; done
-	@echo "torch headers outside csrc/torch" && ! grep -rnE --exclude-dir=torch \
-	  '#\s*include\s*[<"]((\.\./)?(torch|ATen|c10|pybind11)/|Python\.h)' csrc
+
+$(C_LINTS): lint-%:
+	@$(BIN)/clang-tidy --quiet $* -- $(C_FLAGS) -DGL_WITH_CUDA=1 2>/dev/null
+	@for cuda in 0 1; do $(CC) $(C_FLAGS) -O2 -DGL_WITH_CUDA=$$cuda -c $* -o /dev/null || exit 1; done
 
 format: $(VENV)/.extras
 	$(BIN)/ruff format .

@@ -1,6 +1,6 @@
 """`cached_compiler.py FOLDER c++ ...` compiles each file once for all copies of the project.
 
-The copies have the same sources, so only the command's own paths differ.
+A copy with any file changed or missing gets objects of its own.
 """
 
 import hashlib
@@ -18,7 +18,10 @@ def main(folder, *command):
     (source,) = (Path(word) for word in command if word.endswith((".c", ".cpp")))
     target, rule = (Path(command[command.index(flag) + 1]) for flag in ("-o", "-MF"))
     flags = [word for word in command if re.match(r"-[DOfgs]", word)]
-    cached = Path(folder, hashlib.sha256(str(flags).encode() + source.read_bytes()).hexdigest())
+    tree = [file.read_bytes() for file in sorted(source.parent.parent.glob("*/*"))]
+    cached = Path(
+        folder, hashlib.sha256(str([flags, source.parts[-2:], tree]).encode()).hexdigest()
+    )
     if cached.exists():
         shutil.copyfile(cached, target)
         rule.write_text(f"{target}: {source}\n")

@@ -160,7 +160,7 @@ def test_a_header_rebuilds_only_what_includes_it(tmp_path):
 @pytest.mark.parametrize("code", ["75", "80", "120"])
 def test_the_code_for_other_architectures_compiles(code, tmp_path):
     """This formula reaches every branch on the architecture. `make architectures` builds all."""
-    flags = ["-std=c++17", "-Icsrc", "-Icsrc/include", "-DGL_FORMULA=chi_square", "-cubin"]
+    flags = ["-std=c++17", "-Icsrc", "-Icsrc/include", "-DGL_FORMULA=cosine_embedding", "-cubin"]
     if f"sm_{code}" not in run("nvcc", "--list-gpu-code"):
         pytest.skip("this nvcc is older")
     run("nvcc", *flags, f"-arch=sm_{code}", "csrc/cuda/instance.cu", "-o", tmp_path / "code")

@@ -175,7 +175,7 @@ static inline void add_outputs(fixture *f, const gpuloss_loss_info *info) {
     const int ndim = with->reduction == GPULOSS_NONE ? axes : 0;
     f->call.output = blank(f, real, with->order, ndim, with->rows, with->columns);
   }
-  if (with->masked) f->call.mask = filled(f, axes, with->rows, with->columns, 3);
+  if (with->masked) f->call.mask = filled(f, axes, with->rows, with->columns, 2);
   for (int i = 0; i < info->statistics; i++) f->statistics[i] = blank(f, real, ROW_MAJOR, 0, 0, 0);
   if (info->statistics > 0) f->call.statistics = f->statistics;
 }
