@@ -72,7 +72,7 @@ $(VENV)/.torch: FORCE
 	@test "$$(cat $@ 2>/dev/null)" = '$(TORCH)' || { echo 'Installing $(TORCH)' && \
 	  $(PIP) '$(TORCH)' numpy ninja 'setuptools>=70.1' && echo '$(TORCH)' > $@; }
 
-# Kernels that cannot run are left out, as a toolkit without nvcc does it.
+# A CUDA_HOME without nvcc leaves out the kernels, which could not run.
 $(VENV)/.built-to-run: $(SOURCES)
 	$(call BUILD_PACKAGE,export CUDA_HOME=$(abspath $(VENV)))
 

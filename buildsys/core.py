@@ -158,11 +158,8 @@ def compile_core(folder: Path, cuda: Cuda | None, open_bounds: bool) -> list[Pat
     def compile_one(name: str, command: list[str], source: Path) -> Path:
         command = [*command, f"-DGL_OPEN_BOUNDS={int(open_bounds)}", *_INCLUDES, "-c", str(source)]
         target = folder / f"{source.parent.name}_{name}.o"
-        stamp, rule, settings = (
-            target.with_suffix(".sha256"),
-            target.with_suffix(".d"),
-            f"{command}{cuda}",
-        )
+        stamp, rule = target.with_suffix(".sha256"), target.with_suffix(".d")
+        settings = f"{command}{cuda}"
         built = all(file.exists() for file in (target, stamp, rule))
         if not (built and stamp.read_text() == _digest(settings, rule)):
             stamp.unlink(missing_ok=True)
