@@ -26,7 +26,7 @@ class _Scope:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scope = _everywhere
+        self.scope: _Scope = _everywhere
 
 
 _lock = threading.Lock()
