@@ -9,20 +9,17 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-NATIVE := $(wildcard csrc/*/* tests/c/* examples/c/*)
-C_FILES := $(filter %.c,$(NATIVE))
-C_LINTS := $(C_FILES:%=lint-%)
-C_FLAGS := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror -Icsrc -Icsrc/include
+NATIVE := $(shell find csrc tests/c examples/c -name '*.c*' -o -name '*.h')
 EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
   print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
 
-SOURCES := $(VENV)/.torch $(wildcard csrc/*/* buildsys/*.py buildsys/flags.mk) setup.py pyproject.toml
+SOURCES := $(VENV)/.torch $(filter csrc/%,$(NATIVE)) $(wildcard buildsys/*.*) setup.py pyproject.toml
 # Builds for the GPUs at hand. Without one, it first runs its argument.
 BUILD_PACKAGE = @echo "Building gpuloss, which takes minutes the first time" && \
   { $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || $(1); } && \
   $(PIP) --no-build-isolation --no-deps --editable . && touch $@
 
-.PHONY: demo lib install architectures test lint lint-python $(C_LINTS) format sanitize benchmark clean FORCE
+.PHONY: demo lib install architectures test lint lint-python lint-c format sanitize benchmark clean FORCE
 
 demo: $(firstword $(wildcard $(VENV)/.built) $(VENV)/.built-to-run)
 	$(BIN)/python -m gpuloss
@@ -36,19 +33,16 @@ test: lint
 
 # The build has compiled the CUDA files, if there is an nvcc.
 lint: $(VENV)/.built $(VENV)/.extras
-	@$(MAKE) --no-print-directory -j$$(nproc) lint-python $(C_LINTS)
+	@$(MAKE) --no-print-directory -j$$(nproc) lint-python lint-c
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	@echo "torch headers outside csrc/torch" && ! grep -rnE --exclude-dir=torch \
-	  '#\s*include\s*[<"]((\.\./)?(torch|ATen|c10|pybind11)/|Python\.h)' csrc
 
 lint-python:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(C_LINTS): lint-%:
-	@$(BIN)/clang-tidy --quiet $* -- $(C_FLAGS) -DGL_WITH_CUDA=1 2>/dev/null
-	@for cuda in 0 1; do $(CC) $(C_FLAGS) -O2 -DGL_WITH_CUDA=$$cuda -c $* -o /dev/null || exit 1; done
+lint-c:
+	@$(MAKE) --no-print-directory -f buildsys/library.mk lint
 
 format: $(VENV)/.extras
 	$(BIN)/ruff format .
@@ -64,7 +58,7 @@ benchmark: $(VENV)/.built $(VENV)/.extras
 	$(BIN)/python -m benchmarks
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info gpuloss/*.so gpuloss/_build_record.py gpuloss/include
+	rm -rf $(VENV) build dist *.egg-info gpuloss/*.so* gpuloss/_build_record.py gpuloss/include
 
 # Rewritten only when TORCH changes, which then rebuilds the rest.
 $(VENV)/.torch: FORCE

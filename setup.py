@@ -1,4 +1,4 @@
-"""Builds gpuloss._C: the torch-free core, linked with the binding. pyproject.toml has the rest."""
+"""Builds libgpuloss, and the binding gpuloss._C that links it. pyproject.toml has the rest."""
 
 import hashlib
 import os
@@ -35,47 +35,47 @@ def has_open_bounds() -> bool:
 
 
 def digest_of_sources() -> str:
-    files = sorted([*Path("csrc").glob("*/*"), *Path("gpuloss").rglob("*.py")])
+    files = sorted([*Path("csrc").rglob("*.*"), *Path("gpuloss").rglob("*.py")])
     sources = (file.read_bytes() for file in files if file.name != "_build_record.py")
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
 
 
-def torch_extension(cuda: core.Cuda | None) -> Extension:
+def torch_extension(open_bounds: bool) -> Extension:
     from torch.utils.cpp_extension import CppExtension
 
-    # CUDAExtension refuses a CPU build of torch. With the runtime linked statically this one fits
-    # any build of torch, and loads without a driver.
+    # CUDAExtension refuses a CPU build of torch. The library holds its own CUDA runtime, so this
+    # one fits any build of torch. An old-style path comes before LD_LIBRARY_PATH, which may lead to
+    # another libgpuloss.
     extension: Extension = CppExtension(
         "gpuloss._C",
         BINDING,
-        include_dirs=[str(core.SOURCES / "include")],
+        include_dirs=[str(core.ROOT / "csrc/include")],
+        define_macros=[("TORCH_HAS_OPEN_BOUNDS", str(int(open_bounds)))],
         extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
-        extra_objects=[str(cuda.runtime)] if cuda else [],
-        extra_link_args=["-Wl,--exclude-libs,ALL"],
-        libraries=["m", "dl", "rt", "pthread"],
+        extra_link_args=["-Wl,--disable-new-dtags,-rpath,$ORIGIN"],
     )
     return extension
 
 
-def core_in_background(cuda: core.Cuda | None, open_bounds: bool) -> Future[list[Path]]:
+def library_in_background(cuda: core.Cuda | None) -> Future[Path]:
     """The binding's few, slow files compile meanwhile, unless the user has limited the jobs."""
     pool = ThreadPoolExecutor(1)
-    objects = pool.submit(core.compile_core, OBJECTS / "core", cuda, open_bounds)
+    library = pool.submit(core.build_library, cuda)
     pool.shutdown(wait="MAX_JOBS" in os.environ)
-    return objects
+    return library
 
 
-def binding_command(core_objects: Future[list[Path]]) -> Any:
+def binding_command(library: Future[Path]) -> Any:
     from torch.utils.cpp_extension import BuildExtension
 
     class Binding(BuildExtension):
         def build_extension(self, extension: Extension) -> None:
             link = self.compiler.link_shared_object
 
-            def link_with_core(objects: list[str], *arguments: Any, **keywords: Any) -> None:
-                link([*map(str, core_objects.result()), *objects], *arguments, **keywords)
+            def link_with_library(objects: list[str], *arguments: Any, **keywords: Any) -> None:
+                link([*objects, str(library.result())], *arguments, **keywords)
 
-            self.compiler.link_shared_object = link_with_core
+            self.compiler.link_shared_object = link_with_library
             super().build_extension(extension)
 
     return Binding
@@ -90,9 +90,9 @@ class Build(build_ext):
         cuda = core.find_cuda(visible_architectures())
         if cuda is None:
             print("gpuloss: no nvcc was found, so this build has the host code alone.")
-        self.distribution.ext_modules = [torch_extension(cuda)]
-        open_bounds = has_open_bounds()
-        binding = binding_command(core_in_background(cuda, open_bounds))(self.distribution)
+        open_bounds, library = has_open_bounds(), library_in_background(cuda)
+        self.distribution.ext_modules = [torch_extension(open_bounds)]
+        binding = binding_command(library)(self.distribution)
         binding.build_lib = self.build_lib
         # Objects that were compiled against another torch must not be reused.
         binding.build_temp = str(OBJECTS / f"binding-{torch.__version__}")
@@ -102,6 +102,7 @@ class Build(build_ext):
         binding.run()
 
         self.write_package_files(
+            library.result(),
             TORCH_VERSION=str(torch.__version__),
             CUDA_VERSION=cuda.version if cuda else None,
             ARCHITECTURES=cuda.architectures if cuda else (),
@@ -109,11 +110,13 @@ class Build(build_ext):
             DIGEST=digest_of_sources(),
         )
 
-    def write_package_files(self, **record: Any) -> None:
+    def write_package_files(self, library: Path, **record: Any) -> None:
         package = Path(self.get_ext_fullpath("gpuloss._C")).parent
         lines = [f"{name} = {value!r}\n" for name, value in record.items()]
         (package / "_build_record.py").write_text("".join(lines))
-        shutil.copytree(core.SOURCES / "include", package / "include", dirs_exist_ok=True)
+        (package / library.name).unlink(missing_ok=True)  # a running program may have it mapped
+        shutil.copy(library, package)
+        shutil.copytree(core.ROOT / "csrc/include", package / "include", dirs_exist_ok=True)
 
 
 setup(ext_modules=[Extension("gpuloss._C", BINDING)], cmdclass={"build_ext": Build})

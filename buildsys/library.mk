@@ -1,22 +1,33 @@
-# libgpuloss, without torch or Python. docs/c-library.md has the settings.
-include buildsys/flags.mk
-
+# Builds libgpuloss, for `make lib` and for pip alike. docs/c-library.md has the settings.
 BUILD = build/libgpuloss
 PREFIX ?= /usr/local
 OBJCOPY ?= objcopy
 CUDA_HOME ?= $(CUDA_PATH)
 NVCC_CANDIDATES := $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,nvcc /usr/local/cuda/bin/nvcc)
 NVCC ?= $(firstword $(shell for file in $(NVCC_CANDIDATES); do command -v $$file; done))
+DEFAULT_ARCHITECTURES = 7.5 8.0 9.0 10.0 12.0
 
 version_part = $(shell sed -n 's/^.define GPULOSS_VERSION_$(1) //p' csrc/include/gpuloss.h)
 VERSION := $(call version_part,MAJOR).$(call version_part,MINOR).$(call version_part,PATCH)
 # Not the version's: no release breaks the ABI.
 SONAME := libgpuloss.so.1
 
-INCLUDES := -Icsrc -Icsrc/include -MMD -MP
-OBJECTS := $(patsubst csrc/%,$(BUILD)/objects/%.o,$(wildcard csrc/core/*.c csrc/host/*.c))
-COMPILE_C := $(CC) $(CORE_CFLAGS) -DGL_WITH_CUDA=$(if $(NVCC),1,0) $(CFLAGS) $(INCLUDES)
-LIBRARIES := -lm
+# Each of these files declares the loss of its name, which is compiled on its own.
+LOSS_FILES := $(sort $(wildcard csrc/losses/*/*.h)) $(MORE_LOSSES)
+LOSSES := $(basename $(notdir $(LOSS_FILES)))
+of_loss = -DGL_LOSS=$(1) '-DGL_LOSS_FILE="$(filter %/$(1).h,$(LOSS_FILES))"'
+LISTED := '-DGL_LOSSES(X)=$(foreach name,$(LOSSES),X($(name)))'
+LISTING := core/call/registry.c host/float32.c host/float64.c cuda/backend.cu
+
+sources = $(filter-out %/instance.$(1),$(wildcard csrc/*/*.$(1) csrc/*/*/*.$(1)))
+objects = $(patsubst csrc/%,$(BUILD)/objects/%.o,$(call sources,$(1)))
+instances = $(LOSSES:%=$(BUILD)/objects/$(1)/%.o)
+
+INCLUDES := -I. -Icsrc -Icsrc/include
+OBJECTS := $(call objects,c) $(call instances,float32) $(call instances,float64)
+COMPILE_C := $(CC) -std=c11 -O2 -fPIC -fvisibility=hidden -ffp-contract=off \
+  -DGL_WITH_CUDA=$(if $(NVCC),1,0) $(CFLAGS) $(INCLUDES)
+LIBRARIES := -lm -lpthread
 
 ifneq ($(NVCC),)
 machine_code = $(subst .,,$(1))
@@ -25,23 +36,32 @@ if_known = $(if $(filter sm_$(call machine_code,$(1)),$(KNOWN_CODES)),$(1))
 known_of = $(strip $(foreach name,$(1),$(call if_known,$(name))))
 VISIBLE := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sort -nu)
 ARCHITECTURES ?= $(or $(call known_of,$(VISIBLE)),$(call known_of,$(DEFAULT_ARCHITECTURES)))
-CODES := $(call machine_code,$(ARCHITECTURES))
-GENCODE := $(foreach code,$(CODES),-gencode=arch=compute_$(code),code=sm_$(code)) \
-  -gencode=arch=compute_$(lastword $(CODES)),code=compute_$(lastword $(CODES))
-COMPILE_CUDA := $(NVCC) $(CORE_NVCCFLAGS) $(GENCODE) $(NVCCFLAGS) $(INCLUDES)
+PTX ?= $(lastword $(ARCHITECTURES))
+# An older card's instructions and plans, as machine code for the card at hand.
+IMITATED := $(call machine_code,$(GPULOSS_IMITATE))
+virtual = compute_$(or $(IMITATED),$(1))
+GENCODE := $(if $(IMITATED),-DGL_IMITATED=$(IMITATED)) \
+  $(foreach code,$(call machine_code,$(ARCHITECTURES)),-gencode=arch=$(call virtual,$(code)),code=sm_$(code)) \
+  $(foreach code,$(call machine_code,$(PTX)),-gencode=arch=$(call virtual,$(code)),code=$(call virtual,$(code)))
+COMPILE_CUDA := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden $(GENCODE) \
+  $(NVCCFLAGS) $(INCLUDES)
 
-LIST_FORMULAS := sed -n 's/^.*\<X(\([a-z0-9_]*\), [0-9].*/\1/p' csrc/losses/table.h
-KERNELS := $(filter-out %/instance.cu,$(wildcard csrc/cuda/*.cu))
-OBJECTS += $(patsubst %,$(BUILD)/objects/formulas/%.o,$(shell $(LIST_FORMULAS))) \
-  $(patsubst csrc/%,$(BUILD)/objects/%.o,$(KERNELS))
+OBJECTS := $(call instances,kernels) $(call objects,cu) $(OBJECTS)
 # A dry run names the toolkit's library folders, even where nvcc is only a wrapper script.
 CUDA_FOLDERS := $(filter-out %/stubs,$(filter -L%,$(shell $(NVCC) --dryrun unused.o 2>&1 | tr -d '"')))
-LIBRARIES += $(sort $(CUDA_FOLDERS)) -lcudart_static -lstdc++ -ldl -lrt -lpthread
+TOOLKIT := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+CUDA_FOLDERS += $(addprefix -L,$(wildcard $(TOOLKIT)/lib64 $(TOOLKIT)/lib))
+LIBRARIES += $(CUDA_FOLDERS) -lcudart_static -lstdc++ -ldl -lrt
+COMPILER_VERSION := $(lastword $(shell $(NVCC) --version))
 endif
 
-.PHONY: lib install architectures FORCE
+.PHONY: lib shared install architectures lint FORCE
+.DELETE_ON_ERROR:
+.SUFFIXES:
 lib: $(addprefix $(BUILD)/,lib/libgpuloss.so lib/libgpuloss.a lib/pkgconfig/gpuloss.pc include/gpuloss.h)
 	@echo "libgpuloss $(VERSION) is in $(BUILD), with $(if $(NVCC),kernels for $(ARCHITECTURES),host code alone)."
+
+shared: $(BUILD)/lib/libgpuloss.so
 
 install: lib
 	for part in include lib; do mkdir -p "$(DESTDIR)$(PREFIX)/$$part" && \
@@ -54,38 +74,62 @@ architectures:
 
 -include $(OBJECTS:.o=.d)
 
-# Rewritten only when a setting changes, which then rebuilds the rest.
-SETTINGS := $(COMPILE_C) $(COMPILE_CUDA) $(LDFLAGS)
-$(BUILD)/objects/settings: FORCE
-	@mkdir -p $(addprefix $(@D)/,core host cuda formulas) $(BUILD)/include $(BUILD)/lib/pkgconfig
-	@test "$$(cat $@ 2>/dev/null)" = '$(SETTINGS)' || echo '$(SETTINGS)' > $@
+# Each is rewritten only when its text changes, which then rebuilds what depends on it.
+SETTINGS := $(BUILD)/objects/settings
+LIST := $(BUILD)/objects/losses
+$(SETTINGS): TEXT = $(COMPILE_C) $(COMPILE_CUDA) $(COMPILER_VERSION) $(LDFLAGS)
+$(LIST): TEXT = $(LOSS_FILES)
+$(SETTINGS) $(LIST): FORCE
+	@mkdir -p $(sort $(dir $(OBJECTS))) $(BUILD)/include $(BUILD)/lib/pkgconfig
+	@test "$$(cat $@ 2>/dev/null)" = '$(TEXT)' || echo '$(TEXT)' > $@
 
-$(BUILD)/objects/%.c.o: csrc/%.c $(BUILD)/objects/settings
-	$(COMPILE_C) -c $< -o $@
+$(LISTING:%=$(BUILD)/objects/%.o): $(LIST)
+$(LISTING:%=$(BUILD)/objects/%.o): DEFINES = $(LISTED)
+compile = @echo compiling $(@:$(BUILD)/objects/%.o=%) && $(1) $(DEFINES) -MMD -MP -c $< -o $@
 
-$(BUILD)/objects/%.cu.o: csrc/%.cu $(BUILD)/objects/settings
-	$(COMPILE_CUDA) -c $< -o $@
+$(BUILD)/objects/%.c.o: csrc/%.c $(SETTINGS)
+	$(call compile,$(COMPILE_C))
 
-$(BUILD)/objects/formulas/%.o: csrc/cuda/instance.cu $(BUILD)/objects/settings
-	$(COMPILE_CUDA) -DGL_FORMULA=$* -c $< -o $@
+$(BUILD)/objects/%.cu.o: csrc/%.cu $(SETTINGS)
+	$(call compile,$(COMPILE_CUDA))
+
+$(BUILD)/objects/float32/%.o: csrc/host/instance.c $(SETTINGS)
+	$(call compile,$(COMPILE_C) $(call of_loss,$*) -DGL_BITS=32)
+
+$(BUILD)/objects/float64/%.o: csrc/host/instance.c $(SETTINGS)
+	$(call compile,$(COMPILE_C) $(call of_loss,$*) -DGL_BITS=64)
+
+$(BUILD)/objects/kernels/%.o: csrc/cuda/instance.cu $(SETTINGS)
+	$(call compile,$(COMPILE_CUDA) $(call of_loss,$*))
 
 $(BUILD)/lib/libgpuloss.so: $(OBJECTS)
-	echo '{ global: gpuloss_*; local: *; };' > $(BUILD)/objects/exports
-	$(CC) -shared -Wl,-soname,$(SONAME),--version-script,$(BUILD)/objects/exports $(LDFLAGS) $^ \
-	  $(LIBRARIES) -o $(@D)/$(SONAME)
-	ln -sf $(SONAME) $@
+	@echo linking $(SONAME)
+	@echo '{ global: gpuloss_*; local: *; };' > $(BUILD)/objects/exports
+	@$(CC) -shared -Wl,-soname,$(SONAME),--version-script,$(BUILD)/objects/exports,--no-undefined \
+	  $(LDFLAGS) $^ $(LIBRARIES) -o $(@D)/$(SONAME)
+	@ln -sf $(SONAME) $@
 
 # Merged into one object, whose other symbols can then be local.
 $(BUILD)/lib/libgpuloss.a: $(OBJECTS)
-	$(LD) -r --force-group-allocation $^ -o $(BUILD)/objects/gpuloss.o
+	@$(LD) -r --force-group-allocation $^ -o $(BUILD)/objects/gpuloss.o
 	$(OBJCOPY) --wildcard --keep-global-symbol='gpuloss_*' $(BUILD)/objects/gpuloss.o
 	$(AR) rcs $@ $(BUILD)/objects/gpuloss.o
 
-$(BUILD)/include/gpuloss.h: csrc/include/gpuloss.h $(BUILD)/objects/settings
+$(BUILD)/include/gpuloss.h: csrc/include/gpuloss.h $(SETTINGS)
 	cp $< $@
 
 # Relative to itself, so the folder may be used where it is, or moved.
-$(BUILD)/lib/pkgconfig/gpuloss.pc: csrc/include/gpuloss.h $(BUILD)/objects/settings
+$(BUILD)/lib/pkgconfig/gpuloss.pc: csrc/include/gpuloss.h $(SETTINGS)
 	printf '%s\n' 'prefix=$${pcfiledir}/../..' 'libdir=$${prefix}/lib' '' 'Name: gpuloss' \
 	  'Description: Fused loss functions and their gradients' 'Version: $(VERSION)' \
 	  'Cflags: -I$${prefix}/include' 'Libs: -L$${libdir} -lgpuloss' 'Libs.private: $(LIBRARIES)' > $@
+
+# Every C file and every loss, with clang-tidy and with warnings as errors.
+STRICT := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror $(INCLUDES) $(LISTED)
+check = @clang-tidy --quiet $(1) -- $(STRICT) $(2) $(3) 2>/dev/null && \
+  for choice in $(3) $(4); do $(CC) $(STRICT) $(2) $$choice -O2 -c $(1) -o /dev/null || exit 1; done
+lint: $(addprefix lint/,$(call sources,c) $(wildcard tests/c/*.c examples/c/*.c) $(LOSSES:=.h))
+lint/%.c: FORCE
+	$(call check,$*.c,,-DGL_WITH_CUDA=1,-DGL_WITH_CUDA=0)
+lint/%.h: FORCE
+	$(call check,csrc/host/instance.c,$(call of_loss,$*),-DGL_BITS=32,-DGL_BITS=64)

@@ -51,7 +51,7 @@ def prefix(tmp_path_factory):
 def sanitized_objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sanitized")
     make("lib", "NVCC=", f"BUILD={folder}", f"CFLAGS=-O1 {SANITIZERS}", f"LDFLAGS={SANITIZERS}")
-    return sorted(folder.glob("objects/*/*.o"))
+    return sorted(folder.glob("objects/*/**/*.o"))
 
 
 @pytest.mark.parametrize("source", sorted(ROOT.glob("tests/c/*.c")), ids=lambda file: file.stem)
@@ -148,20 +148,26 @@ def test_calls_after_the_device_is_reset(library_for_the_gpu, tmp_path):
 
 
 def test_a_header_rebuilds_only_what_includes_it(tmp_path):
+    copy = tmp_path / "two words"
     for folder in ("buildsys", "csrc"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    command = ["make", "-C", tmp_path, "-f", "buildsys/library.mk", "lib", "NVCC=", "CFLAGS=-O0"]
-    run(*command)
-    (tmp_path / "csrc/core/heads_passes.h").touch()
-    assert re.findall(r"-c csrc/(\S+)", run(*command)) == ["core/heads.c", "core/heads_passes.c"]
+        shutil.copytree(ROOT / folder, copy / folder)
+
+    def compiled_after_touching(header):
+        (copy / "csrc" / header).touch()
+        printed = run("make", "-C", copy, "-f", "buildsys/library.mk", "NVCC=", "CFLAGS=-O0")
+        return re.findall(r"compiling (\S+)", printed)
+
+    assert len(compiled_after_touching("include/gpuloss.h")) > 100
+    assert compiled_after_touching("losses/regression/huber.h") == ["float32/huber", "float64/huber"]
+    assert compiled_after_touching("host/rows/row.h") == ["host/float32.c", "host/float64.c"]
 
 
 @needs_nvcc
 @pytest.mark.parametrize("code", ["75", "80", "120"])
 def test_the_code_for_other_architectures_compiles(code, tmp_path):
     """This formula reaches every branch on the architecture. `make architectures` builds all."""
-    flags = ["-std=c++17", "-Icsrc", "-Icsrc/include", "-DGL_FORMULA=cosine_embedding", "-cubin"]
     if f"sm_{code}" not in run("nvcc", "--list-gpu-code"):
         pytest.skip("this nvcc is older")
-    run("nvcc", *flags, f"-arch=sm_{code}", "csrc/cuda/instance.cu", "-o", tmp_path / "code")
-    assert b"rowwise_resident" in (tmp_path / "code").read_bytes()
+    kernels = tmp_path / "objects/kernels/cosine_embedding.o"
+    make("-f", "buildsys/library.mk", kernels, f"BUILD={tmp_path}", f"ARCHITECTURES={code}", "PTX=")
+    assert b"rowwise_resident" in kernels.read_bytes()

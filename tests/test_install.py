@@ -1,7 +1,7 @@
 """Installs a copy of the project into fresh environments, and uses it from outside.
 
-To save time these builds hide nvcc, whose kernels the suite's own build has compiled, and share
-their objects.
+To save time these builds hide nvcc, whose kernels the suite's own build has compiled, and share the
+binding's objects.
 """
 
 import importlib.metadata
@@ -18,7 +18,6 @@ import setuptools
 import torch
 from packaging.requirements import Requirement
 
-from buildsys import core
 from buildsys.core import choose_architectures
 
 ROOT = Path(__file__).parent.parent
@@ -48,23 +47,6 @@ def test_unknown_architecture(requested):
         choose_architectures(requested, [], NVCC_13)
 
 
-def test_a_header_rebuilds_only_what_includes_it(tmp_path, monkeypatch, capsys):
-    sources = shutil.copytree(core.SOURCES, tmp_path / "two words" / "csrc")
-    monkeypatch.setattr(core, "SOURCES", sources)
-    monkeypatch.setattr(core, "_INCLUDES", [f"-I{sources}", f"-I{sources / 'include'}"])
-    monkeypatch.setenv("CFLAGS", "-O0")
-
-    def compiled():
-        core.compile_core(tmp_path / "objects", None, False)
-        return sorted(capsys.readouterr().out.replace("compiling", "").split())
-
-    assert len(compiled()) == len(list(sources.glob("*/*.c")))
-    assert compiled() == []
-    header = sources / "core/heads_passes.h"
-    header.write_text(header.read_text() + "\n")
-    assert compiled() == ["core/heads", "core/heads_passes"]
-
-
 @pytest.mark.parametrize("version", ["2.11.0a0+eb65b36914.nv26.02", "2.11.0.dev20260101+cu130"])
 def test_a_prerelease_of_torch_meets_the_requirement(version):
     requirements = map(Requirement, importlib.metadata.requires("gpuloss"))
@@ -74,13 +56,12 @@ def test_a_prerelease_of_torch_meets_the_requirement(version):
 
 
 @pytest.fixture(scope="module")
-def cached_compilers(tmp_path_factory):
+def cached_compiler(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compilers")
-    for name in ("cc", "c++"):
-        command = [sys.executable, "-S", str(ROOT / "tests/cached_compiler.py"), str(folder), name]
-        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-        (folder / name).chmod(0o755)
-    return folder
+    command = [sys.executable, "-S", str(ROOT / "tests/cached_compiler.py"), str(folder), "c++"]
+    (folder / "c++").write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    (folder / "c++").chmod(0o755)
+    return folder / "c++"
 
 
 def run(*command, cwd):
@@ -94,10 +75,10 @@ def run(*command, cwd):
 
 
 @pytest.fixture
-def source(tmp_path, cached_compilers, monkeypatch):
-    monkeypatch.setenv("CC", str(cached_compilers / "cc"))
-    monkeypatch.setenv("CXX", str(cached_compilers / "c++"))
-    made = (".*", "build", "dist", "*.egg-info", "*.so", "__pycache__", "_build_record.py")
+def source(tmp_path, cached_compiler, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O0")
+    monkeypatch.setenv("CXX", str(cached_compiler))
+    made = (".*", "build", "dist", "*.egg-info", "*.so*", "__pycache__", "_build_record.py")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(*made))
 
 

@@ -1,4 +1,4 @@
-#include "host/engines.h"
+#include "host/products/pairs.h"
 
 static gpuloss_status save_guess(const gl_plan *plan, const gl_context *context) {
   (void)context;

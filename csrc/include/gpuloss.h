@@ -9,57 +9,16 @@
  * newer one with an older library unless it sets such a field. gpuloss_loss_info grows likewise;
  * check gpuloss_version before reading a later field. The other structs never change.
  *
- *   pointwise                   inputs                                parameters
- *   "l1", "mse"                 input, target, weight?
- *   "value"                     values, returns
- *   "smooth_l1"                 input, target                         beta
- *   "huber"                     input, target, weight?                delta
- *   "gaussian_nll"              input, target, var                    full*, eps
- *   "poisson_nll"               input, target                         log_input*, full*, eps
- *   "exact_poisson_nll"         input, target                         log_input*, eps
- *   "negative_binomial_nll"     log mean, target, log theta
- *   "zero_inflated_nll"         the same, zero logits
- *   "ppo_policy"                log probs, old log probs, advantages  low, high, dual
- *   "clipped_value"             values, returns, old values           clip, pessimistic*, distance
- *   "bce", "bce_with_logits"    input, target, weight?
- *   "balanced_bce_with_logits"  input, target, pos_weight, weight?
- *   "soft_margin"               input, target
- *   "kl_div"                    input, target                         log_target*
- *   "hinge_embedding"           input, target                         margin
- *   "margin_ranking"            input1, input2, target                margin
- *
- *   rowwise
- *   "nll"                       input, class, class weight?           ignore_index
- *   "cross_entropy"             logits, class, class weight?          ignore_index, options
- *   "soft_cross_entropy"        logits, probabilities, weight?        options
- *   "multilabel_soft_margin"    input, target, weight?                a factor, usually 1
- *   "multi_margin"              input, class, class weight?           p (1 or 2), margin
- *   "multilabel_margin"         input, list of classes
- *   "cosine_embedding"          input1, input2, label                 margin
- *   "triplet_margin"            anchor, positive, negative            margin, p, eps, swap*
- *   "token_stats"               logits, class                         ignore_index, scale
- *   "shard_sums"                logits, masses, class                 ignore_index, options
- *   "chi_square"                p logits, q logits                    scale, eps
- *   "js_divergence"             p logits, q logits                    scale, beta in (0, 1)
- *   "kl_divergence", "total_variation", "hellinger"
- *                               p logits, q logits                    scale
- *
- *   strips
- *   "fast_ap"                   rows, labels, gallery?, its labels?   num_bins, centers*, own*
- *   "supcon", "nt_xent"         the same, scale?                      scale, own*
- *   "info_nce"                  queries, keys, target?, scale?        scale, symmetric*
- *   "siglip"                    queries, keys, scale?, bias?          scale, bias
- *
- * A ? marks an input that may be left out, and a * a parameter that is 0 or 1. A rowwise scale
- * is from 2^-64 to 2^64, and multiplies the logits. The options are four: smoothing, z_loss, scale,
- * and a softcap or 0. Chi-square needs a float64 output if eps is below 1e-15. Smooth L1's beta and
- * Huber's delta are positive. A parameter out of its range is refused, by name.
+ * gpuloss_loss_info names each loss's inputs and parameters, in their order, and docs/c-library.md
+ * has them as a table. A parameter out of its range is refused, by name. A rowwise scale multiplies
+ * the logits, and a softcap of 0 means none. Chi-square needs a float64 output if eps is below
+ * 1e-15.
  *
  * "ppo_policy" clamps the ratio to [low, high], and low <= 1 <= high. `dual` is above 1, or
  * infinite. Its statistics are the share of ratios outside that range, and the mean of r - 1 - log
  * r. That of "clipped_value" is the share of clipped values. Its distance is 0 (l2), 1 (l1) or 2
- * (smooth l1). In libgpuloss a gradient exactly at a clip or at a hinge's margin is that of the
- * sloped side, but in the two multi-class margins that of the flat one.
+ * (smooth l1). A gradient exactly at a clip or at a hinge's margin is that of the sloped side,
+ * but in the two multi-class margins that of the flat one. See GPULOSS_OPEN_BOUNDS.
  *
  * "token_stats" is never reduced. Its output has a first axis of 4, for the log-probability, the
  * entropy, logsumexp and the argmax, so it is float32 up to 2^24 classes, or float64.
@@ -168,7 +127,9 @@ typedef enum gpuloss_flag {
   /* For both passes of a reduced strips loss, whose forward pass finds the gradients: backward will
    * not be asked for that of the first matrix, or of the second. */
   GPULOSS_FIRST_IS_CONSTANT = 8,
-  GPULOSS_SECOND_IS_CONSTANT = 16
+  GPULOSS_SECOND_IS_CONSTANT = 16,
+  /* A clamp has no slope exactly at its bound. Frameworks, and their versions, differ in this. */
+  GPULOSS_OPEN_BOUNDS = 32
 } gpuloss_flag;
 
 /* A strided view. `data` is on the call's device; `sizes` and `strides` (in elements) are on the
@@ -280,6 +241,19 @@ typedef struct gpuloss_report {
   char message[240];
 } gpuloss_report;
 
+typedef enum gpuloss_range {
+  GPULOSS_ANY = 0,         /* NaN too */
+  GPULOSS_REAL = 1,        /* from `least` to `most` */
+  GPULOSS_WHOLE = 2,       /* and an integer */
+  GPULOSS_REAL_OR_ZERO = 3 /* or else 0 */
+} gpuloss_range;
+
+typedef struct gpuloss_parameter {
+  const char *name, *range; /* the second in words */
+  double least, most;
+  int32_t kind; /* a gpuloss_range */
+} gpuloss_parameter;
+
 /* `saved` holds this many numbers of the arithmetic's type:
  *   pointwise: two for a mean with a mask or a weight;
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
@@ -297,6 +271,13 @@ typedef struct gpuloss_loss_info {
   int32_t outputs;        /* per term; if more than 1, the size of the output's first axis */
   int32_t statistics;     /* how many it has */
   int32_t sums_gradients; /* see gpuloss_call.gradients */
+
+  /* From version 0.2 on. */
+  int32_t most_inputs;     /* with those that may be left out, which come last */
+  int32_t mean_by_weights; /* 1 if a mean divides by the sum of the weight input */
+  int32_t takes_heads;
+  const char *const *input_names, *const *statistic_names;
+  const gpuloss_parameter *parameters;
 } gpuloss_loss_info;
 
 /* The GPULOSS_VERSION of the library, which may be later than the header's. */
@@ -310,6 +291,11 @@ GPULOSS_API const gpuloss_loss_info *gpuloss_find_loss(const char *name);
 
 /* Lists the losses from index 0, and returns NULL past the last. The order may change. */
 GPULOSS_API const gpuloss_loss_info *gpuloss_loss_at(size_t index);
+
+/* A bound on the derivative of one term, without a weight, by a float16 input. It is infinite if
+ * there is none. */
+GPULOSS_API double gpuloss_steepest_slope(const gpuloss_loss_info *loss, int input,
+                                          const double *parameters);
 
 /* Returns 1 if this build holds CUDA kernels. */
 GPULOSS_API int gpuloss_has_cuda(void);

@@ -76,6 +76,7 @@ CoreCall::CoreCall(const gpuloss_loss_info &info, at::Device device,
     : device_(device), guard_(device) {
   call.struct_size = sizeof call;
   call.loss = info.name;
+  call.flags = TORCH_HAS_OPEN_BOUNDS ? GPULOSS_OPEN_BOUNDS : 0;
   call.inputs = inputs_.data();
   call.gradients = gradients_.data();
   call.parameters = parameters.data();

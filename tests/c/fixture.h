@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "check.h"
-#include "core/elements.h"
+#include "core/base/elements.h"
 
 typedef enum layout { ROW_MAJOR, COLUMN_MAJOR, REVERSED, LAYOUTS } layout;
 
@@ -223,14 +223,6 @@ static inline void tear_down(fixture *f) {
   for (int i = 0; i < f->count; i++) free(f->stored[i].memory);
   free(f->call.saved);
   free(f->call.workspace);
-}
-
-static inline bool takes_heads(const gpuloss_loss_info *info) {
-  fixture f;
-  set_up(&f, info, (settings){2, 2, GPULOSS_FLOAT32, .headed = true});
-  const bool takes = run(&f, gpuloss_forward) == GPULOSS_OK;
-  tear_down(&f);
-  return takes;
 }
 
 #endif

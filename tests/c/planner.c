@@ -1,6 +1,6 @@
 /* Plans launches and strips for several cards, up to the largest sizes, without running them. */
-#include "core/heads.h"
-#include "core/pairs_driver.h"
+#include "core/products/heads.h"
+#include "core/products/pairs_driver.h"
 #include "fixture.h"
 
 #define TWO_TO(power) (INT64_C(1) << (power))
@@ -173,7 +173,7 @@ int main(void) {
                                        "info_nce"};
   for (int loss = 0; loss < COUNT(losses); loss++) {
     const gpuloss_loss_info *info = gpuloss_find_loss(losses[loss]);
-    const int choices = COUNT(sides) * COUNT(sides) * 3 * 2 * 2 * 2 * (1 + takes_heads(info));
+    const int choices = COUNT(sides) * COUNT(sides) * 3 * 2 * 2 * 2 * (1 + info->takes_heads);
     for (int choice = 0; choice < choices; choice++) {
       int rest = choice;
       settings with = {.rows = sides[next_digit(&rest, COUNT(sides))], .unbacked = true};

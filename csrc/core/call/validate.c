@@ -1,0 +1,302 @@
+/* Checks a call before anything runs, and derives its shapes. */
+#include <inttypes.h>
+
+#include "core/call/pair_inputs.h"
+
+#define INVALID(...) GL_INVALID(job, __VA_ARGS__)
+
+/* The product of the sizes, or -1 if that is negative or too large. */
+static int64_t element_count(const int64_t *sizes, int ndim) {
+  int64_t nonzero = 1;
+  bool empty = false;
+  for (int axis = 0; axis < ndim; axis++) {
+    if (sizes[axis] == 0) {
+      empty = true;
+    } else if (sizes[axis] < 0 || __builtin_mul_overflow(nonzero, sizes[axis], &nonzero) ||
+               nonzero > GPULOSS_MAX_ELEMENTS) {
+      return -1;
+    }
+  }
+  return empty ? 0 : nonzero;
+}
+
+static bool spans_too_far(int64_t size, int64_t stride) {
+  int64_t span;
+  if (size <= 1) return false;
+  return __builtin_mul_overflow(size, stride, &span) || span > GPULOSS_MAX_ELEMENTS ||
+         span < -GPULOSS_MAX_ELEMENTS;
+}
+
+gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                               bool floating) {
+  if (tensor->dtype <= GPULOSS_ABSENT || tensor->dtype > GPULOSS_INT64)
+    return INVALID("%s has unknown dtype %d", name, tensor->dtype);
+  if (floating && !gl_is_floating(tensor->dtype))
+    return INVALID("%s must be floating, but has dtype %d", name, tensor->dtype);
+  if (tensor->ndim < 0 || tensor->ndim > GL_MAX_AXES)
+    return INVALID("%s has %d axes, outside 0 to %d", name, tensor->ndim, GL_MAX_AXES);
+  if (tensor->ndim > 0 && !(tensor->sizes && tensor->strides))
+    return INVALID("%s lacks sizes or strides", name);
+  const int64_t count = element_count(tensor->sizes, tensor->ndim);
+  if (count < 0) return INVALID("%s has a negative size or more than 2^54 elements", name);
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    if (spans_too_far(tensor->sizes[axis], tensor->strides[axis]))
+      return INVALID("%s spans more than 2^54 elements on axis %d", name, axis);
+  }
+  if (count > 0 && !tensor->data) return INVALID("%s has no data", name);
+  if (count > 0 && (uintptr_t)tensor->data % (uintptr_t)gl_dtype_bytes(tensor->dtype) != 0)
+    return INVALID("%s is not aligned to its element size", name);
+  return GPULOSS_OK;
+}
+
+gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                              const gl_shape *shape, bool may_broadcast) {
+  const int missing = shape->ndim - tensor->ndim;
+  if (missing < 0 || (missing > 0 && !may_broadcast))
+    return INVALID("%s has %d axes where %d are expected", name, tensor->ndim, shape->ndim);
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    const int64_t size = tensor->sizes[axis], expected = shape->sizes[missing + axis];
+    if (size != expected && !(may_broadcast && size == 1))
+      return INVALID("%s has size %" PRId64 " on axis %d where %" PRId64 " is expected", name, size,
+                     axis, expected);
+  }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_writable(const gl_job *job, const gpuloss_tensor *tensor,
+                                     const char *name) {
+  if (element_count(tensor->sizes, tensor->ndim) == 0) return GPULOSS_OK;
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    if (tensor->sizes[axis] > 1 && tensor->strides[axis] == 0)
+      return INVALID("%s is written, but has stride 0 on axis %d", name, axis);
+  }
+  return GPULOSS_OK;
+}
+
+gpuloss_status gl_check_options(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  job->loss = gl_find_entry(call->loss);
+  if (!job->loss || job->loss->declared->is_internal)
+    return INVALID("unknown loss \"%s\"", call->loss ? call->loss : "");
+  const gpuloss_loss_info *info = &job->loss->info;
+  job->weighted = info->takes_weight && call->input_count == info->input_count + 1;
+  const bool pairs = info->engine == GPULOSS_STRIPS;
+  const int most = pairs ? GPULOSS_MAX_INPUTS : info->input_count + job->weighted;
+  if (!call->inputs || call->input_count < info->input_count || call->input_count > most)
+    return INVALID("%s takes %d inputs%s%s", info->name, info->input_count,
+                   info->takes_weight ? " and an optional weight" : "",
+                   pairs ? " and optional ones" : "");
+  if (call->parameter_count != info->parameter_count ||
+      (info->parameter_count > 0 && !call->parameters))
+    return INVALID("%s takes %d parameters", info->name, info->parameter_count);
+  if (call->reduction < GPULOSS_NONE || call->reduction > GPULOSS_SUM)
+    return INVALID("unknown reduction %d", call->reduction);
+  if (call->flags >= 2 * GPULOSS_OPEN_BOUNDS)
+    return gl_fail(job->report, GPULOSS_UNSUPPORTED, "unknown flags %" PRIu32, call->flags);
+  if (call->statistics && info->statistics == 0) return INVALID("%s has no statistics", info->name);
+  if (call->on_strip && call->head_count == 0) return INVALID("on_strip needs heads");
+  if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
+    return INVALID("saved and workspace must be 16-byte aligned");
+  return gl_check_parameters(job);
+}
+
+static gpuloss_status broadcast_inputs(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  gl_shape *shape = &job->shape;
+  for (int i = 0; i < gl_leading_inputs(job); i++) {
+    if (call->inputs[i].ndim > shape->ndim) shape->ndim = call->inputs[i].ndim;
+  }
+  for (int axis = 0; axis < shape->ndim; axis++) shape->sizes[axis] = 1;
+  for (int i = 0; i < gl_leading_inputs(job); i++) {
+    const gpuloss_tensor *input = &call->inputs[i];
+    int64_t *sizes = shape->sizes + (shape->ndim - input->ndim);
+    for (int axis = 0; axis < input->ndim; axis++) {
+      if (sizes[axis] == 1) sizes[axis] = input->sizes[axis];
+    }
+    GL_TRY(gl_check_shape(job, input, "an input", shape, true));
+  }
+  if (element_count(shape->sizes, shape->ndim) < 0)
+    return INVALID("the inputs broadcast to more than 2^54 elements");
+  return GPULOSS_OK;
+}
+
+static gpuloss_status derive_shape(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  const bool pairs = job->loss->info.engine == GPULOSS_STRIPS;
+  for (int i = 0; i < call->input_count; i++) {
+    GL_TRY(gl_check_tensor(job, &call->inputs[i], "an input", false));
+    const bool counts = pairs ? call->inputs[i].ndim == 2 : i != gl_leading_inputs(job);
+    job->wide |= counts && call->inputs[i].dtype == GPULOSS_FLOAT64;
+  }
+  job->wide |= call->output.dtype == GPULOSS_FLOAT64;
+  if (pairs) {
+    const gpuloss_tensor *matrix = &call->inputs[0];
+    if (matrix->ndim != 2) return INVALID("the first input has %d axes, not 2", matrix->ndim);
+    job->shape = (gl_shape){2, {matrix->sizes[0], matrix->sizes[1]}};
+    job->class_axis = 1;
+    return GPULOSS_OK;
+  }
+  GL_TRY(broadcast_inputs(job));
+  job->class_axis = -1;
+  if (job->loss->info.engine == GPULOSS_ROWWISE) {
+    const int ndim = job->shape.ndim;
+    if (call->dim < -ndim || call->dim >= ndim)
+      return INVALID("dim %d is out of range for %d axes", call->dim, ndim);
+    job->class_axis = call->dim < 0 ? call->dim + ndim : call->dim;
+  }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_labels(const gl_job *job, const gl_shape *terms) {
+  const gl_label_kind kind = job->loss->label;
+  if (kind == GL_NO_LABEL) return GPULOSS_OK;
+  const gpuloss_tensor *label = &job->call->inputs[job->loss->info.label_input];
+  if (kind != GL_NUMBER && label->dtype != GPULOSS_INT64 && label->dtype != GPULOSS_UINT8)
+    return INVALID("classes must be int64 or uint8, but have dtype %d", label->dtype);
+  if (kind == GL_CLASS_LIST) return gl_check_shape(job, label, "the list", &job->shape, false);
+  GL_TRY(gl_check_shape(job, label, "the label", terms, true));
+  if (!job->weighted) return GPULOSS_OK;
+  const gl_shape classes = {1, {job->shape.sizes[job->class_axis]}};
+  return gl_check_shape(job, label + 1, "the class weight", &classes, false);
+}
+
+/* Several outputs per term lie along a first axis, and the last of them may be a column. */
+static gpuloss_status check_output(const gl_job *job, const gl_shape *terms) {
+  const gpuloss_call *call = job->call;
+  const gpuloss_loss_info *info = &job->loss->info;
+  GL_TRY(gl_check_tensor(job, &call->output, "output", true));
+  gl_shape shape = {0};
+  if (info->outputs > 1) {
+    if (call->reduction != GPULOSS_NONE) return INVALID("%s cannot be reduced", info->name);
+    const int64_t width = job->shape.sizes[job->class_axis];
+    const int least = width > 1 << 24 ? GPULOSS_FLOAT64 : GPULOSS_FLOAT32;
+    if (call->output.dtype < least)
+      return INVALID("output has dtype %d, which cannot count %" PRId64 " classes",
+                     call->output.dtype, width);
+    shape.sizes[shape.ndim++] = info->outputs;
+  }
+  for (int axis = 0; call->reduction == GPULOSS_NONE && axis < terms->ndim; axis++)
+    shape.sizes[shape.ndim++] = terms->sizes[axis];
+  GL_TRY(gl_check_shape(job, &call->output, "output", &shape, false));
+  return job->backward ? GPULOSS_OK : check_writable(job, &call->output, "output");
+}
+
+static const gl_shape scalar = {0};
+
+static gpuloss_status check_reduction(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  gl_shape terms = {0};
+  for (int axis = 0; axis < job->shape.ndim; axis++) {
+    if (axis != job->class_axis) terms.sizes[terms.ndim++] = job->shape.sizes[axis];
+  }
+  job->term_count = element_count(terms.sizes, terms.ndim);
+  GL_TRY(check_labels(job, &terms));
+
+  GL_TRY(check_output(job, &terms));
+  if (call->mask.dtype != GPULOSS_ABSENT) {
+    GL_TRY(gl_check_tensor(job, &call->mask, "mask", false));
+    GL_TRY(gl_check_shape(job, &call->mask, "mask", &terms, true));
+  }
+  const bool has_divisor = call->divisor.dtype != GPULOSS_ABSENT;
+  if (has_divisor) {
+    GL_TRY(gl_check_tensor(job, &call->divisor, "divisor", false));
+    GL_TRY(gl_check_shape(job, &call->divisor, "divisor", &scalar, false));
+    if (call->host_divisor) return INVALID("divisor and host_divisor are both given");
+  }
+  if ((has_divisor || call->host_divisor) && call->reduction != GPULOSS_MEAN)
+    return INVALID("a divisor needs GPULOSS_MEAN, but reduction is %d", call->reduction);
+  return GPULOSS_OK;
+}
+
+static gpuloss_status check_expectation(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  const bool on_device = call->expected.dtype != GPULOSS_ABSENT;
+  const bool written = (call->flags & GPULOSS_GRADIENTS_WRITTEN) != 0;
+  job->expects = !job->backward && (on_device || call->host_expected);
+  if (written && !job->backward) return INVALID("GPULOSS_GRADIENTS_WRITTEN is for backward");
+  if (!job->expects && !written) return GPULOSS_OK;
+  if (call->reduction == GPULOSS_NONE || job->loss->info.engine == GPULOSS_STRIPS)
+    return INVALID("an expected gradient needs a reduced pointwise or rowwise loss");
+  if (written || !on_device) return GPULOSS_OK;
+  if (call->host_expected) return INVALID("expected and host_expected are both given");
+  GL_TRY(gl_check_tensor(job, &call->expected, "expected", false));
+  return gl_check_shape(job, &call->expected, "expected", &scalar, false);
+}
+
+static gpuloss_status check_statistics(const gl_job *job) {
+  const gpuloss_loss_info *info = &job->loss->info;
+  const gpuloss_tensor *statistics = job->call->statistics;
+  if (!statistics || job->backward) return GPULOSS_OK;
+  for (int i = 0; i < info->statistics; i++) {
+    GL_TRY(gl_check_tensor(job, &statistics[i], "a statistic", true));
+    GL_TRY(gl_check_shape(job, &statistics[i], "a statistic", &scalar, false));
+  }
+  return GPULOSS_OK;
+}
+
+static bool has_shape_of(const gpuloss_tensor *tensor, const gpuloss_tensor *other) {
+  bool same = tensor->ndim == other->ndim;
+  for (int axis = 0; same && axis < tensor->ndim; axis++)
+    same = tensor->sizes[axis] == other->sizes[axis];
+  return same;
+}
+
+gpuloss_status gl_check_gradients(const gl_job *job) {
+  const gpuloss_call *call = job->call;
+  if (!call->gradients) return INVALID("gradients is NULL");
+  for (int i = 0; i < call->input_count; i++) {
+    const gpuloss_tensor *gradient = &call->gradients[i];
+    if (gradient->dtype == GPULOSS_ABSENT) continue;
+    const gpuloss_tensor *input = &call->inputs[i];
+    const bool pairs = job->loss->info.engine == GPULOSS_STRIPS;
+    if (pairs ? input->ndim == 1 : i >= gl_leading_inputs(job))
+      return INVALID("labels and class weights have no gradient");
+    gl_shape own;
+    own.ndim = pairs ? input->ndim : 0;
+    for (int axis = 0; axis < own.ndim; axis++) own.sizes[axis] = input->sizes[axis];
+    GL_TRY(gl_check_tensor(job, gradient, "a gradient", true));
+    const bool summed = job->loss->info.sums_gradients && has_shape_of(gradient, input);
+    GL_TRY(gl_check_shape(job, gradient, "a gradient", pairs ? &own : &job->shape, summed));
+    GL_TRY(check_writable(job, gradient, "a gradient"));
+    if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide && !pairs)
+      return INVALID("a float64 gradient needs a float64 input or output");
+  }
+  return GPULOSS_OK;
+}
+
+static int64_t saved_numbers(const gl_job *job) {
+  const gpuloss_call *call = job->call;
+  const bool reduced = call->reduction != GPULOSS_NONE;
+  switch (job->loss->info.engine) {
+    case GPULOSS_POINTWISE:
+      if (call->reduction != GPULOSS_MEAN) return 0;
+      return job->weighted || call->mask.dtype != GPULOSS_ABSENT ? 2 : 0;
+    case GPULOSS_ROWWISE:
+      return job->term_count * job->loss->info.saved_per_row + reduced;
+    default:
+      return reduced ? gl_saved_pair_numbers(call) : 0;
+  }
+}
+
+static gpuloss_status check_saved(gl_job *job) {
+  const gpuloss_call *call = job->call;
+  const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
+  const bool guesses = job->expects || (call->flags & GPULOSS_GRADIENTS_WRITTEN);
+  job->saved_bytes = (size_t)saved_numbers(job) * real_bytes;
+  const size_t needed = job->report->saved_bytes = job->saved_bytes + guesses * real_bytes;
+  const size_t given = call->saved ? call->saved_bytes : 0;
+  if ((job->backward || guesses || call->saved) && given < needed)
+    return gl_fail(job->report, GPULOSS_SHORT_BUFFER, "saved needs %zu bytes, but has %zu%s",
+                   needed, given, job->backward ? ", and forward must have filled them" : "");
+  return GPULOSS_OK;
+}
+
+gpuloss_status gl_validate(gl_job *job) {
+  GL_TRY(derive_shape(job));
+  if (job->loss->info.engine == GPULOSS_STRIPS) GL_TRY(gl_check_pairs(job));
+  GL_TRY(check_reduction(job));
+  GL_TRY(check_expectation(job));
+  GL_TRY(check_statistics(job));
+  if (job->backward || job->expects) GL_TRY(gl_check_gradients(job));
+  return check_saved(job);
+}

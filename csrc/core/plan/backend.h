@@ -1,0 +1,69 @@
+/* What the host and CUDA engines each provide to the core. */
+#ifndef GL_CORE_PLAN_BACKEND_H
+#define GL_CORE_PLAN_BACKEND_H
+
+#include "core/base/report.h"
+#include "core/plan/plan.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The workspace of a reduced forward pass whose stream has no slot of its own. */
+enum { GL_SUM_WORKSPACE_BYTES = 16 + 4 * GL_MAX_SHARED_CHUNKS + 16 * GL_MAX_PARTIAL_SUMS };
+/* Enough for any rowwise pass. */
+enum { GL_ROW_WORKSPACE_BYTES = GL_SUM_WORKSPACE_BYTES + GL_MAX_ROW_PARTS * GL_ROW_PART_BYTES };
+
+/* A step is a forward pass that writes the gradients too. */
+typedef enum gl_pass { GL_FORWARD, GL_BACKWARD, GL_STEP } gl_pass;
+
+typedef gpuloss_status (*gl_engine)(gl_plan *plan, bool backward, const gl_context *context);
+
+typedef struct gl_backend {
+  gl_engine pointwise, rowwise;
+  gpuloss_status (*save_guess)(const gl_plan *plan, const gl_context *context);
+  /* Saves the guess, and runs forward and backward in one pass. Returns GPULOSS_UNSUPPORTED, having
+   * done nothing, if it has no kernel for the plan. NULL if it never has. */
+  gpuloss_status (*step)(gl_plan *plan, const gl_context *context);
+  const struct gl_pair_steps *pairs; /* see pairs.h */
+} gl_backend;
+
+/* What a kernel and a GPU can hold. */
+typedef struct gl_capacity {
+  int multiprocessors;
+  int plain_blocks, general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor */
+  int plain_tile;                   /* of a pointwise kernel, also the general one's */
+  bool shifts; /* the plain rowwise kernel loads inputs that are out of phase */
+  int clusters[GL_LARGEST_CLUSTER + 1]; /* by their size from 2 on: how many the GPU holds */
+} gl_capacity;
+
+/* Each fills in plan->launch. Teams take chunks, of a pointwise or a rowwise plan, or rows. */
+void gl_launch_by_chunk(gl_plan *plan, bool backward, gl_capacity capacity);
+void gl_launch_by_row_chunk(gl_plan *plan, gl_capacity capacity);
+void gl_launch_by_row(gl_plan *plan, gl_capacity capacity);
+/* If that gave each row several parts: the workspace for their sums, and the launch after them. */
+size_t gl_part_workspace_bytes(const gl_plan *plan);
+void gl_launch_merge_of_parts(gl_plan *plan);
+/* A launch for rows that stay in blocks of `shared_bytes`, or in one team's registers. These return
+ * false if they cannot. */
+bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes);
+bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);
+/* The backward pass of a pointwise plan with summed gradients, and the workspace that it needs. */
+void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity);
+size_t gl_column_workspace_bytes(const gl_plan *plan);
+/* Both passes of a pointwise plan. */
+void gl_launch_step_by_chunk(gl_plan *plan, gl_capacity capacity);
+/* A thread or a warp per row. */
+void gl_launch_by_thread(gl_plan *plan, gl_capacity capacity);
+void gl_launch_by_warp(gl_plan *plan, bool backward, gl_capacity capacity);
+/* A thread per four adjacent rows. Returns false, and changes nothing, if the layout forbids it. */
+bool gl_launch_across_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
+/* Whether such a thread can hold all its rows' classes. If so, this completes the launch. */
+bool gl_hold_classes(gl_plan *plan, gl_pass pass);
+/* Like the launch across rows, with a warp per launch.chunks short rows for each of its lanes. */
+bool gl_launch_narrow_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

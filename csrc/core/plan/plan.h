@@ -1,0 +1,210 @@
+/* A validated pointwise or rowwise call, reduced to rows and columns. Engines read only this. */
+#ifndef GL_CORE_PLAN_PLAN_H
+#define GL_CORE_PLAN_PLAN_H
+
+#include "core/base/elements.h"
+#include "formulas/descriptor.h"
+
+enum {
+  GL_ROW_DIMS = GPULOSS_MAX_DIMS - 1,
+  GL_PACKET = 4,           /* elements in one vector load */
+  GL_TILE = 4 * GL_PACKET, /* elements that a thread holds of each input; in float64, a packet */
+  GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */
+  GL_MOST_HELD_CLASSES = 32,   /* of four pixels in a half type, in a thread's registers */
+  GL_BLOCK_LOG2 = 8,
+  GL_BLOCK = 1 << GL_BLOCK_LOG2, /* threads, unless a team holds its row in registers */
+  GL_MAX_TEAM_LOG2 = 9,
+  GL_MAX_TEAM = 1 << GL_MAX_TEAM_LOG2,
+  GL_MAX_PARTIAL_SUMS = 2048,
+  GL_MAX_SUMMING_BLOCKS = GL_MAX_PARTIAL_SUMS / 2, /* pointwise: each may leave two */
+  GL_MAX_PARTIAL_COLUMNS = 1 << 18, /* of a summed gradient, over all groups of rows */
+  GL_MAX_SHARED_CHUNKS = 508,       /* per row, where several groups sum each */
+  GL_MAX_ROW_PARTS = 4096, /* over all rows, where blocks leave their sums in the workspace */
+  GL_ROW_PART_BYTES = 128, /* for one such block's sums, of all passes */
+  GL_LARGEST_CLUSTER = 16, /* blocks */
+  GL_INBOX_BYTES = 2560    /* of shared memory, in each block of a cluster */
+};
+
+typedef struct gl_operand {
+  void *data;
+  int64_t column_stride;
+  int64_t row_strides[GL_ROW_DIMS];
+  int32_t dtype;
+  uint32_t bytes;
+  bool packed; /* every packet is contiguous, and aligned unless the launch is ragged */
+} gl_operand;
+
+/* How CUDA threads cover the rows. A team of threads takes one chunk of a row at a time. */
+typedef struct gl_launch {
+  int64_t chunks, runs; /* per row */
+  uint32_t run;         /* chunks that a team takes together, in rowwise backward */
+  int32_t team_log2;
+  int32_t threads;
+  uint32_t blocks, parts; /* the grid: `parts` blocks share each row */
+  /* The workspace holds the sums of `summed_parts` blocks per row, from the first passes. */
+  uint32_t summed_parts, summed_passes;
+  bool packets; /* a thread's columns come in adjacent fours; otherwise threads are adjacent */
+  /* And: whole packets, one row axis, every operand packed or constant along a row, and rows,
+   * columns and chunks that 32 bits can count. */
+  bool plain;
+
+  uint32_t row_groups; /* blocks that share a chunk's columns, to sum a gradient */
+
+  /* The plain kernels that cut rows as lines.cuh does allow more. */
+  bool eights;   /* a packet holds eight halves */
+  bool ragged;   /* some row starts or ends within a packet */
+  int32_t alike; /* the inputs' dtype, if they have only one and are all in phase */
+  uint32_t phase, phase_steps[2]; /* where a row starts in its packet, by up to two row axes */
+  uint32_t row_inverse, row_log2; /* to divide by row_sizes[0] with a product and a shift */
+
+  /* See staging.cuh. A block's chunks are `leap` elements apart, and the last may be empty. */
+  uint32_t staged_bytes, most_shared_bytes, slot_bytes, middle_slot, leap;
+  uint32_t slot_offsets[GL_MAX_INPUTS], leap_bytes[GL_MAX_INPUTS];
+  const char *ends[GL_MAX_INPUTS]; /* past each input's highest element */
+  bool is_step;                    /* the kernel writes the gradients too */
+} gl_launch;
+
+typedef struct gl_statistic {
+  void *data;
+  int32_t dtype;
+} gl_statistic;
+
+typedef struct gl_plan {
+  int64_t rows, width;
+  int64_t row_sizes[GL_ROW_DIMS]; /* fastest axis first */
+  int32_t row_dims;
+  int32_t formula; /* its index among all that the build found */
+  int32_t input_count;
+  int32_t reduction;
+  bool wide;           /* float64 arithmetic */
+  bool counts_terms;   /* a mean is 0 if the count of kept terms is */
+  bool counts_weights; /* a term counts as its weight */
+  bool ignores;        /* a row is dropped if its class is `ignore_index` */
+  gl_launch launch;
+
+  /* A rowwise plan's mask and output have one element per row. `inputs` leaves out the label, and
+   * `input_count` also a weight that is read only at the label. */
+  gl_operand inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS], label, mask, output;
+  int64_t output_step; /* from one of a row's outputs to the next */
+  int64_t ignore_index;
+  float float_parameters[GL_MAX_PARAMETERS];
+  float float_inverse_width;
+  double parameters[GL_MAX_PARAMETERS], inverse_width;
+
+  const void *divisor;
+  int32_t divisor_dtype;
+  bool divides_by_count;
+  double denominator;   /* where neither the count nor `divisor` gives it */
+  double count_scale;   /* as in torch, a weight counts once, however often it is broadcast */
+  void *row_statistics; /* per row: each softmax's maximum and 1 / sum, then what the term saves */
+  void *kept_count;     /* in units of `count_unit` */
+  double count_unit, inverse_count_unit;
+  void *mean_term; /* a pointwise loss's sum over its count, which the weights' gradient needs */
+
+  /* A reduced loss's upstream gradient: the output, or `guess` while forward writes gradients. */
+  const void *upstream;
+  int32_t upstream_dtype;
+  int32_t expected_dtype;
+  const void *expected; /* NULL for `host_expected` */
+  double host_expected;
+  void *guess;       /* where forward saves the expected gradient */
+  bool checks_guess; /* backward has nothing to do if that was right */
+
+  /* A bit per input whose gradient is summed: over the rows, or if it has one element, over all. */
+  uint8_t column_sums, whole_sums;
+  int32_t statistic_count; /* 0 unless they are wanted */
+  gl_statistic statistics[GPULOSS_MAX_STATISTICS];
+} gl_plan;
+
+/* Whether a forward pass adds anything up. */
+static inline bool gl_has_totals(const gl_plan *plan) {
+  return plan->reduction != GPULOSS_NONE || plan->statistic_count > 0;
+}
+
+/* A bit for each input whose gradient a backward pass adds up. */
+static inline unsigned gl_summed_inputs(const gl_plan *plan) {
+  return plan->column_sums | plan->whole_sums;
+}
+
+/* A row's index, split once for all operands. */
+typedef struct gl_row {
+  int64_t inner, outer;
+} gl_row;
+
+GL_INLINE gl_row gl_split_row(const gl_plan *plan, int64_t index) {
+  gl_row row = {index, 0};
+  if (plan->row_dims > 1) {
+    row.outer = (int64_t)((uint64_t)index / (uint64_t)plan->row_sizes[0]);
+    row.inner = index - row.outer * plan->row_sizes[0];
+  }
+  return row;
+}
+
+GL_INLINE int64_t gl_row_offset(const gl_plan *plan, const gl_operand *operand, gl_row row) {
+  int64_t offset = row.inner * operand->row_strides[0];
+  if (plan->row_dims <= 1) return offset;
+  int axis = 1;
+#ifdef __CUDACC__
+#pragma unroll 1
+#endif
+  for (; axis < plan->row_dims - 1; axis++) {
+    const int64_t outer = (int64_t)((uint64_t)row.outer / (uint64_t)plan->row_sizes[axis]);
+    offset += (row.outer - outer * plan->row_sizes[axis]) * operand->row_strides[axis];
+    row.outer = outer;
+  }
+  return offset + row.outer * operand->row_strides[axis];
+}
+
+GL_INLINE double gl_denominator(const gl_plan *plan, double kept) {
+  if (plan->divisor) return gl_load(plan->divisor, plan->divisor_dtype, 0);
+  return plan->divides_by_count ? kept * plan->count_scale : plan->denominator;
+}
+
+/* Ends a reduced forward pass, given the sum and the number of the kept terms. */
+GL_INLINE void gl_write_total(const gl_plan *plan, double sum, double kept) {
+  const bool nothing = plan->counts_terms && kept == 0;
+  gl_store(plan->output.data, plan->output.dtype, 0,
+           nothing ? 0 : sum / gl_denominator(plan, kept));
+  if (plan->kept_count)
+    gl_store(plan->kept_count, gl_real_dtype(plan->wide), 0, kept * plan->inverse_count_unit);
+  if (plan->mean_term)
+    gl_store(plan->mean_term, gl_real_dtype(plan->wide), 0, kept == 0 ? 0 : sum / kept);
+}
+
+GL_INLINE void gl_write_statistic(const gl_plan *plan, int index, double sum, double kept) {
+  const gl_statistic *statistic = &plan->statistics[index];
+  gl_store(statistic->data, statistic->dtype, 0, kept == 0 ? 0 : sum / kept);
+}
+
+GL_INLINE double gl_saved_mean_term(const gl_plan *plan) {
+  return plan->counts_weights ? gl_load(plan->mean_term, gl_real_dtype(plan->wide), 0) : 0;
+}
+
+/* The upstream gradient of each kept term of a reduced loss. */
+GL_INLINE double gl_reduced_upstream(const gl_plan *plan) {
+  const bool counted = plan->counts_terms || plan->divides_by_count;
+  const double kept =
+      counted ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) * plan->count_unit : 1;
+  if (plan->counts_terms && kept == 0) return 0;
+  return gl_load(plan->upstream, plan->upstream_dtype, 0) / gl_denominator(plan, kept);
+}
+
+/* The real upstream gradient will have the output's dtype, so the guess is rounded to it. */
+GL_INLINE void gl_save_guess(const gl_plan *plan) {
+  const double expected =
+      plan->expected ? gl_load(plan->expected, plan->expected_dtype, 0) : plan->host_expected;
+  gl_store(plan->guess, gl_real_dtype(plan->wide), 0, gl_round(expected, plan->output.dtype));
+}
+
+/* Whether the gradients that forward wrote are the right ones. If not, the caller with `forgets`
+ * erases the guess, since they are about to change; to the others it is wrong either way. */
+GL_INLINE bool gl_guess_was_right(const gl_plan *plan, bool forgets) {
+  if (!plan->checks_guess) return false;
+  const int real = gl_real_dtype(plan->wide);
+  if (gl_load(plan->guess, real, 0) == gl_load(plan->upstream, plan->upstream_dtype, 0))
+    return true;
+  if (forgets) gl_store(plan->guess, real, 0, (double)NAN);
+  return false;
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* The core's steps for a loss on pairs: describe, lay out, multiply. */
+#ifndef GL_CORE_PRODUCTS_PAIRS_DRIVER_H
+#define GL_CORE_PRODUCTS_PAIRS_DRIVER_H
+
+#include "core/products/driver.h"
+#include "core/products/pairs.h"
+
+/* Fills in all but how products are taken, and the buffers. */
+gl_pairs gl_describe_pairs(const gl_job *job);
+
+/* Chooses how to multiply, and returns the height of a strip. */
+int64_t gl_plan_pairs(const gl_job *job, gl_pairs *pairs);
+
+/* Points the totals and the sums into `saved`. */
+void gl_lay_out_saved(const gl_job *job, gl_pairs *pairs);
+
+/* Places the other buffers, and returns the bytes that they take. */
+size_t gl_lay_out_workspace(gl_pairs *pairs, int64_t height, void *workspace);
+
+/* Fills the strip with the scores of some anchors. */
+gpuloss_status gl_score_pairs(const gl_job *job, const gl_pairs *pairs, gl_rows rows);
+
+/* Adds the strip's gradient, times the other factor, to the sums of each trained side. */
+gpuloss_status gl_multiply_pairs_back(const gl_job *job, const gl_pairs *pairs, gl_rows rows);
+
+gpuloss_status gl_run_pairs(const gl_job *job);
+
+#endif

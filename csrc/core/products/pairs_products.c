@@ -1,0 +1,95 @@
+/* The products of a loss on pairs. A split one is the sum of high times high and of each low half
+ * times the other high one. */
+#include "core/products/pair_factors.h"
+#include "core/products/pairs_driver.h"
+
+/* Tensor cores truncate as they add, so the high halves' product is taken in pieces this deep. */
+enum { DEEPEST_SPLIT_PRODUCT = 8192 };
+
+static gpuloss_status run_products(const gl_job *job, const gl_pairs *pairs,
+                                   const gl_product *products, int count) {
+  if (pairs->small && count > 0) {
+    const gl_context context = gl_context_of(job);
+    return job->backend->pairs->multiply_small(products, count, &context);
+  }
+  for (const gl_product *one = products; one < products + count; one++)
+    GL_TRY(gl_multiply(job, one->a, one->b, one->out, one->accumulates, NULL));
+  return GPULOSS_OK;
+}
+
+static gl_matrix rows_of(void *data, int dtype, gl_rows rows, int64_t columns) {
+  return gl_rows_of(gl_dense(data, dtype, 0, columns), rows);
+}
+
+/* Split, the left factor reads [low, high, high] and the right [high, low, high]. The large product
+ * thus comes last, and the small ones lose nothing to its truncation. */
+static gl_matrix score_factor(const gl_pairs *pairs, int index, gl_rows rows) {
+  const gl_side *side = &pairs->sides[index];
+  const int64_t depth = pairs->padded_depth;
+  if (side->magnified) return rows_of(side->magnified, GPULOSS_FLOAT16, rows, depth);
+  if (!pairs->splits_scores) return rows_of(side->values, pairs->strip_dtype, rows, depth);
+  uint16_t *first = side->score_halves + (index == GL_LEFT ? depth : 0);
+  gl_matrix halves = rows_of(first, GPULOSS_FLOAT16, rows, 4 * depth);
+  halves.sizes[1] = 3 * depth;
+  return halves;
+}
+
+gpuloss_status gl_score_pairs(const gl_job *job, const gl_pairs *pairs, gl_rows rows) {
+  const gl_rows columns = {0, pairs->sides[GL_RIGHT].padded_rows};
+  const gl_product product = {
+      score_factor(pairs, GL_LEFT, rows), gl_transposed(score_factor(pairs, GL_RIGHT, columns)),
+      gl_dense(pairs->scores, pairs->strip_dtype, rows.count, columns.count), false};
+  return run_products(job, pairs, &product, 1);
+}
+
+/* The product that goes to one side. If it is split, the last two choose the low halves, and the
+ * gradient's comes first. */
+static gl_product product_to(const gl_pairs *pairs, int index, gl_rows rows, bool low_gradient,
+                             bool low_factor) {
+  const gl_side *other = &pairs->sides[!index];
+  const gl_rows columns = {0, pairs->sides[GL_RIGHT].padded_rows};
+  const gl_rows own = index == GL_LEFT ? rows : columns, summed = index == GL_LEFT ? columns : rows;
+  const int dtype = pairs->splits_gradient ? GPULOSS_BFLOAT16 : pairs->strip_dtype;
+  const gl_matrix gradient =
+      rows_of(pairs->splits_gradient ? (void *)pairs->gradient_halves : pairs->scores, dtype,
+              (gl_rows){low_gradient ? rows.count : 0, rows.count}, columns.count);
+  const gl_matrix factor =
+      rows_of(pairs->splits_gradient ? (void *)other->gradient_halves : other->values, dtype,
+              (gl_rows){summed.first + (low_factor ? other->padded_rows : 0), summed.count},
+              pairs->padded_depth);
+  const bool first =
+      (index == GL_LEFT || rows.first == 0) && low_gradient == pairs->splits_gradient;
+  const bool accumulates = !(first && gl_overwrites_sums(pairs, &pairs->sides[index]));
+  return (gl_product){
+      index == GL_LEFT ? gradient : gl_transposed(gradient), factor,
+      rows_of(pairs->sides[index].sums, pairs->real_dtype, own, pairs->padded_depth), accumulates};
+}
+
+static gpuloss_status multiply_split(const gl_job *job, const gl_pairs *pairs, int side,
+                                     gl_rows rows) {
+  const gl_product lows[] = {product_to(pairs, side, rows, true, false),
+                             product_to(pairs, side, rows, false, true)};
+  GL_TRY(run_products(job, pairs, lows, 2));
+  const gl_product high = product_to(pairs, side, rows, false, false);
+  for (gl_rows piece = {0, 0}; piece.first < high.b.sizes[0]; piece.first += piece.count) {
+    const int64_t rest = high.b.sizes[0] - piece.first;
+    piece.count = rest < DEEPEST_SPLIT_PRODUCT ? rest : DEEPEST_SPLIT_PRODUCT;
+    GL_TRY(gl_multiply(job, gl_transposed(gl_rows_of(gl_transposed(high.a), piece)),
+                       gl_rows_of(high.b, piece), high.out, true, NULL));
+  }
+  return GPULOSS_OK;
+}
+
+gpuloss_status gl_multiply_pairs_back(const gl_job *job, const gl_pairs *pairs, gl_rows rows) {
+  gl_product products[2];
+  int count = 0;
+  for (int side = GL_LEFT; side <= GL_RIGHT; side++) {
+    if (!pairs->sides[side].trained) continue;
+    if (pairs->splits_gradient) {
+      GL_TRY(multiply_split(job, pairs, side, rows));
+    } else {
+      products[count++] = product_to(pairs, side, rows, false, false);
+    }
+  }
+  return run_products(job, pairs, products, count);
+}

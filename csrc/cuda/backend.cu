@@ -1,0 +1,30 @@
+/* Hands each plan to the kernels of its loss. */
+#include "cuda/products/pairs.cuh"
+
+#ifndef __CUDA_ARCH__
+#define DECLARE_LAUNCHER(name) \
+  gpuloss_status gl_cuda_##name(gl_plan *, gl_pass, const gl_context *);
+GL_LOSSES(DECLARE_LAUNCHER)
+
+static gpuloss_status launch_formula(gl_plan *plan, gl_pass pass, const gl_context *context) {
+#define NAME_LAUNCHER(name) gl_cuda_##name,
+  static constexpr decltype(&launch_formula) launchers[] = {GL_LOSSES(NAME_LAUNCHER)};
+  return launchers[plan->formula](plan, pass, context);
+}
+
+static gpuloss_status engine(gl_plan *plan, bool backward, const gl_context *context) {
+  return launch_formula(plan, backward ? GL_BACKWARD : GL_FORWARD, context);
+}
+
+static gpuloss_status step(gl_plan *plan, const gl_context *context) {
+  if (gl_summed_inputs(plan)) {
+    /* Asks now, while nothing has run, for all that a later backward pass may need. */
+    const size_t columns = gl_column_workspace_bytes(plan);
+    GL_TRY(gl_require_workspace(context, columns > 0 ? columns : GL_SUM_WORKSPACE_BYTES));
+  }
+  return launch_formula(plan, GL_STEP, context);
+}
+
+extern "C" const gl_backend gl_cuda_backend = {engine, engine, gl_cuda_save_guess, step,
+                                               &gl_cuda_pair_steps};
+#endif

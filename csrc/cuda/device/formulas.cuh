@@ -1,0 +1,165 @@
+/* Turns a loss's declaration into a type that kernels take. Its descriptor becomes constants, and
+ * its steps become calls that are inlined. */
+#ifndef GL_CUDA_DEVICE_FORMULAS_CUH
+#define GL_CUDA_DEVICE_FORMULAS_CUH
+
+#include <type_traits>
+
+#include "core/plan/plan.h"
+#include "formulas/prelude.h"
+
+/* Each object has its own loss in here, or none. */
+namespace {
+template <class real>
+struct Formulas {
+#include "formulas/steps.h"
+#ifdef GL_LOSS_FILE
+#include GL_LOSS_FILE
+#endif
+};
+}  // namespace
+
+template <class real>
+using RowState = typename Formulas<real>::row_state;
+
+struct Place {
+  int64_t column;
+  bool is_label;
+
+  template <class real>
+  __device__ __forceinline__ typename Formulas<real>::place in() const {
+    return {column, is_label};
+  }
+};
+
+/* `Declared::In<real>::own` points to the declaration. nvcc mangles a variable template here. */
+#define GL_DECLARED(real, step) Declared::template In<real>::own->step
+#define GL_TRAIT(trait) Declared::template In<float>::own->loss.trait
+#define GL_HAS(step) (GL_DECLARED(float, step) != nullptr)
+#define GL_FORWARD_TO(group, step)                      \
+  template <class real, class... Arguments>             \
+  GL_INLINE auto step(Arguments... arguments) {         \
+    constexpr auto own = GL_DECLARED(real, group.step); \
+    return own(arguments...);                           \
+  }
+
+template <class Declared>
+struct OfElements {
+  static constexpr int INPUTS = gl_count_data(&GL_DECLARED(float, loss)),
+                       SWITCHES = GL_TRAIT(switches),
+                       STATISTICS = gl_count_names(GL_TRAIT(statistics), GPULOSS_MAX_STATISTICS),
+                       APART = GL_TRAIT(apart), FLOATS = GL_TRAIT(is_long) ? GL_TILE / 2 : GL_TILE;
+  static constexpr bool WEIGHTED = gl_weight_of(&GL_DECLARED(float, loss)) != GL_NO_WEIGHT,
+                        CHECKED = GL_HAS(element.fault), LONG = GL_TRAIT(is_long),
+                        SUMS_GRADIENTS = GL_TRAIT(sums_gradients), IDENTITY = GL_TRAIT(is_identity);
+
+  GL_FORWARD_TO(element, term)
+  GL_FORWARD_TO(element, derivative)
+  GL_FORWARD_TO(element, statistics)
+
+  template <class real>
+  GL_INLINE const char *fault(const real *x) {
+    constexpr auto own = GL_DECLARED(real, element.fault);
+    if constexpr (CHECKED) return own(x);
+    return nullptr;
+  }
+};
+
+template <class Declared>
+struct FirstPassOf {
+  template <class real>
+  struct In {
+    static constexpr const auto *own = GL_DECLARED(real, row.first_pass);
+  };
+};
+
+/* The steps here see the inputs as they are, and apply any transform. */
+template <class Declared>
+struct OfRows {
+  static constexpr gl_label_kind LABEL = gl_label_of(&GL_DECLARED(float, loss));
+  static constexpr gl_weight_kind WEIGHT = gl_weight_of(&GL_DECLARED(float, loss));
+  static constexpr int DATA = gl_count_data(&GL_DECLARED(float, loss)),
+                       INPUTS = DATA + (WEIGHT == GL_ELEMENT_WEIGHT || WEIGHT == GL_CLASS_WEIGHT),
+                       GRADIENTS = LABEL == GL_NO_LABEL ? INPUTS : DATA, PEAKS = GL_TRAIT(peaks),
+                       SUMS = GL_TRAIT(sums), SAVED = GL_TRAIT(saved),
+                       OUTPUTS = gl_count_outputs(&GL_DECLARED(float, loss)),
+                       PASSES = 1 + GL_HAS(row.first_pass);
+  static constexpr bool WEIGHTED = WEIGHT != GL_NO_WEIGHT, CANCELS = GL_TRAIT(cancels),
+                        LOCATES = GL_TRAIT(locates), TAKES_LOGS = GL_TRAIT(takes_logs),
+                        TAKES_IMAGES = GL_TRAIT(takes_images), TRANSFORMS = GL_HAS(row.transform),
+                        SUMS_GRADIENTS = GL_TRAIT(sums_gradients),
+                        SCALES_SLOPES = GL_HAS(row.scale_slopes);
+  static_assert(LABEL != GL_CLASS || !(TAKES_IMAGES || TRANSFORMS), "these pick the class late");
+  static_assert(PASSES == 1 || !TRANSFORMS, "a second pass takes -inf for an absent class");
+  using FirstPass = OfRows<FirstPassOf<Declared>>;
+
+  template <class real>
+  struct Transformed {
+    real x[INPUTS], slope = 1;
+
+    __device__ __forceinline__ Transformed(const real *given, Place at, const RowState<real> *row) {
+#pragma unroll
+      for (int i = 0; i < INPUTS; i++) x[i] = given[i];
+      constexpr auto own = GL_DECLARED(real, row.transform);
+      if constexpr (TRANSFORMS) x[0] = own(x[0], at.in<real>(), row, &slope);
+    }
+  };
+
+  template <class real>
+  GL_INLINE void peaks(const real *x, Place at, const RowState<real> *row, real *peak) {
+    constexpr auto own = GL_DECLARED(real, row.peaks);
+    if constexpr (PEAKS > 0) own(Transformed<real>(x, at, row).x, row, peak);
+  }
+
+  template <class real>
+  GL_INLINE void rebase(const RowState<real> *row, const real *peak, real *sum) {
+    constexpr auto own = GL_DECLARED(real, row.rebase);
+    if constexpr (PEAKS > 0) own(row, peak, sum);
+  }
+
+  template <class real>
+  GL_INLINE void accumulate(const real *x, Place at, const RowState<real> *row, real *sum) {
+    constexpr auto own = GL_DECLARED(real, row.accumulate);
+    if constexpr (SUMS > 0) own(Transformed<real>(x, at, row).x, at.in<real>(), row, sum);
+  }
+
+  template <class real>
+  GL_INLINE double term(const RowState<real> *row, real *saved, int64_t label = -1) {
+    constexpr auto own = GL_DECLARED(real, row.term);
+    if constexpr (TRANSFORMS && LABEL == GL_CLASS_OR_IGNORED) {
+      const real picked[INPUTS] = {row->picked};
+      RowState<real> seen = *row;
+      seen.picked = Transformed<real>(picked, {label, true}, row).x[0];
+      return own(&seen, saved);
+    } else {
+      return own(row, saved);
+    }
+  }
+
+  template <class real>
+  GL_INLINE real derivative(int input, const real *x, Place at, const RowState<real> *row) {
+    constexpr auto own = GL_DECLARED(real, row.derivative);
+    const Transformed<real> seen(x, at, row);
+    const real slope = own(input, seen.x, at.in<real>(), row);
+    return TRANSFORMS && input == 0 ? slope * seen.slope : slope;
+  }
+
+  GL_FORWARD_TO(row, scale_slopes)
+};
+
+/* The plan's parameters in registers. The first SWITCHES are the bits of `switches`. */
+template <int SWITCHES = 0, class real>
+GL_INLINE void read_parameters(const gl_plan &plan, real *parameters, int switches = 0) {
+#pragma unroll
+  for (int i = 0; i < GL_MAX_PARAMETERS; i++) {
+    parameters[i] = REAL_IS_FLOAT ? plan.float_parameters[i] : (real)plan.parameters[i];
+    if (i < SWITCHES) parameters[i] = (real)(switches >> i & 1);
+  }
+}
+
+/* Of a backward kernel. */
+GL_INLINE bool has_nothing_to_do(const gl_plan &plan) {
+  return gl_guess_was_right(&plan, blockIdx.x == 0 && threadIdx.x == 0);
+}
+
+#endif

@@ -1,0 +1,75 @@
+/* Chooses among the rowwise kernels. One that does not suit the layout or the GPU declines, and the
+ * next is tried. */
+#ifndef GL_CUDA_ROWS_CHOICE_CUH
+#define GL_CUDA_ROWS_CHOICE_CUH
+
+#include "cuda/rows/across_rows.cuh"
+#include "cuda/rows/narrow_rows.cuh"
+#include "cuda/rows/register_rows.cuh"
+#include "cuda/rows/resident_rows.cuh"
+#include "cuda/rows/summed_rows.cuh"
+
+/* A formula whose weight is absent, and so needs neither a tile nor arithmetic. */
+template <class Formula>
+struct WeightOfOne : Formula {
+  static constexpr int INPUTS = Formula::INPUTS - 1, GRADIENTS = INPUTS;
+  static constexpr bool WEIGHTED = false;
+
+  template <class real>
+  struct Element {
+    real at[INPUTS + 1];
+
+    __device__ __forceinline__ explicit Element(const real *x) {
+#pragma unroll
+      for (int i = 0; i < INPUTS; i++) at[i] = x[i];
+      at[INPUTS] = 1;
+    }
+  };
+
+  template <class real, class... Rest>
+  GL_INLINE void peaks(const real *x, Rest... rest) {
+    Formula::template peaks<real>(Element<real>(x).at, rest...);
+  }
+  template <class real, class... Rest>
+  GL_INLINE void accumulate(const real *x, Rest... rest) {
+    Formula::template accumulate<real>(Element<real>(x).at, rest...);
+  }
+  template <class real, class... Rest>
+  GL_INLINE real derivative(int input, const real *x, Rest... rest) {
+    return Formula::template derivative<real>(input, Element<real>(x).at, rest...);
+  }
+};
+
+template <class Formula>
+static gpuloss_status launch_rows(gl_plan *plan, gl_pass pass, gl_gpu gpu,
+                                  const gl_context *context) {
+  if constexpr (Formula::LABEL == GL_NO_LABEL && Formula::WEIGHTED) {
+    if (plan->input_count < Formula::INPUTS)
+      return launch_rows<WeightOfOne<Formula>>(plan, pass, gpu, context);
+  }
+  if constexpr (Formula::TAKES_IMAGES) {
+    if (pass == GL_BACKWARD || Formula::SUMS > 0) {
+      if (gl_launch_across_rows(plan, pass, {gpu.multiprocessors, ACROSS_BLOCKS}))
+        return launch_plain_rows<Formula>(across_kernel<Formula>(plan, pass), plan, pass, gpu,
+                                          context);
+      if constexpr (HAS_CLASS<Formula>) {
+        if (gl_launch_narrow_rows(plan, pass, {gpu.multiprocessors, NARROW_BLOCKS}))
+          return launch_plain_rows<Formula>(narrow_kernel<Formula>(pass), plan, pass, gpu, context);
+      }
+    }
+  }
+  if (pass == GL_BACKWARD) return launch_row_gradients<Formula>(plan, gpu, context);
+  gpuloss_status status = GPULOSS_UNSUPPORTED;
+  if constexpr (Formula::PASSES > 1) {
+    if (pass == GL_FORWARD) status = launch_register_rows<Formula>(*plan, gpu, context);
+  }
+  /* Without sums no row is read twice, and several outputs are never reduced. */
+  if constexpr (Formula::SUMS > 0 && Formula::OUTPUTS == 1) {
+    if (pass == GL_STEP || (Formula::PASSES > 1 && status == GPULOSS_UNSUPPORTED))
+      status = launch_resident_rows<Formula>(*plan, pass, gpu, context);
+  }
+  if (pass == GL_STEP || status != GPULOSS_UNSUPPORTED) return status;
+  return launch_summed_rows<Formula>(plan, gpu, context);
+}
+
+#endif

@@ -1,0 +1,103 @@
+/* Merges the sums of the blocks that hold one row between them. They are a thread-block cluster, so
+ * the hardware starts them together, on any few free multiprocessors.
+ *
+ * Each block has an inbox after its staged row. In a merge, its first warp writes the block's sums
+ * into the others' inboxes, and waits until its own has everyone's. An inbox has several boxes,
+ * which take turns. A block waits for all others in at least every other merge, and they send only
+ * after their earlier reads, so no box is written while it is still needed. */
+#ifndef GL_CUDA_ROWS_CLUSTERS_CUH
+#define GL_CUDA_ROWS_CLUSTERS_CUH
+
+#include "cuda/rows/merging.cuh"
+#include "cuda/rows/staging.cuh"
+
+enum { BOXES = 4 };
+
+struct Inbox {
+  uint64_t filled[BOXES]; /* barriers, which count the bytes that arrive */
+  float boxes[BOXES][(GL_INBOX_BYTES / BOXES - sizeof(uint64_t)) / sizeof(float)];
+};
+
+#if __CUDA_ARCH__ >= 900 && GL_TOOLKIT_HAS_CLUSTERS
+
+GL_INLINE Inbox &own_inbox(const gl_plan &plan) {
+  return *(Inbox *)((char *)staged + plan.launch.staged_bytes);
+}
+
+GL_INLINE uint32_t shared_address(const void *place) {
+  return (uint32_t)__cvta_generic_to_shared(place);
+}
+
+/* The same place in another block of the cluster. */
+GL_INLINE uint32_t address_in(unsigned block, const void *place) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(place)), "r"(block));
+  return address;
+}
+
+/* The whole block calls this before its first merge. */
+GL_INLINE void open_inbox(const gl_plan &plan) {
+  if (gridDim.y == 1) return;
+  if (threadIdx.x < BOXES) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(
+                     shared_address(&own_inbox(plan).filled[threadIdx.x]))
+                 : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+GL_INLINE void await_bytes(const uint64_t *barrier, uint32_t bytes, unsigned round) {
+  if (threadIdx.x == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+                 "r"(bytes)
+                 : "memory");
+  __syncwarp();
+  for (uint32_t complete = 0; !complete;) {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(complete)
+        : "r"(shared_address(barrier)), "r"(round % 2)
+        : "memory");
+  }
+}
+
+/* For the first warp of each block, whose `merge` counts from 0. It leaves the row's sums in all
+ * blocks, or else in the one that records them. */
+template <class Formula, bool COMPENSATED>
+GL_INLINE void merge_cluster(const gl_plan &plan, unsigned merge, bool for_all,
+                             RunningSums<Formula, float, COMPENSATED> &sums) {
+  using Message = Partial<Formula, float>;
+  static_assert(GL_LARGEST_CLUSTER * sizeof(Message) <= sizeof Inbox::boxes[0], "a box is short");
+  const uint64_t *filled = &own_inbox(plan).filled[merge % BOXES];
+  const Message *box = (const Message *)own_inbox(plan).boxes[merge % BOXES];
+  if (const unsigned block = threadIdx.x; block < (for_all ? gridDim.y : 1)) {
+    Message message;
+    message.take(sums);
+    const uint32_t place = address_in(block, box + own_part());
+#pragma unroll
+    for (int i = 0; i < Message::COUNT; i++)
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(place +
+                                                                                            4 * i),
+          "r"(__float_as_uint(message.at[i])), "r"(address_in(block, filled))
+          : "memory");
+  }
+  if (!for_all && !records_rows()) return;
+  await_bytes(filled, gridDim.y * sizeof(Message), merge / BOXES);
+  merge_parts(box, gridDim.y, sums);
+}
+
+#else /* the planner then keeps each row in one block */
+
+GL_INLINE void open_inbox(const gl_plan &) {}
+
+template <class Sums>
+GL_INLINE void merge_cluster(const gl_plan &, unsigned, bool, Sums &) {}
+
+#endif
+#endif

@@ -1,0 +1,227 @@
+/* The row functions of pairs, as plain loops. */
+#include "formulas/prelude.h"
+#include "host/products/pairs.h"
+
+typedef double real;
+#include "formulas/contrastive.h"
+#include "formulas/histograms.h"
+
+enum { MAX_ENTRIES = 2 * (GPULOSS_MAX_BINS + 2) };
+
+typedef struct score_row {
+  const gl_pairs *pairs;
+  gl_anchor anchor;
+  int64_t start;
+  int columns; /* with the padding */
+  double by_score, by_bias;
+} score_row;
+
+static score_row open_row(const gl_pairs *pairs, gl_rows rows, int64_t row) {
+  const int64_t columns = pairs->sides[GL_RIGHT].padded_rows;
+  return (score_row){pairs, gl_open_anchor(pairs, rows.first + row), row * columns, (int)columns, 0,
+                     0};
+}
+
+static inline double score_at(const score_row *row, int column) {
+  return gl_load(row->pairs->scores, row->pairs->strip_dtype, row->start + column);
+}
+
+/* Rounded, so that a column's peak is stored exactly. */
+static inline double logit_at(const score_row *row, int column) {
+  return gl_round(score_at(row, column) * row->anchor.scale + row->anchor.bias,
+                  row->pairs->real_dtype);
+}
+
+static inline gl_relation relation_at(const score_row *row, int column) {
+  return gl_relate(row->pairs, &row->anchor, column, row->pairs->sides[GL_RIGHT].keys[column]);
+}
+
+/* The row has a gradient for the pair, which may be 0, or `paired` is false. */
+static inline void write_gradient(score_row *row, int column, bool paired, double gradient) {
+  if (paired) {
+    row->by_score += gradient * score_at(row, column);
+    row->by_bias += gradient;
+  }
+  gl_store(row->pairs->scores, row->pairs->strip_dtype, row->start + column, paired ? gradient : 0);
+}
+
+static inline int locate_pair(const score_row *row, int column, double *upper) {
+  const gl_pairs *pairs = row->pairs;
+  const double distance = gl_squared_length(pairs, GL_LEFT, row->anchor.index) +
+                          gl_squared_length(pairs, GL_RIGHT, column) - 2 * score_at(row, column);
+  return histogram_locate(distance, relation_at(row, column) == GL_POSITIVE, pairs->bins,
+                          pairs->centers, upper);
+}
+
+static double histogram_row(score_row *row, double *count) {
+  const gl_pairs *pairs = row->pairs;
+  const int bins = pairs->bins, centers = pairs->centers;
+  double table[MAX_ENTRIES], upper, area = 0;
+  memset(table, 0, sizeof(double) * 2 * (size_t)(bins + 2));
+  for (int column = 0; row->anchor.kept && column < row->columns; column++) {
+    if (relation_at(row, column) == GL_NO_PAIR) continue;
+    const int entry = locate_pair(row, column, &upper);
+    table[entry] += 1 - upper;
+    table[entry + 2] += upper;
+  }
+  const histogram_range cells = {table, centers, bins + 1, centers};
+  const histogram_sums none = {0, 0};
+  const double mass = histogram_weights(cells).positives + histogram_eps(centers);
+  histogram_ascend(cells, none, &area);
+  histogram_descend(cells, none, none, centers ? area / mass : 0);
+  const double scale = histogram_slope_scale(area, mass, bins, row->anchor.upstream);
+  for (int column = 0; pairs->wants_gradient && column < row->columns; column++) {
+    const bool paired = row->anchor.kept && relation_at(row, column) != GL_NO_PAIR;
+    const int entry = locate_pair(row, column, &upper);
+    write_gradient(row, column, paired, histogram_slope(table, entry, bins, centers, scale));
+  }
+  *count = row->anchor.kept && histogram_counts(area, mass);
+  return row->anchor.kept ? histogram_term(area, mass) : 0;
+}
+
+static double sigmoid_row(score_row *row, double *count) {
+  double term = 0, slope = 0;
+  for (int column = 0; column < row->columns; column++) {
+    const gl_relation relation = relation_at(row, column);
+    const bool paired = row->anchor.kept && relation != GL_NO_PAIR;
+    if (paired) term += sigmoid_share(logit_at(row, column), relation == GL_POSITIVE, &slope);
+    if (row->pairs->wants_gradient)
+      write_gradient(row, column, paired, slope * row->anchor.upstream);
+  }
+  *count = row->anchor.kept;
+  return term;
+}
+
+static double softmax_term_of(const score_row *row, anchor_softmax *softmax, double *count) {
+  const gl_relation last_rival = softmax->holds_positives ? GL_POSITIVE : GL_NEGATIVE;
+  for (int column = 0; column < row->columns; column++) {
+    if (relation_at(row, column) <= last_rival)
+      softmax->peak = fmax(softmax->peak, logit_at(row, column));
+  }
+  for (int column = 0; column < row->columns; column++) {
+    if (relation_at(row, column) <= last_rival)
+      softmax->sum += exp(logit_at(row, column) - softmax->peak);
+  }
+  softmax->log_sum = log(softmax->sum);
+  double positives = 0, shares = 0, slopes = 0, slope;
+  for (int column = 0; column < row->columns; column++) {
+    if (relation_at(row, column) != GL_POSITIVE) continue;
+    positives++;
+    shares += positive_share(softmax, logit_at(row, column), &slope);
+    slopes += slope;
+  }
+  return softmax_term(softmax, positives, shares, slopes,
+                      positives < (double)gl_pairs_per_anchor(row->pairs), row->anchor.upstream,
+                      count);
+}
+
+static double column_gradient(const score_row *row, int column, bool positive) {
+  const gl_pairs *pairs = row->pairs;
+  if (positive) return -gl_load(pairs->columns.pulls, pairs->real_dtype, column);
+  return exp(logit_at(row, column) - gl_load(pairs->columns.logsumexp, pairs->real_dtype, column));
+}
+
+static double softmax_row(score_row *row, double *count) {
+  const gl_pairs *pairs = row->pairs;
+  anchor_softmax softmax = {.holds_positives = pairs->ranking == GL_SOFTMAX_OF_ALL,
+                            .peak = -REAL_MAX};
+  const bool kept = row->anchor.kept;
+  const bool ranked = pairs->symmetric && row->anchor.index < pairs->sides[GL_LEFT].rows;
+  const double term = kept ? softmax_term_of(row, &softmax, count) : 0;
+  for (int column = 0; pairs->wants_gradient && column < row->columns; column++) {
+    const gl_relation relation = relation_at(row, column);
+    const bool positive = relation == GL_POSITIVE;
+    const bool paired = (kept || ranked) && relation != GL_NO_PAIR;
+    double gradient = paired && ranked ? column_gradient(row, column, positive) : 0;
+    if (paired && kept) {
+      const double logit = logit_at(row, column);
+      gradient +=
+          positive ? positive_gradient(&softmax, logit) : negative_gradient(&softmax, logit);
+    }
+    write_gradient(row, column, paired, gradient);
+  }
+  return term;
+}
+
+static void add_up_totals(const gl_pairs *pairs) {
+  gl_sum terms = {0};
+  gl_anchor_totals all = {0};
+  for (int64_t row = 0; row < pairs->sides[GL_LEFT].rows; row++) {
+    const gl_anchor_totals one = gl_totals_of_anchor(pairs, row);
+    gl_add(&terms, one.term);
+    all = (gl_anchor_totals){gl_total(terms), all.count + one.count, all.kept + one.kept,
+                             all.by_scale + one.by_scale, all.by_bias + one.by_bias};
+  }
+  gl_write_totals(pairs, all);
+}
+
+static gpuloss_status rank(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  (void)context;
+  for (int64_t index = 0; index < rows.count; index++) {
+    score_row row = open_row(pairs, rows, index);
+    double count = 0;
+    const double term = pairs->ranking == GL_HISTOGRAMS ? histogram_row(&row, &count)
+                        : pairs->ranking == GL_SIGMOIDS ? sigmoid_row(&row, &count)
+                                                        : softmax_row(&row, &count);
+    gl_record_anchor(pairs, &row.anchor, term, count, row.by_score, row.by_bias);
+  }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status close_strip(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+  (void)context;
+  for (int64_t row = 0; row < gl_rows_to_follow(pairs); row++)
+    gl_follow_short_rows(pairs, rows, row);
+  if (gl_is_last_strip(pairs, rows)) add_up_totals(pairs);
+  return GPULOSS_OK;
+}
+
+/* The host has one part. */
+static gpuloss_status sum_columns(const gl_pairs *pairs, gl_rows rows, bool fresh,
+                                  const gl_context *context) {
+  (void)context;
+  const int dtype = pairs->real_dtype;
+  const int64_t columns = pairs->sides[GL_RIGHT].padded_rows, anchors = pairs->sides[GL_LEFT].rows;
+  void *partial_sums = pairs->columns.partial_sums;
+  const double lowest = dtype == GPULOSS_FLOAT64 ? -DBL_MAX : (double)-FLT_MAX;
+  score_row row = open_row(pairs, rows, 0);
+  for (int column = 0; column < anchors; column++) {
+    double peak = fresh ? lowest : gl_load(partial_sums, dtype, column);
+    double sum = fresh ? 0 : gl_load(partial_sums, dtype, columns + column);
+    for (int64_t index = 0; index < rows.count && rows.first + index < anchors; index++) {
+      row.start = index * columns;
+      if (rows.first + index == column) {
+        gl_store(pairs->columns.diagonal, dtype, column, logit_at(&row, column));
+      } else {
+        merge_softmax(&peak, &sum, logit_at(&row, column), 1);
+      }
+    }
+    gl_store(partial_sums, dtype, column, peak);
+    gl_store(partial_sums, dtype, columns + column, sum);
+  }
+  return GPULOSS_OK;
+}
+
+static gpuloss_status merge_columns(const gl_pairs *pairs, const gl_context *context) {
+  (void)context;
+  const gl_columns *own = &pairs->columns;
+  const int dtype = pairs->real_dtype;
+  const int64_t columns = pairs->sides[GL_RIGHT].padded_rows;
+  for (int64_t column = 0; column < columns; column++) {
+    double term = 0, logsumexp = (double)INFINITY, pull = 0;
+    if (gl_anchor_is_kept(pairs, column)) {
+      term = column_term(gl_load(own->partial_sums, dtype, column),
+                         gl_load(own->partial_sums, dtype, columns + column),
+                         gl_load(own->diagonal, dtype, column), &logsumexp, &pull);
+    }
+    gl_store_column(pairs, column, term, logsumexp, pull);
+  }
+  return GPULOSS_OK;
+}
+
+const gl_pair_steps gl_host_pair_steps = {.prepare = gl_host_prepare,
+                                          .sum_columns = sum_columns,
+                                          .merge_columns = merge_columns,
+                                          .rank = rank,
+                                          .close = close_strip,
+                                          .write_gradients = gl_host_write_gradients};

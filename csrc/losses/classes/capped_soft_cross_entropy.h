@@ -1,0 +1,18 @@
+/* The cross-entropy against probabilities, under a softcap. */
+#pragma once
+
+#include "losses/classes/soft_cross_entropy.h"
+
+FORMULA real soft_cross_entropy_cap(real logit, place at, const row_state *row, real *slope) {
+  return squash(row->parameter, logit, slope);
+}
+
+LOSS(capped_soft_cross_entropy) = {
+    .loss = {OF_SOFT_CROSS_ENTROPY, .is_internal = true},
+    .row = {.transform = soft_cross_entropy_cap,
+            .peaks = largest_logit,
+            .rebase = soft_cross_entropy_rebase,
+            .accumulate = soft_cross_entropy_accumulate,
+            .term = soft_cross_entropy_term,
+            .derivative = soft_cross_entropy_derivative},
+};

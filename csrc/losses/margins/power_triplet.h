@@ -1,0 +1,32 @@
+/* The triplet loss for a p between 1 and 64 without swap, which needs two sums and no special case.
+ */
+#pragma once
+
+#include "losses/margins/triplet_margin.h"
+
+FORMULA void power_triplet_accumulate(const real *x, place at, const row_state *row, real *sum) {
+  for (int pair = 0; pair < 2; pair++) {
+    const real scale = reciprocal(norm_reference(row->peak[pair], 1));
+    sum[pair] += rough_pow(fabs(triplet_gap(pair, x, row)) * scale, row->parameter[NORM]);
+  }
+}
+
+FORMULA real power_triplet_derivative(int input, const real *x, place at, const row_state *row) {
+  real by_gap[3] = {0, 0, 0};
+  for (int pair = 0; pair < 2; pair++) {
+    const real gap = triplet_gap(pair, x, row);
+    const real power =
+        rough_pow(fabs(gap) * reciprocal(row->saved[3 + pair]), row->parameter[NORM] - 1);
+    by_gap[pair] = product(row->saved[pair], copysign(power, gap));
+  }
+  return triplet_chain(input, by_gap);
+}
+
+LOSS(power_triplet) = {
+    .loss = {OF_TRIPLETS, .peaks = 2, .sums = 2, .saved = 6, .cancels = true, .is_internal = true},
+    .row = {.peaks = largest_gaps,
+            .rebase = triplet_margin_rebase,
+            .accumulate = power_triplet_accumulate,
+            .term = triplet_margin_term,
+            .derivative = power_triplet_derivative},
+};
