@@ -4,13 +4,12 @@
 
 extern const gl_backend gl_host_backend, gl_cuda_backend;
 
-static gpuloss_status choose_backend(gl_job *job) {
-  if (job->call->device == GPULOSS_HOST) {
+static gpuloss_status choose_backend(gl_job *job, int device) {
+  if (device == GPULOSS_HOST) {
     job->backend = &gl_host_backend;
     return GPULOSS_OK;
   }
-  if (job->call->device != GPULOSS_CUDA)
-    return GL_INVALID(job, "unknown device %d", job->call->device);
+  if (device != GPULOSS_CUDA) return GL_INVALID(job, "unknown device %d", device);
 #if GL_WITH_CUDA
   job->backend = &gl_cuda_backend;
   return GPULOSS_OK;
@@ -19,15 +18,20 @@ static gpuloss_status choose_backend(gl_job *job) {
 #endif
 }
 
+static gpuloss_report *cleared(gpuloss_report *report, gpuloss_report *unread) {
+  if (!report) return unread;
+  report->saved_bytes = report->workspace_bytes = 0;
+  report->message[0] = '\0';
+  return report;
+}
+
 static gpuloss_status run(const gpuloss_call *call, bool backward, gpuloss_report *report) {
   gpuloss_report unread;
-  gl_job job = {.report = report ? report : &unread, .backward = backward};
-  job.report->saved_bytes = job.report->workspace_bytes = 0;
-  job.report->message[0] = '\0';
+  gl_job job = {.report = cleared(report, &unread), .backward = backward};
   gl_descriptors own;
   GL_TRY(gl_read_descriptors(&job, call, &own));
   GL_TRY(gl_check_options(&job));
-  GL_TRY(choose_backend(&job));
+  GL_TRY(choose_backend(&job, own.call.device));
   if (own.call.head_count != 0) return gl_run_heads(&job);
   GL_TRY(gl_validate(&job));
   return job.loss->info.engine == GPULOSS_STRIPS ? gl_run_pairs(&job) : gl_run_job(&job);
@@ -39,6 +43,16 @@ gpuloss_status gpuloss_forward(const gpuloss_call *call, gpuloss_report *report)
 
 gpuloss_status gpuloss_backward(const gpuloss_call *call, gpuloss_report *report) {
   return run(call, true, report);
+}
+
+gpuloss_status gpuloss_scale(const gpuloss_scaling *scaling, gpuloss_report *report) {
+  gpuloss_report unread;
+  gl_job job = {.report = cleared(report, &unread)};
+  gpuloss_scaling own;
+  GL_TRY(gl_read_scaling(&job, scaling, &own));
+  GL_TRY(choose_backend(&job, own.device));
+  GL_TRY(gl_validate_scaling(&job, &own));
+  return gl_scale(&job, &own, 1);
 }
 
 int gpuloss_version(void) { return GPULOSS_VERSION; }

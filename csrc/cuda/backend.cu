@@ -1,5 +1,8 @@
 /* Hands each plan to the kernels of its loss. */
+#include <algorithm>
+
 #include "cuda/products/pairs.cuh"
+#include "cuda/rows/rows.cuh"
 
 #ifndef __CUDA_ARCH__
 #define DECLARE_LAUNCHER(name) \
@@ -17,14 +20,17 @@ static gpuloss_status engine(gl_plan *plan, bool backward, const gl_context *con
 }
 
 static gpuloss_status step(gl_plan *plan, const gl_context *context) {
+  /* Asks now, while nothing has run, for all that a later backward pass may need. */
   if (gl_summed_inputs(plan)) {
-    /* Asks now, while nothing has run, for all that a later backward pass may need. */
     const size_t columns = gl_column_workspace_bytes(plan);
     GL_TRY(gl_require_workspace(context, columns > 0 ? columns : GL_SUM_WORKSPACE_BYTES));
   }
+  if (plan->group_sums)
+    GL_TRY(gl_require_workspace(
+        context, std::max<size_t>(gl_group_workspace_bytes(plan), GL_ROW_WORKSPACE_BYTES)));
   return launch_formula(plan, GL_STEP, context);
 }
 
-extern "C" const gl_backend gl_cuda_backend = {engine, engine, gl_cuda_save_guess, step,
-                                               &gl_cuda_pair_steps};
+extern "C" const gl_backend gl_cuda_backend = {
+    engine, engine, gl_cuda_save_guess, gl_cuda_count_rows, step, &gl_cuda_pair_steps};
 #endif

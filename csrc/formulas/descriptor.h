@@ -125,7 +125,7 @@ typedef struct gl_loss {
    * input that stands `apart`. */
   bool is_long;
   int apart;
-  bool is_identity; /* a gradient may replace its input, and a zero stays one for any upstream */
+  bool is_identity; /* it also scales gradients, which it may write over its input */
 
   /* Rowwise. */
   const char *outputs[GL_MAX_OUTPUTS]; /* if a row has several */

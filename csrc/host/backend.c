@@ -9,4 +9,5 @@ static gpuloss_status save_guess(const gl_plan *plan, const gl_context *context)
 const gl_backend gl_host_backend = {.pointwise = gl_host_pointwise,
                                     .rowwise = gl_host_rowwise,
                                     .save_guess = save_guess,
+                                    .count_rows = gl_host_count_rows,
                                     .pairs = &gl_host_pair_steps};

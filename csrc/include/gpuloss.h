@@ -4,10 +4,11 @@
  * library allocates nothing, never waits for the device, and may be called from any thread. A call
  * that is refused writes nothing but its report.
  *
- * gpuloss_call and gpuloss_head start with their size, and later releases only append fields, for
- * which zero means the earlier behaviour. So an older caller works with a newer library, and a
- * newer one with an older library unless it sets such a field. gpuloss_loss_info grows likewise;
- * check gpuloss_version before reading a later field. The other structs never change.
+ * gpuloss_call, gpuloss_head and gpuloss_scaling start with their size, and later releases only
+ * append fields, for which zero means the earlier behaviour. So an older caller works with a newer
+ * library, and a newer one with an older library unless it sets such a field. gpuloss_loss_info
+ * grows likewise; check gpuloss_version before reading a later field. The other structs never
+ * change.
  *
  * gpuloss_loss_info names each loss's inputs and parameters, in their order, and docs/c-library.md
  * has them as a table. A parameter out of its range is refused, by name. A rowwise scale multiplies
@@ -129,7 +130,14 @@ typedef enum gpuloss_flag {
   GPULOSS_FIRST_IS_CONSTANT = 8,
   GPULOSS_SECOND_IS_CONSTANT = 16,
   /* A clamp has no slope exactly at its bound. Frameworks, and their versions, differ in this. */
-  GPULOSS_OPEN_BOUNDS = 32
+  GPULOSS_OPEN_BOUNDS = 32,
+  /* For forward: it writes `gradients` too, for a guess of the upstream gradient. gpuloss_scale
+   * then takes the place of backward, and needs neither the inputs nor `saved`.
+   *
+   * The guess is the expected gradient, or 1 if there is none or its size is not from 2^-24 to
+   * 2^24. Unreduced, it is that of each term, and gradients have the broadcast shape. A strips loss
+   * must be reduced, and always guesses 1. Heads and losses with several outputs are refused. */
+  GPULOSS_SCALED_LATER = 64
 } gpuloss_flag;
 
 /* A strided view. `data` is on the call's device; `sizes` and `strides` (in elements) are on the
@@ -198,8 +206,10 @@ typedef struct gpuloss_call {
    * backward pass of a cross-entropy, the first may be the logits themselves.
    *
    * If the loss `sums_gradients`, a broadcast input's may have that input's shape instead, and is
-   * summed in a fixed order. That covers an input of one element, and one that runs along the axes
-   * that are fastest in memory. Others, and a call without terms, give GPULOSS_UNSUPPORTED. */
+   * summed in a fixed order. A pointwise loss covers an input of one element, and one that runs
+   * along the axes that are fastest in memory. A rowwise loss covers inputs that have all classes,
+   * and are broadcast over the same rows. Others, and a call without terms, give
+   * GPULOSS_UNSUPPORTED. */
   const gpuloss_tensor *gradients;
 
   /* Written by forward and read by backward, 16-byte aligned. Pass NULL to forward only if no
@@ -232,7 +242,25 @@ typedef struct gpuloss_call {
   /* Optional, written by forward: a floating 0-d tensor for each of the loss's statistics. They are
    * means over the kept terms whatever the reduction, and 0 if there are none. */
   const gpuloss_tensor *statistics;
+
+  /* With GPULOSS_SCALED_LATER: a 0-d tensor of the arithmetic's dtype, to which forward writes its
+   * guess. It is needed with an expected gradient, and for float16 gradients. Those get the guess
+   * that fills their range, so there must be no weight, and gpuloss_steepest_slope must be finite.
+   * Other gradients of float16 inputs need float32 until they are scaled. */
+  gpuloss_tensor guess;
 } gpuloss_call;
+
+/* result = gradient x upstream / guess, where a zero stays one. Nothing runs if `result` is the
+ * gradient itself and a 0-d upstream gradient equals the guess, which is found on the device. */
+typedef struct gpuloss_scaling {
+  size_t struct_size; /* sizeof(gpuloss_scaling) */
+  int32_t device;     /* as in gpuloss_call */
+  void *stream;
+
+  gpuloss_tensor gradient, result; /* floating, of one shape; the same memory or apart */
+  gpuloss_tensor upstream;         /* floating; broadcasts to them */
+  gpuloss_tensor guess;            /* what forward wrote, or absent for 1 */
+} gpuloss_scaling;
 
 /* The message gives the cause of any status but GPULOSS_OK. */
 typedef struct gpuloss_report {
@@ -259,7 +287,7 @@ typedef struct gpuloss_parameter {
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
  *   strips:    if reduced, eight, and one for each element of each matrix, with its sizes rounded
  *              up to positive multiples of 8. A constant second matrix takes none.
- * An expected upstream gradient adds one. */
+ * An expected upstream gradient adds one, except with GPULOSS_SCALED_LATER. */
 typedef struct gpuloss_loss_info {
   const char *name;
   int32_t engine;      /* a gpuloss_engine */
@@ -305,6 +333,9 @@ GPULOSS_API gpuloss_status gpuloss_forward(const gpuloss_call *call, gpuloss_rep
 
 /* Writes `gradients`, given forward's arguments and what it saved. `report` may be NULL. */
 GPULOSS_API gpuloss_status gpuloss_backward(const gpuloss_call *call, gpuloss_report *report);
+
+/* Finishes one gradient of a forward pass with GPULOSS_SCALED_LATER. `report` may be NULL. */
+GPULOSS_API gpuloss_status gpuloss_scale(const gpuloss_scaling *scaling, gpuloss_report *report);
 
 #ifdef __cplusplus
 }

@@ -38,6 +38,10 @@ static inline int gl_leading_inputs(const gl_job *job) {
   return label ? label : job->call->input_count;
 }
 
+static inline bool gl_scales_later(const gl_job *job) {
+  return (job->call->flags & GPULOSS_SCALED_LATER) != 0;
+}
+
 static inline gl_context gl_context_of(const gl_job *job) {
   const gpuloss_call *call = job->call;
   return (gl_context){call->stream, call->workspace, call->workspace_bytes, job->report};
@@ -57,6 +61,9 @@ typedef struct gl_descriptors {
 /* Fills in `own`, and makes it the job's call. */
 gpuloss_status gl_read_descriptors(gl_job *job, const gpuloss_call *given, gl_descriptors *own);
 
+gpuloss_status gl_read_scaling(const gl_job *job, const gpuloss_scaling *given,
+                               gpuloss_scaling *own);
+
 /* Comes before gl_validate: finds the loss, and checks the counts, the enums and the parameters. */
 gpuloss_status gl_check_options(gl_job *job);
 gpuloss_status gl_check_parameters(const gl_job *job);
@@ -66,8 +73,17 @@ gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, 
                                bool floating);
 gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
                               const gl_shape *shape, bool may_broadcast);
+gpuloss_status gl_check_writable(const gl_job *job, const gpuloss_tensor *tensor, const char *name);
+/* The product of the sizes, or -1 if that is negative or too large. */
+int64_t gl_element_count(const int64_t *sizes, int ndim);
 gpuloss_status gl_check_gradients(const gl_job *job);
+gpuloss_status gl_check_expectation(gl_job *job);
+gpuloss_status gl_check_guess(const gl_job *job);
 gpuloss_status gl_validate(gl_job *job);
+gpuloss_status gl_validate_scaling(const gl_job *job, const gpuloss_scaling *scaling);
+
+/* The largest steepest slope among the float16 gradients, or 0 if there are none. */
+double gl_float16_slope(const gl_job *job);
 
 #define GL_INVALID(job, ...) gl_fail((job)->report, GPULOSS_INVALID_ARGUMENT, __VA_ARGS__)
 

@@ -60,7 +60,7 @@ static gpuloss_status check_sides(const gl_job *job) {
       return gl_fail(job->report, GPULOSS_UNSUPPORTED, "input %d has a side past the limit of 2^28",
                      place);
     const uint32_t constant = side ? GPULOSS_SECOND_IS_CONSTANT : GPULOSS_FIRST_IS_CONSTANT;
-    if (job->backward && call->flags & constant && call->gradients &&
+    if ((job->backward || gl_scales_later(job)) && call->flags & constant && call->gradients &&
         call->gradients[place].dtype != GPULOSS_ABSENT)
       return INVALID("input %d has a gradient, but a flag says that it is constant", place);
   }

@@ -5,74 +5,6 @@
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
-/* The product of the sizes, or -1 if that is negative or too large. */
-static int64_t element_count(const int64_t *sizes, int ndim) {
-  int64_t nonzero = 1;
-  bool empty = false;
-  for (int axis = 0; axis < ndim; axis++) {
-    if (sizes[axis] == 0) {
-      empty = true;
-    } else if (sizes[axis] < 0 || __builtin_mul_overflow(nonzero, sizes[axis], &nonzero) ||
-               nonzero > GPULOSS_MAX_ELEMENTS) {
-      return -1;
-    }
-  }
-  return empty ? 0 : nonzero;
-}
-
-static bool spans_too_far(int64_t size, int64_t stride) {
-  int64_t span;
-  if (size <= 1) return false;
-  return __builtin_mul_overflow(size, stride, &span) || span > GPULOSS_MAX_ELEMENTS ||
-         span < -GPULOSS_MAX_ELEMENTS;
-}
-
-gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
-                               bool floating) {
-  if (tensor->dtype <= GPULOSS_ABSENT || tensor->dtype > GPULOSS_INT64)
-    return INVALID("%s has unknown dtype %d", name, tensor->dtype);
-  if (floating && !gl_is_floating(tensor->dtype))
-    return INVALID("%s must be floating, but has dtype %d", name, tensor->dtype);
-  if (tensor->ndim < 0 || tensor->ndim > GL_MAX_AXES)
-    return INVALID("%s has %d axes, outside 0 to %d", name, tensor->ndim, GL_MAX_AXES);
-  if (tensor->ndim > 0 && !(tensor->sizes && tensor->strides))
-    return INVALID("%s lacks sizes or strides", name);
-  const int64_t count = element_count(tensor->sizes, tensor->ndim);
-  if (count < 0) return INVALID("%s has a negative size or more than 2^54 elements", name);
-  for (int axis = 0; axis < tensor->ndim; axis++) {
-    if (spans_too_far(tensor->sizes[axis], tensor->strides[axis]))
-      return INVALID("%s spans more than 2^54 elements on axis %d", name, axis);
-  }
-  if (count > 0 && !tensor->data) return INVALID("%s has no data", name);
-  if (count > 0 && (uintptr_t)tensor->data % (uintptr_t)gl_dtype_bytes(tensor->dtype) != 0)
-    return INVALID("%s is not aligned to its element size", name);
-  return GPULOSS_OK;
-}
-
-gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
-                              const gl_shape *shape, bool may_broadcast) {
-  const int missing = shape->ndim - tensor->ndim;
-  if (missing < 0 || (missing > 0 && !may_broadcast))
-    return INVALID("%s has %d axes where %d are expected", name, tensor->ndim, shape->ndim);
-  for (int axis = 0; axis < tensor->ndim; axis++) {
-    const int64_t size = tensor->sizes[axis], expected = shape->sizes[missing + axis];
-    if (size != expected && !(may_broadcast && size == 1))
-      return INVALID("%s has size %" PRId64 " on axis %d where %" PRId64 " is expected", name, size,
-                     axis, expected);
-  }
-  return GPULOSS_OK;
-}
-
-static gpuloss_status check_writable(const gl_job *job, const gpuloss_tensor *tensor,
-                                     const char *name) {
-  if (element_count(tensor->sizes, tensor->ndim) == 0) return GPULOSS_OK;
-  for (int axis = 0; axis < tensor->ndim; axis++) {
-    if (tensor->sizes[axis] > 1 && tensor->strides[axis] == 0)
-      return INVALID("%s is written, but has stride 0 on axis %d", name, axis);
-  }
-  return GPULOSS_OK;
-}
-
 gpuloss_status gl_check_options(gl_job *job) {
   const gpuloss_call *call = job->call;
   job->loss = gl_find_entry(call->loss);
@@ -91,7 +23,7 @@ gpuloss_status gl_check_options(gl_job *job) {
     return INVALID("%s takes %d parameters", info->name, info->parameter_count);
   if (call->reduction < GPULOSS_NONE || call->reduction > GPULOSS_SUM)
     return INVALID("unknown reduction %d", call->reduction);
-  if (call->flags >= 2 * GPULOSS_OPEN_BOUNDS)
+  if (call->flags >= 2 * GPULOSS_SCALED_LATER)
     return gl_fail(job->report, GPULOSS_UNSUPPORTED, "unknown flags %" PRIu32, call->flags);
   if (call->statistics && info->statistics == 0) return INVALID("%s has no statistics", info->name);
   if (call->on_strip && call->head_count == 0) return INVALID("on_strip needs heads");
@@ -115,7 +47,7 @@ static gpuloss_status broadcast_inputs(gl_job *job) {
     }
     GL_TRY(gl_check_shape(job, input, "an input", shape, true));
   }
-  if (element_count(shape->sizes, shape->ndim) < 0)
+  if (gl_element_count(shape->sizes, shape->ndim) < 0)
     return INVALID("the inputs broadcast to more than 2^54 elements");
   return GPULOSS_OK;
 }
@@ -178,7 +110,7 @@ static gpuloss_status check_output(const gl_job *job, const gl_shape *terms) {
   for (int axis = 0; call->reduction == GPULOSS_NONE && axis < terms->ndim; axis++)
     shape.sizes[shape.ndim++] = terms->sizes[axis];
   GL_TRY(gl_check_shape(job, &call->output, "output", &shape, false));
-  return job->backward ? GPULOSS_OK : check_writable(job, &call->output, "output");
+  return job->backward ? GPULOSS_OK : gl_check_writable(job, &call->output, "output");
 }
 
 static const gl_shape scalar = {0};
@@ -189,7 +121,7 @@ static gpuloss_status check_reduction(gl_job *job) {
   for (int axis = 0; axis < job->shape.ndim; axis++) {
     if (axis != job->class_axis) terms.sizes[terms.ndim++] = job->shape.sizes[axis];
   }
-  job->term_count = element_count(terms.sizes, terms.ndim);
+  job->term_count = gl_element_count(terms.sizes, terms.ndim);
   GL_TRY(check_labels(job, &terms));
 
   GL_TRY(check_output(job, &terms));
@@ -206,21 +138,6 @@ static gpuloss_status check_reduction(gl_job *job) {
   if ((has_divisor || call->host_divisor) && call->reduction != GPULOSS_MEAN)
     return INVALID("a divisor needs GPULOSS_MEAN, but reduction is %d", call->reduction);
   return GPULOSS_OK;
-}
-
-static gpuloss_status check_expectation(gl_job *job) {
-  const gpuloss_call *call = job->call;
-  const bool on_device = call->expected.dtype != GPULOSS_ABSENT;
-  const bool written = (call->flags & GPULOSS_GRADIENTS_WRITTEN) != 0;
-  job->expects = !job->backward && (on_device || call->host_expected);
-  if (written && !job->backward) return INVALID("GPULOSS_GRADIENTS_WRITTEN is for backward");
-  if (!job->expects && !written) return GPULOSS_OK;
-  if (call->reduction == GPULOSS_NONE || job->loss->info.engine == GPULOSS_STRIPS)
-    return INVALID("an expected gradient needs a reduced pointwise or rowwise loss");
-  if (written || !on_device) return GPULOSS_OK;
-  if (call->host_expected) return INVALID("expected and host_expected are both given");
-  GL_TRY(gl_check_tensor(job, &call->expected, "expected", false));
-  return gl_check_shape(job, &call->expected, "expected", &scalar, false);
 }
 
 static gpuloss_status check_statistics(const gl_job *job) {
@@ -255,9 +172,11 @@ gpuloss_status gl_check_gradients(const gl_job *job) {
     own.ndim = pairs ? input->ndim : 0;
     for (int axis = 0; axis < own.ndim; axis++) own.sizes[axis] = input->sizes[axis];
     GL_TRY(gl_check_tensor(job, gradient, "a gradient", true));
-    const bool summed = job->loss->info.sums_gradients && has_shape_of(gradient, input);
+    const bool awaits_terms = gl_scales_later(job) && call->reduction == GPULOSS_NONE;
+    const bool summed =
+        job->loss->info.sums_gradients && !awaits_terms && has_shape_of(gradient, input);
     GL_TRY(gl_check_shape(job, gradient, "a gradient", pairs ? &own : &job->shape, summed));
-    GL_TRY(check_writable(job, gradient, "a gradient"));
+    GL_TRY(gl_check_writable(job, gradient, "a gradient"));
     if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide && !pairs)
       return INVALID("a float64 gradient needs a float64 input or output");
   }
@@ -281,11 +200,12 @@ static int64_t saved_numbers(const gl_job *job) {
 static gpuloss_status check_saved(gl_job *job) {
   const gpuloss_call *call = job->call;
   const size_t real_bytes = job->wide ? sizeof(double) : sizeof(float);
-  const bool guesses = job->expects || (call->flags & GPULOSS_GRADIENTS_WRITTEN);
+  const bool guesses =
+      (job->expects && !gl_scales_later(job)) || (call->flags & GPULOSS_GRADIENTS_WRITTEN);
   job->saved_bytes = (size_t)saved_numbers(job) * real_bytes;
   const size_t needed = job->report->saved_bytes = job->saved_bytes + guesses * real_bytes;
   const size_t given = call->saved ? call->saved_bytes : 0;
-  if ((job->backward || guesses || call->saved) && given < needed)
+  if ((job->backward || job->expects || call->saved) && given < needed)
     return gl_fail(job->report, GPULOSS_SHORT_BUFFER, "saved needs %zu bytes, but has %zu%s",
                    needed, given, job->backward ? ", and forward must have filled them" : "");
   return GPULOSS_OK;
@@ -295,8 +215,9 @@ gpuloss_status gl_validate(gl_job *job) {
   GL_TRY(derive_shape(job));
   if (job->loss->info.engine == GPULOSS_STRIPS) GL_TRY(gl_check_pairs(job));
   GL_TRY(check_reduction(job));
-  GL_TRY(check_expectation(job));
+  GL_TRY(gl_check_expectation(job));
   GL_TRY(check_statistics(job));
   if (job->backward || job->expects) GL_TRY(gl_check_gradients(job));
+  if (gl_scales_later(job)) GL_TRY(gl_check_guess(job));
   return check_saved(job);
 }

@@ -36,3 +36,8 @@ gpuloss_status gl_read_descriptors(gl_job *job, const gpuloss_call *given, gl_de
   call->heads = own->heads;
   return GPULOSS_OK;
 }
+
+gpuloss_status gl_read_scaling(const gl_job *job, const gpuloss_scaling *given,
+                               gpuloss_scaling *own) {
+  return adopt(job, "scaling", given, offsetof(gpuloss_scaling, guess), own, sizeof *own);
+}

@@ -22,7 +22,10 @@ typedef gpuloss_status (*gl_engine)(gl_plan *plan, bool backward, const gl_conte
 typedef struct gl_backend {
   gl_engine pointwise, rowwise;
   gpuloss_status (*save_guess)(const gl_plan *plan, const gl_context *context);
-  /* Saves the guess, and runs forward and backward in one pass. Returns GPULOSS_UNSUPPORTED, having
+  /* Counts a rowwise plan's kept rows as a mean does. Unreduced, it writes 1 for each of those, and
+   * 0 for the others. */
+  gpuloss_status (*count_rows)(gl_plan *plan, const gl_context *context);
+  /* Saves any guess, and runs forward and backward in one pass. Returns GPULOSS_UNSUPPORTED, having
    * done nothing, if it has no kernel for the plan. NULL if it never has. */
   gpuloss_status (*step)(gl_plan *plan, const gl_context *context);
   const struct gl_pair_steps *pairs; /* see pairs.h */
@@ -48,9 +51,14 @@ void gl_launch_merge_of_parts(gl_plan *plan);
  * false if they cannot. */
 bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes);
 bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);
+/* Whether a step with such a launch is faster than its two passes apart. */
+bool gl_resident_step_pays(const gl_plan *plan, int passes);
 /* The backward pass of a pointwise plan with summed gradients, and the workspace that it needs. */
 void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity);
 size_t gl_column_workspace_bytes(const gl_plan *plan);
+/* The sums over groups of rows, and the workspace that they need. */
+void gl_launch_by_groups(gl_plan *plan);
+size_t gl_group_workspace_bytes(const gl_plan *plan);
 /* Both passes of a pointwise plan. */
 void gl_launch_step_by_chunk(gl_plan *plan, gl_capacity capacity);
 /* A thread or a warp per row. */

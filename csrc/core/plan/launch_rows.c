@@ -182,3 +182,12 @@ bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_b
     launch->leap_bytes[i] = plan->inputs[i].packed * launch->leap * plan->inputs[i].bytes;
   return true;
 }
+
+/* The widths are where the two cross on an H100. Short rows pay most for staging and for edges. */
+bool gl_resident_step_pays(const gl_plan *plan, int passes) {
+  const gl_launch *launch = &plan->launch;
+  const bool alone = plan->input_count == 1;
+  if (passes > 1 && plan->width < 2048) return launch->alike == GPULOSS_FLOAT32 && !launch->ragged;
+  if (plan->inputs[0].bytes > 2) return true;
+  return plan->width > (launch->ragged ? (alone ? 1024 : 4096) : (alone ? 16 : 512));
+}

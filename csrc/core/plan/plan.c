@@ -4,7 +4,10 @@
 
 #include "core/plan/planning.h"
 
-enum { MAX_OPERANDS = 2 * GL_MAX_INPUTS + 2 };
+enum {
+  MAX_OPERANDS = 2 * GL_MAX_INPUTS + 2,
+  FLOAT16_TOP = 14 /* a gradient is scaled to stay under 2^15, which is half of the range */
+};
 
 /* Which axes of the job an operand's own axes line up with. */
 typedef enum extent { ALL_AXES, TERM_AXES, CLASS_AXIS } extent;
@@ -142,6 +145,11 @@ static double broadcast_share(const gl_job *job, const gpuloss_tensor *weight) {
   return job->term_count > 0 ? (double)count_of(weight) / (double)job->term_count : 1;
 }
 
+static gpuloss_status cannot_sum(const gl_job *job, int input) {
+  return gl_fail(job->report, GPULOSS_UNSUPPORTED,
+                 "in this layout, the gradient of input %d needs the broadcast shape", input);
+}
+
 /* Comes after the layout, which decides whether the engines can sum a gradient. */
 static gpuloss_status plan_gradient_sums(const gl_job *job, gl_plan *plan) {
   for (int i = 0; i < plan->input_count; i++) {
@@ -154,8 +162,7 @@ static gpuloss_status plan_gradient_sums(const gl_job *job, gl_plan *plan) {
     } else if (gradient->column_stride != 0 && count == plan->width) {
       plan->column_sums |= (uint8_t)(1 << i);
     } else {
-      return gl_fail(job->report, GPULOSS_UNSUPPORTED,
-                     "in this layout, the gradient of input %d needs the broadcast shape", i);
+      return cannot_sum(job, i);
     }
   }
   /* The grid has a block for each chunk of the columns. A sum over all takes a partial sum from
@@ -165,6 +172,31 @@ static gpuloss_status plan_gradient_sums(const gl_job *job, gl_plan *plan) {
   return gl_fail(job->report, GPULOSS_UNSUPPORTED,
                  "the rows are past the limit of %" PRId64 " columns for these summed gradients",
                  widest);
+}
+
+/* A group is the rows that share one row of a broadcast input. */
+static gpuloss_status plan_group_sums(const gl_job *job, gl_plan *plan) {
+  const int64_t width = job->shape.sizes[job->class_axis];
+  for (int i = 0; i < plan->input_count; i++) {
+    const gl_operand *gradient = &plan->gradients[i];
+    if (gradient->dtype == GPULOSS_ABSENT ||
+        count_of(&job->call->gradients[i]) == job->term_count * width)
+      continue;
+    uint8_t axes = 0;
+    plan->group_size = 1;
+    for (int index = 0; index < plan->row_dims; index++) {
+      if (gradient->row_strides[index] != 0) continue;
+      axes |= (uint8_t)(1 << index);
+      plan->group_size *= plan->row_sizes[index];
+    }
+    const bool has_classes = width == 1 || (width > 1 && gradient->column_stride != 0);
+    if (axes == 0 || !has_classes || (plan->group_sums && axes != plan->group_axes))
+      return cannot_sum(job, i);
+    plan->group_sums |= (uint8_t)(1 << i);
+    plan->group_axes = axes;
+    plan->groups = plan->rows / plan->group_size;
+  }
+  return GPULOSS_OK;
 }
 
 static void plan_statistics(const gl_job *job, gl_plan *plan) {
@@ -207,13 +239,20 @@ static void plan_upstream(const gl_job *job, gl_plan *plan) {
   plan->upstream_dtype = call->output.dtype;
   if (job->loss->info.outputs > 1) plan->output_step = call->output.strides[0];
   plan->checks_guess = (call->flags & GPULOSS_GRADIENTS_WRITTEN) != 0;
-  if (job->expects || plan->checks_guess) plan->guess = (char *)call->saved + job->saved_bytes;
+  plan->tames_guess = gl_scales_later(job);
+  if (plan->tames_guess) {
+    plan->guess = call->guess.dtype != GPULOSS_ABSENT ? call->guess.data : NULL;
+    const double slope = gl_float16_slope(job);
+    if (slope > 0) plan->guess_per_term = ldexp(1, FLOAT16_TOP - ilogb(slope));
+  } else if (job->expects || plan->checks_guess) {
+    plan->guess = (char *)call->saved + job->saved_bytes;
+  }
   if (!job->expects) return;
-  plan->upstream = plan->guess;
-  plan->upstream_dtype = gl_real_dtype(job->wide);
-  plan->expected = call->host_expected ? NULL : call->expected.data;
+  plan->expected = call->expected.dtype != GPULOSS_ABSENT ? call->expected.data : NULL;
   plan->expected_dtype = call->expected.dtype;
-  plan->host_expected = call->host_expected ? *call->host_expected : 0;
+  plan->host_expected = call->host_expected ? *call->host_expected : 1;
+  plan->upstream = plan->guess;
+  plan->upstream_dtype = plan->guess ? gl_real_dtype(job->wide) : GPULOSS_ABSENT;
 }
 
 /* Some arguments have a formula of their own: the general one is slower, or reads too little. */
@@ -266,5 +305,6 @@ gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
   add_operand(&list, &call->mask, &plan->mask, TERM_AXES);
   add_operand(&list, &call->output, &plan->output, TERM_AXES);
   GL_TRY(lay_out(job, &list, plan));
-  return job->loss->info.sums_gradients ? plan_gradient_sums(job, plan) : GPULOSS_OK;
+  if (!job->loss->info.sums_gradients) return GPULOSS_OK;
+  return job->class_axis < 0 ? plan_gradient_sums(job, plan) : plan_group_sums(job, plan);
 }

@@ -72,6 +72,7 @@ typedef struct gl_statistic {
 typedef struct gl_plan {
   int64_t rows, width;
   int64_t row_sizes[GL_ROW_DIMS]; /* fastest axis first */
+  int64_t groups, group_size;     /* if gradients are summed over groups of rows */
   int32_t row_dims;
   int32_t formula; /* its index among all that the build found */
   int32_t input_count;
@@ -101,17 +102,23 @@ typedef struct gl_plan {
   double count_unit, inverse_count_unit;
   void *mean_term; /* a pointwise loss's sum over its count, which the weights' gradient needs */
 
-  /* A reduced loss's upstream gradient: the output, or `guess` while forward writes gradients. */
+  /* A reduced loss's upstream gradient: the output, or the guess while forward writes gradients.
+   * Absent, it is 1. */
   const void *upstream;
   int32_t upstream_dtype;
   int32_t expected_dtype;
   const void *expected; /* NULL for `host_expected` */
   double host_expected;
-  void *guess;       /* where forward saves the expected gradient */
-  bool checks_guess; /* backward has nothing to do if that was right */
+  void *guess;           /* where forward saves it, or NULL */
+  double guess_per_term; /* if not 0, the guess is whatever gives each term this */
+  bool tames_guess;      /* it must be one that can be scaled from */
+  bool checks_guess;     /* backward has nothing to do if it was right */
+  bool scales;           /* the identity scales a gradient, whose guess is the divisor */
 
-  /* A bit per input whose gradient is summed: over the rows, or if it has one element, over all. */
-  uint8_t column_sums, whole_sums;
+  /* A bit per input whose gradient is summed. In a pointwise plan that is over the rows, or if it
+   * has one element, over all. In a rowwise plan it is over each group of rows. */
+  uint8_t column_sums, whole_sums, group_sums;
+  uint8_t group_axes;      /* a bit per row axis along which a group lies */
   int32_t statistic_count; /* 0 unless they are wanted */
   gl_statistic statistics[GPULOSS_MAX_STATISTICS];
 } gl_plan;
@@ -155,6 +162,20 @@ GL_INLINE int64_t gl_row_offset(const gl_plan *plan, const gl_operand *operand, 
   return offset + row.outer * operand->row_strides[axis];
 }
 
+GL_INLINE int64_t gl_row_of_group(const gl_plan *plan, int64_t group, int64_t member) {
+  int64_t index = 0, step = 1;
+  for (int axis = 0; axis < plan->row_dims; axis++) {
+    const int64_t size = plan->row_sizes[axis];
+    const bool within = (plan->group_axes >> axis & 1) != 0;
+    const int64_t rest = within ? member : group, outer = rest < size ? 0 : rest / size;
+    index += (rest - outer * size) * step;
+    step *= size;
+    member = within ? outer : member;
+    group = within ? group : outer;
+  }
+  return index;
+}
+
 GL_INLINE double gl_denominator(const gl_plan *plan, double kept) {
   if (plan->divisor) return gl_load(plan->divisor, plan->divisor_dtype, 0);
   return plan->divides_by_count ? kept * plan->count_scale : plan->denominator;
@@ -180,20 +201,35 @@ GL_INLINE double gl_saved_mean_term(const gl_plan *plan) {
   return plan->counts_weights ? gl_load(plan->mean_term, gl_real_dtype(plan->wide), 0) : 0;
 }
 
+GL_INLINE double gl_saved_count(const gl_plan *plan) {
+  const bool counted = plan->counts_terms || plan->divides_by_count;
+  return counted ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) * plan->count_unit : 1;
+}
+
 /* The upstream gradient of each kept term of a reduced loss. */
 GL_INLINE double gl_reduced_upstream(const gl_plan *plan) {
-  const bool counted = plan->counts_terms || plan->divides_by_count;
-  const double kept =
-      counted ? gl_load(plan->kept_count, gl_real_dtype(plan->wide), 0) * plan->count_unit : 1;
+  const double kept = gl_saved_count(plan);
   if (plan->counts_terms && kept == 0) return 0;
   return gl_load(plan->upstream, plan->upstream_dtype, 0) / gl_denominator(plan, kept);
 }
 
-/* The real upstream gradient will have the output's dtype, so the guess is rounded to it. */
+/* Comes after the terms are counted. */
 GL_INLINE void gl_save_guess(const gl_plan *plan) {
+  if (!plan->guess) return;
   const double expected =
       plan->expected ? gl_load(plan->expected, plan->expected_dtype, 0) : plan->host_expected;
-  gl_store(plan->guess, gl_real_dtype(plan->wide), 0, gl_round(expected, plan->output.dtype));
+  /* The real upstream gradient will have the output's dtype. */
+  double guess = gl_round(expected, plan->output.dtype);
+  if (plan->tames_guess && !(fabs(guess) >= 0x1p-24 && fabs(guess) <= 0x1p24)) guess = 1;
+  if (plan->guess_per_term != 0) {
+    guess = plan->guess_per_term * gl_denominator(plan, gl_saved_count(plan));
+    if (!(fabs(guess) >= 0x1p-120 && fabs(guess) <= 0x1p120)) guess = 1;
+  }
+  gl_store(plan->guess, gl_real_dtype(plan->wide), 0, guess);
+}
+
+GL_INLINE bool gl_scales_by_one(const gl_plan *plan) {
+  return plan->checks_guess && gl_reduced_upstream(plan) == 1;
 }
 
 /* Whether the gradients that forward wrote are the right ones. If not, the caller with `forgets`

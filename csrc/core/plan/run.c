@@ -14,7 +14,11 @@ static gpuloss_status run_step(const gl_job *job, gl_engine engine, gl_plan *for
     if (status != GPULOSS_UNSUPPORTED) return status;
   }
   GL_TRY(engine(forward, false, context));
-  GL_TRY(job->backend->save_guess(&backward, context));
+  if (backward.guess) GL_TRY(job->backend->save_guess(&backward, context));
+  if (backward.reduction == GPULOSS_NONE) { /* the guess is each term's, as in a sum */
+    backward.reduction = GPULOSS_SUM;
+    backward.output = (gl_operand){0};
+  }
   return engine(&backward, true, context);
 }
 

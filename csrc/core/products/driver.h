@@ -1,5 +1,8 @@
-/* The strips engine: a loss on the rows of left x right^T, without ever holding that matrix. This
- * is what heads and pairs share: the workspace, matrices, and the loop over strips. */
+/* The products driver: a loss on the rows of left x right^T, without ever holding that matrix.
+ *
+ * For each strip of rows, the driver multiplies out the scores, has an epilogue turn them into
+ * terms and into their own gradient, and multiplies that back into the factors' gradients. Heads
+ * and pairs only describe those products and supply the epilogue. Every product is made here. */
 #ifndef GL_CORE_PRODUCTS_DRIVER_H
 #define GL_CORE_PRODUCTS_DRIVER_H
 
@@ -28,19 +31,37 @@ static inline gpuloss_tensor gl_tensor_of(const gl_matrix *m) {
 
 gl_matrix gl_rows_of(gl_matrix matrix, gl_rows rows);
 
-/* out = a b, plus `out` if it `accumulates`, or else plus any `bias`. */
-gpuloss_status gl_multiply(const gl_job *job, gl_matrix a, gl_matrix b, gl_matrix out,
-                           bool accumulates, const gpuloss_tensor *bias);
+enum { GL_MOST_PRODUCTS = 6 };
 
-typedef gpuloss_status (*gl_strip_step)(const void *state, gl_rows rows);
+typedef struct gl_products {
+  gl_product at[GL_MOST_PRODUCTS];
+  int count;
+} gl_products;
 
-typedef struct gl_strip_steps {
-  gl_strip_step score;         /* multiplies the rows by the whole right factor */
-  gl_strip_step row_function;  /* turns the scores into terms, and in place into their gradient */
-  gl_strip_step multiply_back; /* multiplies that into the gradients of both factors */
-} gl_strip_steps;
+static inline void gl_add_product(gl_products *products, gl_product product) {
+  products->at[products->count++] = product;
+}
+
+/* It finds the scores of `rows` where their products put them. */
+typedef gpuloss_status (*gl_epilogue)(const void *state, gl_rows rows);
+
+typedef struct gl_strips {
+  const gl_job *job;
+  const void *state;
+  int64_t rows, height;
+  /* Optional: takes the place of the caller's product. */
+  gpuloss_status (*multiply)(const gl_product *products, int count, const gl_context *context);
+
+  /* Lists the products that give a strip's scores, and gets their factors ready. */
+  gpuloss_status (*list_scores)(const void *state, gl_rows rows, gl_products *products);
+  /* Optional: sees every strip but the first beforehand, for a loss that also sums down columns. */
+  gl_epilogue preview;
+  gl_epilogue epilogue;
+  /* Lists the products that take the scores' gradient to the factors'. */
+  void (*list_gradients)(const void *state, gl_rows rows, gl_products *products);
+} gl_strips;
 
 /* Without rows there is still one strip, so that every gradient is written. */
-gpuloss_status gl_run_strips(gl_strip_steps steps, const void *state, int64_t rows, int64_t height);
+gpuloss_status gl_run_strips(const gl_strips *strips);
 
 #endif

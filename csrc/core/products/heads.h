@@ -1,4 +1,4 @@
-/* The strips engine on linear heads, with a rowwise loss as its row function. */
+/* Linear heads, with a rowwise loss as the epilogue of their products. */
 #ifndef GL_CORE_PRODUCTS_HEADS_H
 #define GL_CORE_PRODUCTS_HEADS_H
 
@@ -29,17 +29,7 @@ typedef struct gl_head_plan {
 } gl_head_plan;
 
 /* Numbers of the arithmetic's type, on the device. */
-enum {
-  GL_ONE,
-  GL_MINUS_ONE,
-  GL_ZERO,
-  GL_UNIT,
-  GL_GUESS,
-  GL_COUNT,
-  GL_PER_TERM,
-  GL_TOTAL,
-  GL_SCALARS
-};
+enum { GL_ONE, GL_UNIT, GL_GUESS, GL_COUNT, GL_PER_TERM, GL_TOTAL, GL_SCALARS };
 
 typedef struct gl_heads_plan {
   int64_t height, strips;
@@ -61,7 +51,7 @@ gpuloss_status gl_validate_heads(const gpuloss_call *call, gl_logits_call *logit
 size_t gl_plan_heads(const gpuloss_call *call, const gl_job *job, bool differentiates,
                      void *workspace, gl_heads_plan *plan);
 
-/* `job` has only its call, report and direction. */
+/* `job` has only what gl_check_options finds, and its backend. */
 gpuloss_status gl_run_heads(gl_job *job);
 
 #endif

@@ -16,29 +16,10 @@ gpuloss_status gl_set_guess(const gl_heads_work *work, const gpuloss_tensor *ten
   return gl_set_scalar(work, GL_GUESS, number ? NULL : tensor, number ? *number : 0);
 }
 
-static gpuloss_status plan_pass(const gl_heads_work *work, gpuloss_call call,
-                                const gpuloss_tensor *numbers, gl_plan *plan) {
-  call.inputs = numbers;
-  call.input_count = 1;
-  call.parameter_count = 0;
-  gl_job job = {.call = &call,
-                .report = work->job->report,
-                .backward = call.gradients != NULL,
-                .loss = gl_find_entry("identity"),
-                .class_axis = -1,
-                .shape.ndim = numbers->ndim,
-                .term_count = 1};
-  job.wide = numbers->dtype == GPULOSS_FLOAT64 || call.output.dtype == GPULOSS_FLOAT64 ||
-             (job.backward && work->job->wide);
-  for (int axis = 0; axis < numbers->ndim; axis++)
-    job.term_count *= job.shape.sizes[axis] = numbers->sizes[axis];
-  return gl_make_plan(&job, plan);
-}
-
 gpuloss_status gl_pass_forward(const gl_heads_work *work, gpuloss_call call, gl_matrix from) {
   const gpuloss_tensor numbers = gl_tensor_of(&from);
   gl_plan plan;
-  GL_TRY(plan_pass(work, call, &numbers, &plan));
+  GL_TRY(gl_plan_identity(work->job, call, &numbers, call.output.dtype == GPULOSS_FLOAT64, &plan));
   return work->job->backend->pointwise(&plan, false, &work->context);
 }
 
@@ -56,7 +37,7 @@ gpuloss_status gl_divide_scalar(const gl_heads_work *work, int which, gpuloss_te
   const gpuloss_call call = {
       .reduction = GPULOSS_SUM, .output = gl_scalar(work, GL_UNIT), .gradients = &to};
   gl_plan plan;
-  GL_TRY(plan_pass(work, call, &from, &plan));
+  GL_TRY(gl_plan_identity(work->job, call, &from, work->job->wide, &plan));
   plan.counts_terms = work->whole.counts_terms;
   plan.divides_by_count = work->whole.divides_by_count;
   plan.denominator = work->whole.denominator;
@@ -67,29 +48,48 @@ gpuloss_status gl_divide_scalar(const gl_heads_work *work, int which, gpuloss_te
   return work->job->backend->pointwise(&plan, true, &work->context);
 }
 
-/* Scales a gradient from the expected upstream gradient to the real one, unless they are equal. */
-static gpuloss_status rescale(const gl_heads_work *work, const gpuloss_tensor *gradient) {
-  if (gradient->dtype == GPULOSS_ABSENT) return GPULOSS_OK;
-  const gpuloss_call *whole = work->call;
-  gpuloss_call call = {.reduction = GPULOSS_MEAN,
-                       .host_divisor = whole->host_expected,
-                       .output = whole->output,
-                       .gradients = gradient};
-  if (!whole->host_expected) call.divisor = whole->expected;
-  gl_plan plan;
-  GL_TRY(plan_pass(work, call, gradient, &plan));
-  plan.guess = work->plan.scalars[GL_GUESS];
-  plan.checks_guess = true;
-  return work->job->backend->pointwise(&plan, true, &work->context);
+/* The logits do not exist, and of the other inputs only a class weight counts. */
+static gl_plan plan_for_counting(const gl_heads_work *work, void *output) {
+  gl_plan plan = work->whole;
+  if (!work->job->weighted) plan.inputs[1] = (gl_operand){0};
+  plan.output = (gl_operand){.data = output, .dtype = gl_work_dtype(work)};
+  plan.kept_count = work->plan.scalars[GL_COUNT];
+  return plan;
 }
 
-gpuloss_status gl_rescale_gradients(const gl_heads_work *work) {
-  const gpuloss_call *call = work->call;
-  GL_TRY(gl_set_guess(work, &call->expected, call->host_expected));
-  for (int i = 0; i < call->input_count; i++) GL_TRY(rescale(work, &call->gradients[i]));
+static void skip_rows(gl_operand *operand, int64_t rows) {
+  if (operand->data)
+    operand->data = (char *)operand->data + rows * operand->row_strides[0] * operand->bytes;
+}
+
+gpuloss_status gl_mark_kept_rows(const gl_heads_work *work, gl_rows rows) {
+  gl_plan plan = plan_for_counting(work, work->plan.kept);
+  plan.reduction = GPULOSS_NONE;
+  plan.rows = rows.count;
+  skip_rows(&plan.mask, rows.first);
+  skip_rows(&plan.label, rows.first);
+  return work->job->backend->count_rows(&plan, &work->context);
+}
+
+gpuloss_status gl_count_kept_rows(const gl_heads_work *work) {
+  gl_plan plan = plan_for_counting(work, work->plan.scalars[GL_TOTAL]);
+  return work->job->backend->count_rows(&plan, &work->context);
+}
+
+static gpuloss_status rescale(const gl_job *job, const gpuloss_call *call,
+                              gpuloss_tensor gradient) {
+  if (gradient.dtype == GPULOSS_ABSENT) return GPULOSS_OK;
+  gpuloss_scaling scaling = {
+      .stream = call->stream, .gradient = gradient, .result = gradient, .upstream = call->output};
+  if (!call->host_expected) scaling.guess = call->expected;
+  return gl_scale(job, &scaling, call->host_expected ? *call->host_expected : 1);
+}
+
+gpuloss_status gl_rescale_gradients(const gl_job *job, const gpuloss_call *call) {
+  for (int i = 0; i < call->input_count; i++) GL_TRY(rescale(job, call, call->gradients[i]));
   for (int i = 0; i < call->head_count; i++) {
-    GL_TRY(rescale(work, &call->heads[i].weight_gradient));
-    GL_TRY(rescale(work, &call->heads[i].bias_gradient));
+    GL_TRY(rescale(job, call, call->heads[i].weight_gradient));
+    GL_TRY(rescale(job, call, call->heads[i].bias_gradient));
   }
   return GPULOSS_OK;
 }

@@ -1,4 +1,5 @@
-/* What a call with heads asks of the pointwise engine: to set, convert, sum and scale numbers. */
+/* What a call with heads asks of the other engines: to set, convert, count, sum and scale numbers.
+ */
 #ifndef GL_CORE_PRODUCTS_HEADS_PASSES_H
 #define GL_CORE_PRODUCTS_HEADS_PASSES_H
 
@@ -36,6 +37,12 @@ double gl_sum_unit(const gl_heads_work *work);
 
 /* Multiplies a scalar by the unit, and divides it as the reduction divides the sum of the terms. */
 gpuloss_status gl_divide_scalar(const gl_heads_work *work, int which, gpuloss_tensor to);
-gpuloss_status gl_rescale_gradients(const gl_heads_work *work);
+
+/* The first writes the plan's `kept`, and the second GL_COUNT. */
+gpuloss_status gl_mark_kept_rows(const gl_heads_work *work, gl_rows rows);
+gpuloss_status gl_count_kept_rows(const gl_heads_work *work);
+
+/* From the expected upstream gradient to the real one. */
+gpuloss_status gl_rescale_gradients(const gl_job *job, const gpuloss_call *call);
 
 #endif

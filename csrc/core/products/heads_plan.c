@@ -127,7 +127,6 @@ size_t gl_plan_heads(const gpuloss_call *call, const gl_job *job, bool different
   gl_arena arena = {workspace, 0};
   *plan = (gl_heads_plan){0};
   for (int i = 0; i < GL_SCALARS; i++) plan->scalars[i] = gl_take(&arena, 1, real_bytes);
-  if (call->flags & GPULOSS_GRADIENTS_WRITTEN) return arena.used;
 
   const int64_t height = job->shape.sizes[0] > 0 ? strip_height(call, job, differentiates) : 1;
   plan->height = height < rows ? height : rows;

@@ -57,6 +57,8 @@ static gpuloss_status check_options(const gl_job *job) {
     return gl_fail(job->report, GPULOSS_UNSUPPORTED, "%s takes no heads", call->loss);
   if (call->head_count > gl_leading_inputs(job))
     return INVALID("head_count %d does not fit %s", call->head_count, call->loss);
+  if (gl_scales_later(job))
+    return INVALID("heads take an expected gradient, not GPULOSS_SCALED_LATER");
   if (!call->multiply) return INVALID("heads need multiply");
   if (call->dim != 1 && call->dim != -1) return INVALID("heads need dim -1, not %d", call->dim);
   if (call->strip_rows < 0) return INVALID("strip_rows is %" PRId64, call->strip_rows);

@@ -1,4 +1,4 @@
-/* Runs a loss on pairs through the strips engine.
+/* Runs a loss on pairs through the products driver.
  *
  * A reduced loss finds its gradient in forward, and backward only scales it. An unreduced one needs
  * each anchor's upstream gradient first, so backward runs the strips again. */
@@ -13,24 +13,19 @@ typedef struct pair_work {
   int64_t height;
 } pair_work;
 
-static gpuloss_status score(const void *state, gl_rows rows) {
-  const pair_work *work = state;
-  return gl_score_pairs(work->job, work->pairs, rows);
+static gpuloss_status list_scores(const void *state, gl_rows rows, gl_products *products) {
+  gl_add_product(products, gl_pair_scores(((const pair_work *)state)->pairs, rows));
+  return GPULOSS_OK;
 }
 
 /* A symmetric loss's gradient needs every column's whole softmax. So all strips but the first are
  * scored beforehand for that alone, and the first completes it. */
-static gpuloss_status sum_later_strips(const pair_work *work) {
-  const int64_t end = work->pairs->sides[GL_LEFT].padded_rows;
-  for (gl_rows rows = {work->height, work->height}; rows.first < end; rows.first += work->height) {
-    if (rows.count > end - rows.first) rows.count = end - rows.first;
-    GL_TRY(score(work, rows));
-    GL_TRY(work->steps->sum_columns(work->pairs, rows, rows.first == work->height, work->context));
-  }
-  return GPULOSS_OK;
+static gpuloss_status preview(const void *state, gl_rows rows) {
+  const pair_work *work = state;
+  return work->steps->sum_columns(work->pairs, rows, rows.first == work->height, work->context);
 }
 
-static gpuloss_status row_function(const void *state, gl_rows rows) {
+static gpuloss_status epilogue(const void *state, gl_rows rows) {
   const pair_work *work = state;
   const gl_pairs *pairs = work->pairs;
   const bool first = rows.first == 0, last = gl_is_last_strip(pairs, rows);
@@ -44,17 +39,23 @@ static gpuloss_status row_function(const void *state, gl_rows rows) {
   return work->steps->close(pairs, rows, work->context);
 }
 
-static gpuloss_status multiply_back(const void *state, gl_rows rows) {
-  const pair_work *work = state;
-  return gl_multiply_pairs_back(work->job, work->pairs, rows);
+static void list_gradients(const void *state, gl_rows rows, gl_products *products) {
+  gl_list_pair_gradients(((const pair_work *)state)->pairs, rows, products);
 }
 
 static gpuloss_status run_strips(const pair_work *work) {
   const gl_pairs *pairs = work->pairs;
   GL_TRY(work->steps->prepare(pairs, work->context));
-  if (pairs->symmetric && pairs->wants_gradient) GL_TRY(sum_later_strips(work));
-  const gl_strip_steps steps = {score, row_function, multiply_back};
-  return gl_run_strips(steps, work, pairs->sides[GL_LEFT].padded_rows, work->height);
+  return gl_run_strips(
+      &(gl_strips){.job = work->job,
+                   .state = work,
+                   .rows = pairs->sides[GL_LEFT].padded_rows,
+                   .height = work->height,
+                   .multiply = pairs->small ? work->steps->multiply_small : NULL,
+                   .list_scores = list_scores,
+                   .preview = pairs->symmetric && pairs->wants_gradient ? preview : NULL,
+                   .epilogue = epilogue,
+                   .list_gradients = list_gradients});
 }
 
 gpuloss_status gl_run_pairs(const gl_job *job) {
@@ -70,5 +71,6 @@ gpuloss_status gl_run_pairs(const gl_job *job) {
   }
   if (saves) gl_lay_out_saved(job, &pairs);
   if (runs_strips) GL_TRY(run_strips(&work));
-  return job->backward ? work.steps->write_gradients(&pairs, &context) : GPULOSS_OK;
+  if (job->expects) pairs.output = (gl_view){0}; /* which reads as an upstream gradient of 1 */
+  return job->backward || job->expects ? work.steps->write_gradients(&pairs, &context) : GPULOSS_OK;
 }

@@ -95,12 +95,6 @@ typedef struct gl_pairs {
   unsigned *arrivals; /* of a small strip's blocks */
 } gl_pairs;
 
-/* out = a b, plus `out` if it `accumulates`. */
-typedef struct gl_product {
-  gl_matrix a, b, out;
-  bool accumulates;
-} gl_product;
-
 typedef struct gl_pair_steps {
   /* Writes the factors and what else a side holds per row, and zeroes the sums that need it. */
   gpuloss_status (*prepare)(const gl_pairs *pairs, const gl_context *context);

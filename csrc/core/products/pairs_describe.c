@@ -14,7 +14,8 @@ static gl_view input_view(const gl_job *job, int ndim, int earlier) {
 
 static gl_view gradient_view(const gl_job *job, int ndim, int earlier) {
   const int place = gl_place_of(job->call, ndim, earlier);
-  return place < 0 || !job->backward ? (gl_view){0} : view_of(&job->call->gradients[place]);
+  return place < 0 || !(job->backward || job->expects) ? (gl_view){0}
+                                                       : view_of(&job->call->gradients[place]);
 }
 
 static gl_side describe_side(const gl_job *job, int index, bool wants_gradient) {
@@ -25,8 +26,8 @@ static gl_side describe_side(const gl_job *job, int index, bool wants_gradient) 
                   .gradient = gradient_view(job, GL_MATRIX_AXES, index),
                   .rows = rows,
                   .padded_rows = gl_padded(rows)};
-  side.trained = job->backward ? side.gradient.dtype != GPULOSS_ABSENT
-                               : wants_gradient && !(job->call->flags & constant);
+  side.trained = job->backward || job->expects ? side.gradient.dtype != GPULOSS_ABSENT
+                                               : wants_gradient && !(job->call->flags & constant);
   return side;
 }
 

@@ -17,11 +17,10 @@ void gl_lay_out_saved(const gl_job *job, gl_pairs *pairs);
 /* Places the other buffers, and returns the bytes that they take. */
 size_t gl_lay_out_workspace(gl_pairs *pairs, int64_t height, void *workspace);
 
-/* Fills the strip with the scores of some anchors. */
-gpuloss_status gl_score_pairs(const gl_job *job, const gl_pairs *pairs, gl_rows rows);
+gl_product gl_pair_scores(const gl_pairs *pairs, gl_rows rows);
 
-/* Adds the strip's gradient, times the other factor, to the sums of each trained side. */
-gpuloss_status gl_multiply_pairs_back(const gl_job *job, const gl_pairs *pairs, gl_rows rows);
+/* The strip's gradient, times the other factor, goes to the sums of each trained side. */
+void gl_list_pair_gradients(const gl_pairs *pairs, gl_rows rows, gl_products *products);
 
 gpuloss_status gl_run_pairs(const gl_job *job);
 

@@ -6,17 +6,6 @@
 /* Tensor cores truncate as they add, so the high halves' product is taken in pieces this deep. */
 enum { DEEPEST_SPLIT_PRODUCT = 8192 };
 
-static gpuloss_status run_products(const gl_job *job, const gl_pairs *pairs,
-                                   const gl_product *products, int count) {
-  if (pairs->small && count > 0) {
-    const gl_context context = gl_context_of(job);
-    return job->backend->pairs->multiply_small(products, count, &context);
-  }
-  for (const gl_product *one = products; one < products + count; one++)
-    GL_TRY(gl_multiply(job, one->a, one->b, one->out, one->accumulates, NULL));
-  return GPULOSS_OK;
-}
-
 static gl_matrix rows_of(void *data, int dtype, gl_rows rows, int64_t columns) {
   return gl_rows_of(gl_dense(data, dtype, 0, columns), rows);
 }
@@ -34,12 +23,12 @@ static gl_matrix score_factor(const gl_pairs *pairs, int index, gl_rows rows) {
   return halves;
 }
 
-gpuloss_status gl_score_pairs(const gl_job *job, const gl_pairs *pairs, gl_rows rows) {
+gl_product gl_pair_scores(const gl_pairs *pairs, gl_rows rows) {
   const gl_rows columns = {0, pairs->sides[GL_RIGHT].padded_rows};
-  const gl_product product = {
-      score_factor(pairs, GL_LEFT, rows), gl_transposed(score_factor(pairs, GL_RIGHT, columns)),
-      gl_dense(pairs->scores, pairs->strip_dtype, rows.count, columns.count), false};
-  return run_products(job, pairs, &product, 1);
+  return (gl_product){
+      .a = score_factor(pairs, GL_LEFT, rows),
+      .b = gl_transposed(score_factor(pairs, GL_RIGHT, columns)),
+      .out = gl_dense(pairs->scores, pairs->strip_dtype, rows.count, columns.count)};
 }
 
 /* The product that goes to one side. If it is split, the last two choose the low halves, and the
@@ -61,35 +50,21 @@ static gl_product product_to(const gl_pairs *pairs, int index, gl_rows rows, boo
       (index == GL_LEFT || rows.first == 0) && low_gradient == pairs->splits_gradient;
   const bool accumulates = !(first && gl_overwrites_sums(pairs, &pairs->sides[index]));
   return (gl_product){
-      index == GL_LEFT ? gradient : gl_transposed(gradient), factor,
-      rows_of(pairs->sides[index].sums, pairs->real_dtype, own, pairs->padded_depth), accumulates};
+      .a = index == GL_LEFT ? gradient : gl_transposed(gradient),
+      .b = factor,
+      .out = rows_of(pairs->sides[index].sums, pairs->real_dtype, own, pairs->padded_depth),
+      .accumulates = accumulates};
 }
 
-static gpuloss_status multiply_split(const gl_job *job, const gl_pairs *pairs, int side,
-                                     gl_rows rows) {
-  const gl_product lows[] = {product_to(pairs, side, rows, true, false),
-                             product_to(pairs, side, rows, false, true)};
-  GL_TRY(run_products(job, pairs, lows, 2));
-  const gl_product high = product_to(pairs, side, rows, false, false);
-  for (gl_rows piece = {0, 0}; piece.first < high.b.sizes[0]; piece.first += piece.count) {
-    const int64_t rest = high.b.sizes[0] - piece.first;
-    piece.count = rest < DEEPEST_SPLIT_PRODUCT ? rest : DEEPEST_SPLIT_PRODUCT;
-    GL_TRY(gl_multiply(job, gl_transposed(gl_rows_of(gl_transposed(high.a), piece)),
-                       gl_rows_of(high.b, piece), high.out, true, NULL));
-  }
-  return GPULOSS_OK;
-}
-
-gpuloss_status gl_multiply_pairs_back(const gl_job *job, const gl_pairs *pairs, gl_rows rows) {
-  gl_product products[2];
-  int count = 0;
+void gl_list_pair_gradients(const gl_pairs *pairs, gl_rows rows, gl_products *products) {
   for (int side = GL_LEFT; side <= GL_RIGHT; side++) {
     if (!pairs->sides[side].trained) continue;
+    gl_product high = product_to(pairs, side, rows, false, false);
     if (pairs->splits_gradient) {
-      GL_TRY(multiply_split(job, pairs, side, rows));
-    } else {
-      products[count++] = product_to(pairs, side, rows, false, false);
+      gl_add_product(products, product_to(pairs, side, rows, true, false));
+      gl_add_product(products, product_to(pairs, side, rows, false, true));
+      high.deepest = DEEPEST_SPLIT_PRODUCT;
     }
+    gl_add_product(products, high);
   }
-  return run_products(job, pairs, products, count);
 }

@@ -106,7 +106,8 @@ static inline gpuloss_status gl_launch_step(const void *kernel, gl_plan *plan, g
   gl_sum_slot *slot;
   GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));
   const bool counts = plan->counts_terms || plan->divides_by_count;
-  GL_TRY(counts ? count(plan, slot, context) : gl_cuda_save_guess(plan, context));
+  if (counts || plan->guess)
+    GL_TRY(counts ? count(plan, slot, context) : gl_cuda_save_guess(plan, context));
   return gl_launch_plan(&variants, plan, slot, context);
 }
 

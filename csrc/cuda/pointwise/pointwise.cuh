@@ -208,16 +208,15 @@ GL_INLINE bool is_summed(const gl_plan &plan, int input) {
 /* `added` has a bit for each summed gradient that already holds this tile. */
 template <class Formula, bool PLAIN>
 GL_INLINE void retry_gradients(const gl_plan &plan, Index<PLAIN> unit, unsigned kept,
-                               unsigned added) {
+                               unsigned added, bool uniform) {
   const auto span = span_of_unit<Formula::FLOATS, PLAIN>(plan, unit);
   double x[Formula::INPUTS + 1];
   for (; kept; kept &= kept - 1) {
     const int e = __ffs(kept) - 1;
     load_element<Formula>(plan, span, e, x);
-    const double upstream =
-        plan.reduction == GPULOSS_NONE
-            ? gl_load(plan.output.data, plan.output.dtype, index_of(plan, plan.output, span, e))
-            : gl_reduced_upstream(&plan);
+    const double upstream = !uniform ? gl_load(plan.output.data, plan.output.dtype,
+                                               index_of(plan, plan.output, span, e))
+                                     : gl_reduced_upstream(&plan);
 #pragma unroll 1
     for (int input = 0; input < Formula::INPUTS + Formula::WEIGHTED; input++) {
       const gl_operand &gradient = plan.gradients[input];
@@ -261,8 +260,9 @@ GL_INLINE real reduced_upstream_of(const gl_plan &plan) {
   return Formula::WEIGHTED && underflows ? (real)NAN : (real)exact;
 }
 
+/* Unless the upstream gradient is `uniform`, the output holds each term's. */
 template <class Formula, class real, bool PLAIN>
-GL_INLINE void write_slopes(const gl_plan &plan, bool reduced, real reduced_upstream,
+GL_INLINE void write_slopes(const gl_plan &plan, bool uniform, real reduced_upstream,
                             const Tiles<Formula, real, PLAIN> &tiles) {
   constexpr int COUNT = ELEMENTS<Formula, real>;
   const auto span = tiles.span;
@@ -290,11 +290,14 @@ GL_INLINE void write_slopes(const gl_plan &plan, bool reduced, real reduced_upst
       apply_formula<Formula, PLAIN>(plan, input, tiles.inputs, gradient);
       if (has_weight<Formula>(plan)) scale_by(plan, weight_of<Formula>(plan), span, gradient);
     }
-    if (reduced) {
+    if (uniform || Formula::IDENTITY) {
 #pragma unroll
       for (int e = 0; e < COUNT; e++) gradient[e] *= reduced_upstream;
-    } else {
-      scale_by(plan, plan.output, span, gradient);
+    }
+    if (!uniform) scale_by(plan, plan.output, span, gradient);
+    if (Formula::IDENTITY && plan.scales) {
+#pragma unroll
+      for (int e = 0; e < COUNT; e++) gradient[e] = tiles.inputs[0][e] == 0 ? 0 : gradient[e];
     }
     fill_except(gradient, tiles.kept, (real)0);
     if (!is_summed<Formula>(plan, input)) store_tile(plan, plan.gradients[input], span, gradient);
@@ -309,7 +312,7 @@ GL_INLINE void write_slopes(const gl_plan &plan, bool reduced, real reduced_upst
   }
   /* A second try reads the input again, which the identity's gradient may have replaced. */
   if (REAL_IS_FLOAT && !Formula::IDENTITY && zero_if_finite != 0)
-    retry_gradients<Formula, PLAIN>(plan, opaque(tiles.unit), tiles.kept, added);
+    retry_gradients<Formula, PLAIN>(plan, opaque(tiles.unit), tiles.kept, added, uniform);
 }
 
 template <class Formula, class real, bool PLAIN>
@@ -318,9 +321,9 @@ static __global__ __launch_bounds__(
     (SLOPE_BLOCKS<Formula, PLAIN>)) void pointwise_backward(const __grid_constant__ gl_plan plan,
                                                             gl_sum_slot *slot, real *partials) {
   constexpr int COUNT = ELEMENTS<Formula, real>;
-  if (has_nothing_to_do(plan)) return;
+  if (Formula::IDENTITY ? gl_scales_by_one(&plan) : has_nothing_to_do(plan)) return;
   const bool reduced = plan.reduction != GPULOSS_NONE;
-  const real upstream = reduced ? reduced_upstream_of<Formula, real>(plan) : 0;
+  const real upstream = reduced || Formula::IDENTITY ? reduced_upstream_of<Formula, real>(plan) : 0;
   const bool by_columns = Formula::SUMS_GRADIENTS && plan.column_sums;
   if constexpr (Formula::SUMS_GRADIENTS) clear_gradient_sums<COUNT>(plan);
   FOR_EACH_UNIT_FROM(by_columns ? first_unit_by_columns(plan) : team_index(plan), PLAIN, plan, unit)
@@ -338,7 +341,7 @@ static __global__ __launch_bounds__(GL_BLOCK, (SLOPE_BLOCKS<Formula, true>)) voi
   TermTotal<Formula> total;
   FOR_EACH_UNIT(true, plan, unit) {
     const Tiles<Formula, float, true> tiles(plan, unit);
-    add_terms(plan, true, tiles, total);
+    add_terms(plan, plan.reduction != GPULOSS_NONE, tiles, total);
     write_slopes(plan, true, upstream, tiles);
   }
   finish_terms(plan, slot, total);

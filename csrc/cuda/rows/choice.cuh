@@ -4,6 +4,7 @@
 #define GL_CUDA_ROWS_CHOICE_CUH
 
 #include "cuda/rows/across_rows.cuh"
+#include "cuda/rows/group_sums.cuh"
 #include "cuda/rows/narrow_rows.cuh"
 #include "cuda/rows/register_rows.cuh"
 #include "cuda/rows/resident_rows.cuh"
@@ -41,11 +42,11 @@ struct WeightOfOne : Formula {
 };
 
 template <class Formula>
-static gpuloss_status launch_rows(gl_plan *plan, gl_pass pass, gl_gpu gpu,
-                                  const gl_context *context) {
+static gpuloss_status launch_row_kernel(gl_plan *plan, gl_pass pass, gl_gpu gpu,
+                                        const gl_context *context) {
   if constexpr (Formula::LABEL == GL_NO_LABEL && Formula::WEIGHTED) {
     if (plan->input_count < Formula::INPUTS)
-      return launch_rows<WeightOfOne<Formula>>(plan, pass, gpu, context);
+      return launch_row_kernel<WeightOfOne<Formula>>(plan, pass, gpu, context);
   }
   if constexpr (Formula::TAKES_IMAGES) {
     if (pass == GL_BACKWARD || Formula::SUMS > 0) {
@@ -70,6 +71,24 @@ static gpuloss_status launch_rows(gl_plan *plan, gl_pass pass, gl_gpu gpu,
   }
   if (pass == GL_STEP || status != GPULOSS_UNSUPPORTED) return status;
   return launch_summed_rows<Formula>(plan, gpu, context);
+}
+
+template <class Formula>
+static gpuloss_status launch_rows(gl_plan *plan, gl_pass pass, gl_gpu gpu,
+                                  const gl_context *context) {
+  if constexpr (Formula::SUMS_GRADIENTS) {
+    if (plan->group_sums) {
+      if (pass == GL_STEP) return GPULOSS_UNSUPPORTED;
+      GL_TRY(launch_group_sums<Formula>(*plan, context));
+      bool is_done = true;
+      for (int i = 0; i < Formula::GRADIENTS; i++) {
+        if (plan->group_sums >> i & 1) plan->gradients[i] = {};
+        is_done &= plan->gradients[i].dtype == GPULOSS_ABSENT;
+      }
+      if (is_done) return GPULOSS_OK;
+    }
+  }
+  return launch_row_kernel<Formula>(plan, pass, gpu, context);
 }
 
 #endif

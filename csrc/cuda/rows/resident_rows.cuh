@@ -8,9 +8,6 @@
 
 enum { RESIDENT_BLOCKS = 2 };
 
-/* A shorter row's divergence is faster in two launches, unless it is whole packets of float32. */
-enum { SHORTEST_DIVERGENCE_STEP = 2048 };
-
 struct Upcoming {
   Line<true> line;
   bool kept;
@@ -174,8 +171,7 @@ static gpuloss_status launch_resident_rows(gl_plan plan, gl_pass pass, gl_gpu gp
   GL_TRY(gl_count_clusters(kernel, &record, most_bytes, gpu, context, capacity.clusters));
   if (!gl_launch_by_resident_row(&plan, capacity, most_bytes)) return GPULOSS_UNSUPPORTED;
   plan.launch.is_step = pass == GL_STEP;
-  if (Formula::PASSES > 1 && plan.launch.is_step && plan.width < SHORTEST_DIVERGENCE_STEP &&
-      (plan.launch.alike != GPULOSS_FLOAT32 || plan.launch.ragged))
+  if (plan.launch.is_step && !gl_resident_step_pays(&plan, Formula::PASSES))
     return GPULOSS_UNSUPPORTED;
   return launch_plain_rows<Formula>(kernel, &plan, pass, gpu, context);
 }

@@ -65,30 +65,41 @@ GL_INLINE void write_gradients(const gl_plan &plan, const Line<PLAIN> &line, Ind
       [&](const gl_operand &target, const real *tile) { store_tile(plan, target, span, tile); });
 }
 
+/* With what forward saved. Its derivatives are to be multiplied by `upstream`. */
+template <class Formula, bool PLAIN, class real>
+GL_INLINE OpenRow<real> open_saved_row(const gl_plan &plan, Index<PLAIN> index, gl_row place,
+                                       const Upstream<Formula, real> &reduced_upstream,
+                                       real &upstream) {
+  const bool reduced = plan.reduction != GPULOSS_NONE;
+  real saved[GL_MAX_SAVED], upstreams[Formula::OUTPUTS];
+  read_saved<Formula::SAVED>(plan, index, saved);
+#pragma unroll
+  for (int i = 0; i < Formula::OUTPUTS; i++)
+    upstreams[i] = reduced ? reduced_upstream.factor
+                           : load_real<real>(plan.output, output_at<PLAIN>(plan, place, i));
+  OpenRow<real> row = open_row<Formula, real, PLAIN>(plan, place, true);
+#pragma unroll
+  for (int i = 0; i < Formula::SAVED; i++) row.state.saved[i] = saved[i];
+#pragma unroll
+  for (int i = 0; i < Formula::OUTPUTS; i++) row.state.upstream[i] = upstreams[i];
+  reduced_upstream.balance(row.state);
+  upstream = Formula::OUTPUTS > 1 ? 1 : upstreams[0];
+  return row;
+}
+
 template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, PLAIN>)) void rowwise_backward(
     const __grid_constant__ gl_plan plan) {
   if (has_nothing_to_do(plan)) return;
-  const bool reduced = plan.reduction != GPULOSS_NONE;
-  const Upstream<Formula, real> reduced_upstream(plan, reduced);
+  const Upstream<Formula, real> reduced_upstream(plan, plan.reduction != GPULOSS_NONE);
   const Index<PLAIN> runs = plan.launch.runs;
   for (Index<PLAIN> index = team_index(plan); index < (Index<PLAIN>)plan.rows * runs;
        index += team_count(plan)) {
     const auto unit = unit_at<PLAIN>(plan, index, runs);
     const Line<PLAIN> line(plan, unit.row);
-    real saved[GL_MAX_SAVED], upstreams[Formula::OUTPUTS];
-    read_saved<Formula::SAVED>(plan, unit.row, saved);
-#pragma unroll
-    for (int i = 0; i < Formula::OUTPUTS; i++)
-      upstreams[i] = reduced ? reduced_upstream.factor
-                             : load_real<real>(plan.output, output_at<PLAIN>(plan, line.row, i));
-    OpenRow<real> row = open_row<Formula, real, PLAIN>(plan, line.row, true);
-#pragma unroll
-    for (int i = 0; i < Formula::SAVED; i++) row.state.saved[i] = saved[i];
-#pragma unroll
-    for (int i = 0; i < Formula::OUTPUTS; i++) row.state.upstream[i] = upstreams[i];
-    reduced_upstream.balance(row.state);
-    const real upstream = Formula::OUTPUTS > 1 ? 1 : upstreams[0];
+    real upstream;
+    const OpenRow<real> row =
+        open_saved_row<Formula, PLAIN>(plan, unit.row, line.row, reduced_upstream, upstream);
     const Index<PLAIN> first = unit.chunk * plan.launch.run;
     const Index<PLAIN> end = min(first + plan.launch.run, (Index<PLAIN>)plan.launch.chunks);
 #pragma unroll 1

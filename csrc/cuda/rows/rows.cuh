@@ -209,6 +209,7 @@ GL_INLINE void finish_rows(const gl_plan &plan, gl_sum_slot *slot, Total total) 
 }
 
 gpuloss_status gl_count_rows(const gl_plan *plan, gl_sum_slot *slot, const gl_context *context);
+gpuloss_status gl_cuda_count_rows(gl_plan *plan, const gl_context *context);
 
 /* For a kernel that has only a PLAIN instance. */
 template <class Formula>

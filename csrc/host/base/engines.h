@@ -5,9 +5,31 @@
 #include "core/call/registry.h"
 #include "core/plan/backend.h"
 
-/* What a rowwise loss found for one row. */
+/* A compensated sum: a serial one would lose digits that torch's float64 keeps. */
+typedef struct gl_sum {
+  double value, lost;
+} gl_sum;
+
+static inline void gl_add(gl_sum *sum, double term) {
+  const double next = sum->value + term;
+  const double taken = next - sum->value;
+  sum->lost += (sum->value - (next - taken)) + (term - taken);
+  sum->value = next;
+}
+
+static inline double gl_total(gl_sum sum) {
+  return isfinite(sum.value) ? sum.value + sum.lost : sum.value;
+}
+
+enum { GL_SUMMED_COLUMNS = 256 }; /* at a time, since the library allocates nothing */
+
+/* What a rowwise loss found for one row. Given `sums`, backward only adds to those: the gradient by
+ * one input, in the columns from `first` on. */
 typedef struct gl_row_result {
   double term, count;
+  gl_sum *sums;
+  int64_t first;
+  int input;
 } gl_row_result;
 
 /* The plan's formula in one precision, through doubles. `x` has GL_MAX_INPUTS numbers. */
@@ -76,22 +98,7 @@ static inline gpuloss_status gl_reject_class(const gl_plan *plan, int64_t label,
                  (long long)label, (long long)plan->width);
 }
 
-/* A compensated sum: a serial one would lose digits that torch's float64 keeps. */
-typedef struct gl_sum {
-  double value, lost;
-} gl_sum;
-
-static inline void gl_add(gl_sum *sum, double term) {
-  const double next = sum->value + term;
-  const double taken = next - sum->value;
-  sum->lost += (sum->value - (next - taken)) + (term - taken);
-  sum->value = next;
-}
-
-static inline double gl_total(gl_sum sum) {
-  return isfinite(sum.value) ? sum.value + sum.lost : sum.value;
-}
-
+gpuloss_status gl_host_count_rows(gl_plan *plan, const gl_context *context);
 gpuloss_status gl_host_pointwise(gl_plan *plan, bool backward, const gl_context *context);
 gpuloss_status gl_host_rowwise(gl_plan *plan, bool backward, const gl_context *context);
 

@@ -1,8 +1,6 @@
 /* The pointwise engine as plain loops. */
 #include "host/base/engines.h"
 
-enum { SUMMED_COLUMNS = 256 }; /* at a time, since the library allocates nothing */
-
 /* As on the GPU, a float32 result that is not finite is retried in float64. */
 static double term_of(const gl_plan *plan, const double *x) {
   if (!plan->wide) {
@@ -86,9 +84,9 @@ static double weighted_derivative(const gl_plan *plan, int input, int weight, co
 static double slope_at(const gl_plan *plan, const lines *row, int64_t column, int input,
                        double reduced_upstream) {
   double x[GL_MAX_INPUTS + 1] = {0};
-  if (!read_element(plan, row, column, x)) return 0;
+  if (!read_element(plan, row, column, x) || (plan->scales && x[0] == 0)) return 0;
   const bool reduced = plan->reduction != GPULOSS_NONE;
-  const double upstream = reduced ? reduced_upstream : gl_read(row->output, column);
+  const double upstream = reduced_upstream * (reduced ? 1 : gl_read(row->output, column));
   return upstream * weighted_derivative(plan, input, row->weight, x);
 }
 
@@ -96,7 +94,7 @@ static double slope_at(const gl_plan *plan, const lines *row, int64_t column, in
 static void sum_gradient(const gl_plan *plan, int input, double upstream, int64_t first,
                          int64_t count) {
   const bool together = (plan->whole_sums >> input & 1) != 0;
-  gl_sum sums[SUMMED_COLUMNS] = {{0, 0}};
+  gl_sum sums[GL_SUMMED_COLUMNS] = {{0, 0}};
   for (int64_t index = 0; index < plan->rows; index++) {
     const lines row = lines_of(plan, index);
     for (int64_t i = 0; i < count; i++)
@@ -108,15 +106,17 @@ static void sum_gradient(const gl_plan *plan, int input, double upstream, int64_
 }
 
 static void differentiate(const gl_plan *plan) {
-  const double upstream = plan->reduction != GPULOSS_NONE ? gl_reduced_upstream(plan) : 0;
+  const double upstream =
+      plan->reduction != GPULOSS_NONE || plan->scales ? gl_reduced_upstream(plan) : 1;
   for (int input = 0; input < plan->input_count; input++) {
     if (plan->gradients[input].dtype == GPULOSS_ABSENT) continue;
     if (plan->whole_sums >> input & 1) {
       sum_gradient(plan, input, upstream, 0, plan->width);
     } else if (plan->column_sums >> input & 1) {
-      for (int64_t first = 0; first < plan->width; first += SUMMED_COLUMNS) {
+      for (int64_t first = 0; first < plan->width; first += GL_SUMMED_COLUMNS) {
         const int64_t left = plan->width - first;
-        sum_gradient(plan, input, upstream, first, left < SUMMED_COLUMNS ? left : SUMMED_COLUMNS);
+        sum_gradient(plan, input, upstream, first,
+                     left < GL_SUMMED_COLUMNS ? left : GL_SUMMED_COLUMNS);
       }
     } else {
       for (int64_t index = 0; index < plan->rows; index++) {
@@ -130,6 +130,7 @@ static void differentiate(const gl_plan *plan) {
 
 gpuloss_status gl_host_pointwise(gl_plan *plan, bool backward, const gl_context *context) {
   if (!backward) return forward(plan, context->report);
-  if (!gl_guess_was_right(plan, true)) differentiate(plan);
+  if (!(plan->scales ? gl_scales_by_one(plan) : gl_guess_was_right(plan, true)))
+    differentiate(plan);
   return GPULOSS_OK;
 }

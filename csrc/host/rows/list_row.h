@@ -75,7 +75,7 @@ static gpuloss_status run_list_row(const element_steps *formula, const gl_plan *
     differentiate_list_row(formula, &list);
     return GPULOSS_OK;
   }
-  *result = (gl_row_result){0, kept};
+  *result = (gl_row_result){.count = kept};
   for (int64_t i = 0; i < list.length; i++)
     result->term += against_unlisted(formula, &list, gl_read_class(plan, list.row, i), false);
   return GPULOSS_OK;

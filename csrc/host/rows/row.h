@@ -115,7 +115,8 @@ static double row_term(open_row *row, const declaration *own, int64_t index, gl_
   return term;
 }
 
-static void differentiate_row(open_row *row, int64_t index, gl_row where, bool kept) {
+static void differentiate_row(open_row *row, int64_t index, gl_row where, bool kept,
+                              const gl_row_result *wanted) {
   const gl_loss *loss = row->loss;
   const gl_plan *plan = row->plan;
   const int outputs = gl_count_outputs(loss);
@@ -126,16 +127,20 @@ static void differentiate_row(open_row *row, int64_t index, gl_row where, bool k
   gl_line gradients[GL_MAX_INPUTS];
   for (int i = 0; i < GL_MAX_INPUTS; i++)
     gradients[i] = gl_line_of(plan, &plan->gradients[i], where);
-  for (int64_t column = 0; column < plan->width; column++) {
+  for (int64_t column = wanted->first; column < plan->width; column++) {
+    if (wanted->sums && column == wanted->first + GL_SUMMED_COLUMNS) break;
     real x[GL_MAX_INPUTS];
     /* Once, since a gradient may replace its input. */
     const real inner = read_element(row, column, x);
     const place at = place_of(row, column);
     const bool reached = kept && (loss->sums > 0 || at.is_label);
     for (int i = 0; i < GL_MAX_INPUTS; i++) {
-      if (!gl_line_exists(gradients[i])) continue;
+      const bool is_written = gl_line_exists(gradients[i]) && !(plan->group_sums >> i & 1);
+      if (wanted->sums ? i != wanted->input : !is_written) continue;
       const real slope = row->steps->derivative(i, x, at, &row->state) * (i == 0 ? inner : 1);
-      gl_write(gradients[i], column, reached ? upstream * (double)slope : 0);
+      const double gradient = reached ? upstream * (double)slope : 0;
+      if (is_written) gl_write(gradients[i], column, gradient);
+      if (wanted->sums) gl_add(&wanted->sums[column - wanted->first], gradient);
     }
   }
 }
@@ -163,10 +168,11 @@ static gpuloss_status run_row(const declaration *own, const gl_plan *plan, int64
     }
   }
   if (backward) {
-    differentiate_row(&row, index, where, kept);
+    differentiate_row(&row, index, where, kept, result);
   } else {
     const double count = plan->counts_weights ? (double)row.state.weight : 1;
-    *result = (gl_row_result){row_term(&row, own, index, where, kept), kept ? count : 0};
+    *result =
+        (gl_row_result){.term = row_term(&row, own, index, where, kept), .count = kept ? count : 0};
   }
   return GPULOSS_OK;
 }

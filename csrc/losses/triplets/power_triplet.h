@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "losses/margins/triplet_margin.h"
+#include "losses/triplets/triplet_margin.h"
 
 FORMULA void power_triplet_accumulate(const real *x, place at, const row_state *row, real *sum) {
   for (int pair = 0; pair < 2; pair++) {
