@@ -9,7 +9,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-NATIVE := $(shell find csrc tests/c examples/c -name '*.c*' -o -name '*.h')
+NATIVE := $(shell find csrc tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
   print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
 
@@ -29,7 +29,7 @@ lib install architectures:
 
 test: lint
 	$(BIN)/python -m pytest -q --dist loadgroup -m 'not asserts' $(PYTEST_FLAGS)
-	$(BIN)/python -m pytest -q -m asserts tests/test_bad_data.py
+	$(BIN)/python -m pytest -q -m asserts tests/contract/test_bad_data.py
 
 # The build has compiled the CUDA files, if there is an nvcc.
 lint: $(VENV)/.built $(VENV)/.extras
@@ -51,7 +51,7 @@ format: $(VENV)/.extras
 # Without torch's allocator each tensor has its exact size, so that memcheck sees any overrun.
 sanitize: $(VENV)/.built $(VENV)/.extras
 	for tool in memcheck racecheck initcheck synccheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/every_kernel.py \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/support/every_kernel.py \
 	  || exit 1; done
 
 benchmark: $(VENV)/.built $(VENV)/.extras

@@ -1,5 +1,7 @@
 """The PPO and count losses as they are usually written in torch ops."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -49,3 +51,13 @@ def zero_inflated(log_mean: Tensor, count: Tensor, log_theta: Tensor, logits: Te
     of_zero, of_count = _log_chances(log_mean, count, log_theta)
     either = torch.where(count == 0, torch.logaddexp(logits, of_zero), of_count)
     return (F.softplus(logits) - either).mean()
+
+
+def log_cosh(input: Tensor, target: Tensor) -> Tensor:
+    error = input - target
+    return (error + F.softplus(-2 * error) - math.log(2)).mean()
+
+
+def quantile(input: Tensor, target: Tensor) -> Tensor:
+    shortfall = target - input
+    return torch.maximum(0.9 * shortfall, -0.1 * shortfall).mean()

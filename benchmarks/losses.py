@@ -190,6 +190,8 @@ def _zero_inflated(log_mean: Tensor, target: Tensor, log_theta: Tensor, logits: 
 _POLICY, _CELLS = (_steps, _steps, _normal), (_normal, _counts, _per_gene)
 # In torch ops, each of these is a chain of small ones.
 CHAINS = {
+    "log-cosh": Loss(G.log_cosh_loss, formulas.log_cosh, _TWO),
+    "quantile": Loss(partial(G.quantile_loss, quantile=0.9), formulas.quantile, _TWO),
     "clipped value": Loss(_clipped_value, formulas.clipped_value, (_steps, _normal, _steps)),
     "PPO": Loss(G.ppo_policy_loss, formulas.ppo_policy, _POLICY),
     "PPO with statistics": Loss(

@@ -34,8 +34,7 @@ def _value_and_gradients(
 def fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
     loss = LOSSES[workload.loss]
     read = sum(x.nbytes for index, x in enumerate(inputs) if index not in loss.unread)
-    reads = 1 if workload.variant == "expect_grad" else 2
-    return {"forward": read, "step": reads * read + sum(inputs[i].nbytes for i in loss.trained)}
+    return {"forward": read, "step": read + sum(inputs[i].nbytes for i in loss.trained)}
 
 
 def _in_float32(workload: Workload, tracked: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Times the rowwise engine against the width of its rows, and plots the bandwidth."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +22,12 @@ def _bandwidths(workload: Workload) -> dict[str, float]:
     """The fewest bytes over the time, in TB/s."""
     inputs = workload.inputs()
     tracked = [inputs[0].detach().requires_grad_(), *inputs[1:]]
-    guessing = replace(workload, variant="expect_grad")
-    plain, guessed = workload.functions()[0], guessing.functions()[0]
+    fused = workload.functions()[0]
     calls = {
-        "forward": lambda: plain(*inputs),
-        "step": lambda: step(plain, tracked, tracked[:1]),
-        "step with expect_grad": lambda: step(guessed, tracked, tracked[:1]),
+        "forward": lambda: fused(*inputs),
+        "step": lambda: step(fused, tracked, tracked[:1]),
     }
     sizes = fewest_bytes(workload, inputs)
-    sizes["step with expect_grad"] = fewest_bytes(guessing, inputs)["step"]
     times = timing.microseconds(calls, 3, loop_seconds=0.005)
     return {name: round(sizes[name] / times[name] / 1e6, 3) for name in calls}
 

@@ -13,7 +13,7 @@ VERSION := $(call version_part,MAJOR).$(call version_part,MINOR).$(call version_
 SONAME := libgpuloss.so.1
 
 # Each of these files declares the loss of its name, which is compiled on its own.
-LOSS_FILES := $(sort $(wildcard csrc/losses/*/*.h)) $(MORE_LOSSES)
+LOSS_FILES := $(sort $(wildcard csrc/losses/*/*.h))
 LOSSES := $(basename $(notdir $(LOSS_FILES)))
 of_loss = -DGL_LOSS=$(1) '-DGL_LOSS_FILE="$(filter %/$(1).h,$(LOSS_FILES))"'
 LISTED := '-DGL_LOSSES(X)=$(foreach name,$(LOSSES),X($(name)))'

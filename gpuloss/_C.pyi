@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,82 +17,62 @@ def loss(
     divisor: Tensor | None,
     host_divisor: float | None,
     dtype: torch.dtype,
-    /,
-) -> Tensor: ...
-def monitored_loss(
-    name: str,
-    inputs: Sequence[Tensor],
-    parameters: Sequence[float],
-    dim: int,
-    reduction: int,
-    mask: Tensor | None,
-    divisor: Tensor | None,
-    host_divisor: float | None,
-    dtype: torch.dtype,
-    /,
-) -> list[Tensor]: ...
-def loss_with_hints(
-    name: str,
-    inputs: Sequence[Tensor],
-    parameters: Sequence[float],
-    dim: int,
-    reduction: int,
-    mask: Tensor | None,
-    divisor: Tensor | None,
-    host_divisor: float | None,
-    dtype: torch.dtype,
     expected: Tensor | None,
     host_expected: float | None,
     overwrites: bool,
     monitored: bool,
     /,
 ) -> list[Tensor]: ...
-def run_heads(
+def step_across_ranks(
     name: str,
-    inputs: Sequence[Tensor],
-    heads: Sequence[tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, torch.dtype]],
-    gradients: Sequence[Tensor | None],
+    tensors: Sequence[Tensor],
+    biased: Sequence[int],
     parameters: Sequence[float],
-    reduction: int,
-    mask: Tensor | None,
-    divisor: Tensor | None,
+    autocast: torch.dtype | None,
     strip_rows: int,
+    wanted: int,
     output: Tensor,
-    expected: Tensor | None,
-    backward: bool,
-    widens_bfloat16: bool,
-    on_strip: Callable[[int, int], None] | None,
+    upstream: Tensor,
+    exchange: Callable[[int, int], None],
     /,
-) -> None: ...
+) -> list[Tensor | None]: ...
+def attach(
+    loss: Tensor,
+    tensors: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+    guess: Tensor | None,
+    class_axis: int,
+    /,
+) -> Tensor: ...
 def whole_logits(
     input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, /
 ) -> Tensor | None: ...
+def describe(name: str, /) -> dict[str, Any]: ...
+def list_losses() -> list[str]: ...
+def steepest_slope(name: str, input: int, parameters: Sequence[float], /) -> float: ...
 def make_shortcut(
+    constants: Sequence[float],
+    operations: Sequence[tuple[str, int, int, bool]],
     name: str,
     inputs: Sequence[int],
-    parameters: Sequence[float],
+    parameters: Sequence[int],
     dim: int,
     reduction: int,
     mask: int | None,
     divisor: int | None,
-    host_divisor: float | None,
+    host_divisor: int | None,
     dtype: torch.dtype,
+    expected: int | None,
+    host_expected: int | None,
     head: tuple[int, int | None, torch.dtype] | None,
     named_tuple: type | None,
     /,
 ) -> object: ...
 def try_shortcut(
-    shortcuts: dict[bytes, object],
+    shortcuts: dict[bytes, tuple[object, ...]],
     arguments: tuple[object, ...],
     keywords: dict[str, object],
     mode: str,
     /,
 ) -> Tensor | tuple[Tensor, ...] | bytes | None: ...
-def set_hooks(
-    reference: Callable[..., Tensor],
-    reference_backward: Callable[..., list[Tensor]],
-    explain_wrong_build: Callable[[str], str],
-    reject_data: Callable[[str, str], None],
-    note_tracing: Callable[[], None],
-    /,
-) -> None: ...
+def set_hooks(**functions: Callable[..., Any]) -> None: ...

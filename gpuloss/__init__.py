@@ -1,106 +1,23 @@
 """Fused loss functions for PyTorch, with a core in C and CUDA."""
 
+import inspect as _inspect
 import pkgutil as _pkgutil
 from pathlib import Path as _Path
+from typing import TYPE_CHECKING
 
 # Run from a source folder after `pip install .`, the compiled files are in the installed copy.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from gpuloss import _extension, functional, models
-from gpuloss._backend import UnsupportedError, backend
-from gpuloss._modules._classes import (
-    CrossEntropyLoss,
-    MultiLabelMarginLoss,
-    MultiMarginLoss,
-    NLLLoss,
-    NLLLoss2d,
-)
-from gpuloss._modules._counts import NegativeBinomialNLLLoss, PoissonNLLLoss
-from gpuloss._modules._divergences import (
-    ChiSquareDivergence,
-    DistillationLoss,
-    FDivergence,
-    JSDivergence,
-)
-from gpuloss._modules._embeddings import (
-    CosineEmbeddingLoss,
-    HingeEmbeddingLoss,
-    MarginRankingLoss,
-    TripletMarginLoss,
-    TripletMarginWithDistanceLoss,
-)
-from gpuloss._modules._linear import LinearCrossEntropyLoss
-from gpuloss._modules._pairs import FastAPLoss, InfoNCELoss, NTXentLoss, SigLIPLoss, SupConLoss
-from gpuloss._modules._ppo import PPOPolicyLoss, ValueLoss
-from gpuloss._modules._probabilities import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    KLDivLoss,
-    MultiLabelSoftMarginLoss,
-    SoftMarginLoss,
-)
-from gpuloss._modules._regression import (
-    GaussianNLLLoss,
-    HuberLoss,
-    L1Loss,
-    MSELoss,
-    SmoothL1Loss,
-)
-from gpuloss._modules._unfused import AdaptiveLogSoftmaxWithLoss, CTCLoss
-from gpuloss._patch import patch, unpatch
-from gpuloss._version import __version__
-from gpuloss.functional._ppo import PPOPolicyStats, ValueStats
-from gpuloss.functional._tokens import TokenStats
-
-__all__ = [
-    "AdaptiveLogSoftmaxWithLoss",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "CTCLoss",
-    "ChiSquareDivergence",
-    "CosineEmbeddingLoss",
-    "CrossEntropyLoss",
-    "DistillationLoss",
-    "FDivergence",
-    "FastAPLoss",
-    "GaussianNLLLoss",
-    "HingeEmbeddingLoss",
-    "HuberLoss",
-    "InfoNCELoss",
-    "JSDivergence",
-    "KLDivLoss",
-    "L1Loss",
-    "LinearCrossEntropyLoss",
-    "MSELoss",
-    "MarginRankingLoss",
-    "MultiLabelMarginLoss",
-    "MultiLabelSoftMarginLoss",
-    "MultiMarginLoss",
-    "NLLLoss",
-    "NLLLoss2d",
-    "NTXentLoss",
-    "NegativeBinomialNLLLoss",
-    "PPOPolicyLoss",
-    "PPOPolicyStats",
-    "PoissonNLLLoss",
-    "SigLIPLoss",
-    "SmoothL1Loss",
-    "SoftMarginLoss",
-    "SupConLoss",
-    "TokenStats",
-    "TripletMarginLoss",
-    "TripletMarginWithDistanceLoss",
-    "UnsupportedError",
-    "ValueLoss",
-    "ValueStats",
-    "__version__",
-    "backend",
-    "functional",
-    "get_include",
-    "models",
-    "patch",
-    "unpatch",
-]
+from gpuloss import functional as functional
+from gpuloss import losses as _losses
+from gpuloss import models as models
+from gpuloss._patch import patch as patch
+from gpuloss._patch import unpatch as unpatch
+from gpuloss._runtime import extension as _extension
+from gpuloss._runtime import hooks as _hooks  # noqa: F401
+from gpuloss._runtime.backend import UnsupportedError as UnsupportedError
+from gpuloss._runtime.backend import backend as backend
+from gpuloss._version import __version__ as __version__
 
 
 def get_include() -> str:
@@ -108,7 +25,15 @@ def get_include() -> str:
     return str(_Path(_extension.build.__file__).parent / "include")
 
 
-# Pickles then name a class by its public path, and private modules stay free to move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
+if TYPE_CHECKING:
+    from gpuloss.losses import *
+else:
+    _classes = dict(
+        _inspect.getmembers(_losses, _inspect.isclass), UnsupportedError=UnsupportedError
+    )
+    globals().update(_classes)
+    __all__ = ["__version__", "backend", "functional", "get_include", "models", "patch", "unpatch"]
+    __all__ += _classes
+    # Pickles then name a class by its public path, and the other modules stay free to move.
+    for _class in _classes.values():
+        _class.__module__ = __name__

@@ -1,5 +1,6 @@
 """`python -m gpuloss`: prints the build, and checks and times each loss through the C core."""
 
+import inspect
 import sys
 import time
 import warnings
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 import gpuloss
-from gpuloss import _rebuild, functional
-from gpuloss._extension import build, core
+from gpuloss import functional
+from gpuloss._runtime import rebuild
+from gpuloss._runtime.extension import build, core
 
 _Function = Callable[..., Tensor]
 
@@ -70,7 +72,7 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
             inputs.get(name, (x, y)),
             bounds.get(name, 1e-6),
         )
-        for name in functional.__all__
+        for name, _ in inspect.getmembers(functional, inspect.isfunction)
         if name != "ctc_loss"  # which is not fused
     ]
 
@@ -104,7 +106,7 @@ def _describe_build() -> str:
     if core.HAS_CUDA:
         print(f"kernels: CUDA {build.CUDA_VERSION} for {', '.join(build.ARCHITECTURES)}")
     else:
-        print(f"kernels: host code only. {_rebuild.for_missing_kernels()}")
+        print(f"kernels: host code only. {rebuild.for_missing_kernels()}")
     on_gpu = core.HAS_CUDA and torch.cuda.is_available()
     print(f"device:  {torch.cuda.get_device_name() if on_gpu else 'CPU'}\n")
     return "cuda" if on_gpu else "cpu"

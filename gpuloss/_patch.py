@@ -5,6 +5,7 @@ know a function by its identity.
 """
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
@@ -12,8 +13,9 @@ from typing import Any
 
 from torch.overrides import has_torch_function
 
-from gpuloss import _checkpoints, _torch_functions, functional
-from gpuloss._public import keywords_for_torch
+from gpuloss import functional
+from gpuloss._runtime import checkpoints, torch_functions
+from gpuloss._runtime.public import keywords_for_torch
 
 
 class _Scope:
@@ -55,7 +57,7 @@ class _Exchange:
 
     def __init__(self, name: str, function: FunctionType) -> None:
         ours: Callable[..., Any] = getattr(functional, name)
-        theirs: Any = _torch_functions.unpatched(name)
+        theirs: Any = torch_functions.unpatched(name)
 
         def entry(*arguments: Any, **keywords: Any) -> Any:
             if not _thread.scope.is_patched:
@@ -97,8 +99,8 @@ class _Exchange:
 
 _EXCHANGES = [
     _Exchange(name, function)
-    for name in functional.__all__
-    if name != "ctc_loss" and (function := _torch_functions.find(name))
+    for name, _ in inspect.getmembers(functional, inspect.isfunction)
+    if name != "ctc_loss" and (function := torch_functions.find(name))
 ]
 
 
@@ -127,7 +129,7 @@ def _replay(patches: frozenset["Patch"]) -> Iterator[None]:
             _thread.scope = outer
 
 
-_SETTING = _checkpoints.Setting(lambda: frozenset(_thread.scope.patches), _replay, frozenset())
+_SETTING = checkpoints.Setting(lambda: frozenset(_thread.scope.patches), _replay, frozenset())
 
 
 class Patch:
@@ -151,7 +153,7 @@ def patch() -> Patch:
     That includes modules that exist already, and functions that were imported by name. Use it as a
     context manager, or end it with the result's `undo` or with `unpatch`.
     """
-    _checkpoints.carry(_SETTING)
+    checkpoints.carry(_SETTING)
     handle = Patch()
     with _changing_patches():
         _thread.scope.patches.add(handle)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import gpuloss
-from gpuloss._heads import dispatch
+from gpuloss._runtime.heads import dispatch
 
 HAS_GPU = torch.cuda.is_available()
 

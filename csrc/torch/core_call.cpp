@@ -28,6 +28,11 @@ gpuloss_tensor describe(const at::Tensor &tensor, void *data) {
           dtype_of(tensor.scalar_type())};
 }
 
+void *stream_of(at::Device device) {
+  if (!device.is_cuda()) return nullptr;
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
+}
+
 // Adds left x right to a wider `result`, and converts only a piece of each factor at a time.
 void add_converted_product(at::Tensor result, const at::Tensor &left, const at::Tensor &right) {
   constexpr int64_t kLargestPiece = 1 << 24;
@@ -71,26 +76,43 @@ const gpuloss_loss_info &loss_info(std::string_view name) {
   return *info;
 }
 
-CoreCall::CoreCall(const gpuloss_loss_info &info, at::Device device,
-                   at::ArrayRef<double> parameters, int64_t dim, int64_t reduction)
-    : device_(device), guard_(device) {
+void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tensor &upstream,
+           const at::Tensor &guess) {
+  const auto read = [](const at::Tensor &tensor) {
+    return tensor.defined() ? describe(tensor, const_cast<void *>(tensor.const_data_ptr()))
+                            : gpuloss_tensor{};
+  };
+  const c10::DeviceGuard guard(result.device());
+  const gpuloss_scaling scaling = {sizeof scaling,
+                                   result.is_cuda() ? GPULOSS_CUDA : GPULOSS_HOST,
+                                   stream_of(result.device()),
+                                   read(gradient),
+                                   written(result),
+                                   read(upstream),
+                                   read(guess)};
+  gpuloss_report report;
+  TORCH_CHECK(gpuloss_scale(&scaling, &report) == GPULOSS_OK, "gpuloss: ", report.message);
+}
+
+CoreCall::CoreCall(const Call &given, at::Device device) : device_(device), guard_(device) {
   call.struct_size = sizeof call;
-  call.loss = info.name;
+  call.loss = loss_info(given.name).name;
   call.flags = TORCH_HAS_OPEN_BOUNDS ? GPULOSS_OPEN_BOUNDS : 0;
   call.inputs = inputs_.data();
   call.gradients = gradients_.data();
-  call.parameters = parameters.data();
-  call.parameter_count = static_cast<int32_t>(parameters.size());
-  call.dim = static_cast<int32_t>(dim);
-  call.reduction = static_cast<int32_t>(reduction);
+  call.parameters = given.parameters.data();
+  call.parameter_count = static_cast<int32_t>(given.parameters.size());
+  call.dim = static_cast<int32_t>(given.dim);
+  call.reduction = static_cast<int32_t>(given.reduction);
+  if (given.divisor) call.divisor = read(*given.divisor);
+  if (given.host_divisor) call.host_divisor = &*given.host_divisor;
   call.callback_context = this;
   call.multiply = [](void *context, const gpuloss_tensor *a, const gpuloss_tensor *b,
                      const gpuloss_tensor *addend, const gpuloss_tensor *out) {
     return from_c(context, [&](const CoreCall &self) { self.multiply(*a, *b, addend, *out); });
   };
-  if (!device.is_cuda()) return;
-  call.device = GPULOSS_CUDA;
-  call.stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
+  call.device = device.is_cuda() ? GPULOSS_CUDA : GPULOSS_HOST;
+  call.stream = stream_of(device);
 }
 
 gpuloss_tensor CoreCall::read(const at::Tensor &tensor) {

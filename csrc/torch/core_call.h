@@ -3,9 +3,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include <array>
-
-#include "ops.h"
+#include "call.h"
 
 namespace gpuloss {
 
@@ -19,11 +17,15 @@ inline gpuloss_tensor as_mask(gpuloss_tensor mask, at::ScalarType type) {
 }
 const gpuloss_loss_info &loss_info(std::string_view name);
 
+// gpuloss_scale. A tensor's values must be in its memory, and `guess` may be undefined.
+void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tensor &upstream,
+           const at::Tensor &guess);
+
 // One call of the C core, and the temporaries that it reads.
 class CoreCall {
  public:
-  CoreCall(const gpuloss_loss_info &info, at::Device device, at::ArrayRef<double> parameters,
-           int64_t dim, int64_t reduction);
+  // Leaves the tensors to the caller, but for the divisor.
+  CoreCall(const Call &given, at::Device device);
 
   gpuloss_tensor read(const at::Tensor &tensor);
   void add_input(const gpuloss_tensor &input) { inputs_.at(call.input_count++) = input; }

@@ -6,7 +6,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core_call.h"
-#include "hints.h"
+#include "node.h"
+#include "ops.h"
 #include "shortcuts.h"
 #include "whole_logits.h"
 
@@ -30,101 +31,127 @@ Result call_python(py::handle function, const Arguments &...arguments) {
   }
 }
 
-void set_hooks(py::function reference, py::function reference_backward, py::function explain,
-               py::function reject_data, py::function note_tracing) {
+template <class Result, class... First>
+Result call_python_with(py::handle function, const Call &call, const First &...first) {
+  return call_python<Result>(function, first..., call.heads.biased.vec(), call.heads.autocast,
+                             call.name, call.tensors.vec(), call.parameters.vec(), call.dim,
+                             call.reduction, call.mask, call.divisor, call.host_divisor,
+                             call.dtype);
+}
+
+// The hooks keep their functions for good.
+void set_hooks(const py::kwargs &functions) {
+  const auto own = [&](const char *name) { return py::object(functions[name]).release(); };
   PythonHooks &hooks = python_hooks();
-  hooks.reference = [function = reference.release()](GPULOSS_PARAMETERS) {
-    return call_python<at::Tensor>(function, name, inputs.vec(), parameters.vec(), dim, reduction,
-                                   mask, divisor, host_divisor, dtype);
+  hooks.reference = [function = own("reference")](const Call &call) {
+    return call_python_with<at::Tensor>(function, call);
   };
-  hooks.reference_backward = [function = reference_backward.release()](
-                                 GPULOSS_PARAMETERS, const at::Tensor &upstream,
-                                 const OptionalTensor & /*saved*/, int64_t wanted) {
-    return call_python<std::vector<at::Tensor>>(function, upstream, wanted, name, inputs.vec(),
-                                                parameters.vec(), dim, reduction, mask, divisor,
-                                                host_divisor, dtype);
+  hooks.reference_backward = [function = own("reference_backward")](
+                                 const Call &call, const at::Tensor &upstream, int64_t wanted) {
+    return call_python_with<std::vector<at::Tensor>>(function, call, upstream, wanted);
   };
-  hooks.explain_wrong_build = [function = explain.release()](const char *cause) {
+  hooks.nesting = [function = own("nesting")](std::string_view loss,
+                                              at::ArrayRef<double> parameters) {
+    return call_python<std::string>(function, loss, parameters.vec());
+  };
+  hooks.widens_bfloat16 = [function = own("widens_bfloat16")](at::Device device) {
+    return call_python<bool>(function, device);
+  };
+  hooks.explain_wrong_build = [function = own("explain_wrong_build")](const char *cause) {
     return call_python<std::string>(function, cause);
   };
-  hooks.reject_data = [function = reject_data.release()](const char *loss, const char *cause) {
+  hooks.reject_data = [function = own("reject_data")](const char *loss, const char *cause) {
     call_python<void>(function, loss, cause);
   };
-  hooks.note_tracing = [function = note_tracing.release()] { call_python<void>(function); };
+  hooks.note_tracing = [function = own("note_tracing")] { call_python<void>(function); };
 }
 
-template <auto kCall>
-auto loss(std::string_view name, const std::vector<at::Tensor> &inputs,
-          const std::vector<double> &parameters, int64_t dim, int64_t reduction,
-          const OptionalTensor &mask, const OptionalTensor &divisor,
-          std::optional<double> host_divisor, at::ScalarType dtype) {
+std::vector<at::Tensor> loss(std::string_view name, const std::vector<at::Tensor> &inputs,
+                             const std::vector<double> &parameters, int64_t dim, int64_t reduction,
+                             const OptionalTensor &mask, const OptionalTensor &divisor,
+                             std::optional<double> host_divisor, at::ScalarType dtype,
+                             const OptionalTensor &expected, std::optional<double> host_expected,
+                             bool overwrites, bool monitored) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release release;
-  return kCall(GPULOSS_ARGUMENTS);
+  return call_loss({GPULOSS_ARGUMENTS}, {expected, host_expected, overwrites}, monitored);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-std::vector<at::Tensor> loss_with_hints(
-    std::string_view name, const std::vector<at::Tensor> &inputs,
-    const std::vector<double> &parameters, int64_t dim, int64_t reduction,
-    const OptionalTensor &mask, const OptionalTensor &divisor, std::optional<double> host_divisor,
-    at::ScalarType dtype, const OptionalTensor &expected, std::optional<double> host_expected,
-    bool overwrites, bool monitored) {
+std::vector<OptionalTensor> step_across_ranks(
+    std::string_view name, const std::vector<at::Tensor> &tensors,
+    const std::vector<int64_t> &biased, const std::vector<double> &parameters,
+    std::optional<at::ScalarType> autocast, int64_t strip_rows, int64_t wanted,
+    const at::Tensor &output, const at::Tensor &upstream, const Exchange &exchange) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release release;
-  return call_loss_with_hints(GPULOSS_ARGUMENTS, {expected, host_expected, overwrites}, monitored);
+  const Call call = {name,
+                     tensors,
+                     parameters,
+                     -1,
+                     GPULOSS_NONE,
+                     {},
+                     {},
+                     {},
+                     output.scalar_type(),
+                     {biased, autocast, strip_rows}};
+  const Gradients gradients = step_with_exchange(call, wanted, output, upstream, exchange);
+  std::vector<OptionalTensor> list;
+  for (size_t i = 0; i < tensors.size(); i++) list.push_back(if_defined(gradients[i]));
+  return list;
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// A gpuloss_head's tensors, and its dtype.
-using Head = std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor, at::ScalarType>;
-
-// gpuloss_forward or gpuloss_backward with heads, on tensors that gpuloss/_heads allocates.
-void run_heads(std::string_view name, const std::vector<at::Tensor> &inputs,
-               const std::vector<Head> &heads, const std::vector<OptionalTensor> &gradients,
-               const std::vector<double> &parameters, int64_t reduction, const OptionalTensor &mask,
-               const OptionalTensor &divisor, int64_t strip_rows, const at::Tensor &output,
-               const OptionalTensor &expected, bool backward, bool widens_bfloat16,
-               const std::function<void(int64_t, int64_t)> &on_strip) {
+at::Tensor attach(const at::Tensor &loss, const std::vector<at::Tensor> &tensors,
+                  const std::vector<OptionalTensor> &gradients, const OptionalTensor &guess,
+                  int64_t class_axis) {
   HANDLE_TH_ERRORS
-  const py::gil_scoped_release release;
-  CoreCall core(loss_info(name), inputs.at(0).device(), parameters, -1, reduction);
-  core.widens_bfloat16 = widens_bfloat16;
-  const auto if_read = [&](const OptionalTensor &tensor) {
-    return tensor ? core.read(*tensor) : gpuloss_tensor{};
-  };
-  const at::Tensor none;
-  std::vector<gpuloss_head> described;
-  for (const auto &[weight, bias, weight_gradient, bias_gradient, dtype] : heads) {
-    described.push_back({sizeof(gpuloss_head), dtype_of(dtype), core.read(weight), if_read(bias),
-                         written(weight_gradient.value_or(none)),
-                         written(bias_gradient.value_or(none))});
-  }
-  for (size_t i = 0; i < inputs.size(); i++) {
-    core.add_input(core.read(inputs[i]));
-    core.write_gradient(i, gradients.at(i).value_or(none));
-  }
-  core.call.heads = described.data();
-  core.call.head_count = static_cast<int32_t>(described.size());
-  if (mask) core.call.mask = as_mask(core.read(*mask), mask->scalar_type());
-  core.call.divisor = if_read(divisor);
-  core.call.strip_rows = strip_rows;
-  core.call.output = backward ? core.read(output) : written(output);
-  core.call.expected = if_read(expected);
-  if (backward && expected) core.call.flags |= GPULOSS_GRADIENTS_WRITTEN;
-  if (on_strip) core.call_on_strip(std::cref(on_strip));
-  core.run(backward ? gpuloss_backward : gpuloss_forward);
+  Record pass = {nullptr, {loss}, class_axis};
+  for (size_t i = 0; i < tensors.size(); i++)
+    pass.found.gradients.at(i) = gradients.at(i).value_or(at::Tensor());
+  pass.found.guess = guess.value_or(at::Tensor());
+  return record(tensors, pass);
   END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::list names(const char *const *first, int count) {
+  return py::cast(std::vector<const char *>(first, first + count));
+}
+
+py::dict describe(std::string_view name) {
+  using namespace py::literals;
+  const gpuloss_loss_info &info = loss_info(name);
+  py::list parameters;
+  for (const gpuloss_parameter &own : at::ArrayRef(info.parameters, info.parameter_count))
+    parameters.append(py::make_tuple(own.name, own.range, own.least, own.most, own.kind));
+  return py::dict("engine"_a = info.engine,
+                  "input_names"_a = names(info.input_names, info.most_inputs),
+                  "input_count"_a = info.input_count, "parameters"_a = parameters,
+                  "label_input"_a = info.label_input, "outputs"_a = info.outputs,
+                  "statistic_names"_a = names(info.statistic_names, info.statistics),
+                  "mean_by_weights"_a = info.mean_by_weights != 0);
+}
+
+std::vector<std::string> list_losses() {
+  std::vector<std::string> all;
+  while (const gpuloss_loss_info *info = gpuloss_loss_at(all.size())) all.emplace_back(info->name);
+  return all;
+}
+
+double steepest_slope(std::string_view name, int input, const std::vector<double> &parameters) {
+  return gpuloss_steepest_slope(&loss_info(name), input, parameters.data());
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  module.def("loss", loss<call_loss>);
-  module.def("monitored_loss", loss<call_monitored_loss>);
-  module.def("loss_with_hints", loss_with_hints);
-  module.def("run_heads", run_heads);
+  module.def("loss", loss);
+  module.def("step_across_ranks", step_across_ranks);
+  module.def("attach", attach);
   module.def("whole_logits", torch::wrap_pybind_function_no_gil(whole_logits));
+  module.def("describe", torch::wrap_pybind_function(describe));
+  module.def("list_losses", list_losses);
+  module.def("steepest_slope", steepest_slope);
   define_shortcuts(module);
   module.def("set_hooks", set_hooks);
   module.attr("HAS_CUDA") = gpuloss_has_cuda() != 0;

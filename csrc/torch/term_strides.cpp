@@ -9,27 +9,6 @@
 namespace gpuloss {
 namespace {
 
-// A digit is an input, and brackets are an op on what they enclose. A capital C is a contiguous
-// tensor of the first input's shape.
-std::string_view nesting_of(std::string_view name, at::ArrayRef<double> parameters) {
-  static constexpr std::pair<std::string_view, std::string_view> kNestings[] = {
-      {"huber", "(0)"},
-      {"bce", "(0)"},
-      {"soft_margin", "(0)"},
-      {"bce_with_logits", "(1)"},
-      {"balanced_bce_with_logits", "(1)"},
-      {"gaussian_nll", "((2)((01)(2)))"},
-      {"kl_div", "((1)(10))"},
-      {"hinge_embedding", "((1)(0)C)"},
-      {"margin_ranking", "((2)(01))"}};
-  for (const auto &[loss, nesting] : kNestings) {
-    if (loss == name) return nesting;
-  }
-  if (name != "poisson_nll" && name != "exact_poisson_nll") return "(01)";
-  const bool log_input = !parameters.empty() && parameters[0] != 0;
-  return log_input ? "((0)(10))" : "(0(1(0)))";
-}
-
 // With the axes of the broadcast inputs.
 struct Layout {
   at::SymDimVector sizes, strides;
@@ -114,9 +93,8 @@ Layout take_operand(std::string_view &nesting, at::TensorList inputs, size_t ran
 
 }  // namespace
 
-at::SymDimVector term_strides(std::string_view name, at::TensorList inputs,
-                              at::ArrayRef<double> parameters, c10::SymIntArrayRef sizes) {
-  std::string_view nesting = nesting_of(name, parameters);
+at::SymDimVector term_strides(std::string_view nesting, at::TensorList inputs,
+                              c10::SymIntArrayRef sizes) {
   Layout nested = take_operand(nesting, inputs, sizes.size());
   if (c10::SymIntArrayRef(nested.sizes).equals(sizes)) return nested.strides;
   Layout whole(sizes.size());  // an input that the nesting lacks has added axes

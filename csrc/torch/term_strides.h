@@ -1,12 +1,13 @@
+// The strides that torch's own ops give a pointwise loss's terms.
 #pragma once
 
-#include "ops.h"
+#include "call.h"
 
 namespace gpuloss {
 
-// The strides of a pointwise loss's terms in torch, which a program's later `view` may rely on.
-// `sizes` are those of the broadcast inputs.
-at::SymDimVector term_strides(std::string_view name, at::TensorList inputs,
-                              at::ArrayRef<double> parameters, c10::SymIntArrayRef sizes);
+// In `nesting`, a digit is an input, and brackets are an op on what they enclose. A capital C is a
+// contiguous tensor of the first input's shape. `sizes` are the inputs' broadcast ones.
+at::SymDimVector term_strides(std::string_view nesting, at::TensorList inputs,
+                              c10::SymIntArrayRef sizes);
 
 }  // namespace gpuloss

@@ -3,7 +3,7 @@
 #include <ATen/ops/linear.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "hints.h"
+#include "eager.h"
 
 namespace gpuloss {
 

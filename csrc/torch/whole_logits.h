@@ -1,7 +1,7 @@
 // A head's logits, where they are so few that the host's time decides.
 #pragma once
 
-#include "ops.h"
+#include "call.h"
 
 namespace gpuloss {
 

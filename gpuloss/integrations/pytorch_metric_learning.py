@@ -7,7 +7,7 @@ from pytorch_metric_learning import losses, reducers
 from torch import Tensor
 
 from gpuloss import functional
-from gpuloss._batches import count_matches
+from gpuloss._distributed.batches import count_matches
 
 __all__ = ["FastAPLoss"]
 

@@ -6,7 +6,8 @@ from sentence_transformers import util
 from sentence_transformers.sentence_transformer import losses
 from torch import Tensor
 
-from gpuloss import _dispatch, _dtypes, functional
+from gpuloss import functional
+from gpuloss._runtime import dispatch, dtypes
 
 __all__ = ["MultipleNegativesRankingLoss"]
 
@@ -30,12 +31,12 @@ class MultipleNegativesRankingLoss(losses.MultipleNegativesRankingLoss):
     def compute_loss_from_embeddings(self, embeddings: list[Tensor], labels: Tensor) -> Tensor:
         gap = self._gap()
         if gap:
-            _dispatch.refuse_if_native(type(self).__name__, gap)
+            dispatch.refuse_if_native(type(self).__name__, gap)
         if gap or len(embeddings) < 2:
             return super().compute_loss_from_embeddings(embeddings, labels)
         queries, keys = embeddings[0], torch.cat(embeddings[1:])
         if self.similarity_fct is util.cos_sim:
-            wide = _dtypes.arithmetic(queries.dtype, keys.dtype)  # as in cos_sim
+            wide = dtypes.arithmetic(queries.dtype, keys.dtype)  # as in cos_sim
             queries, keys = (util.normalize_embeddings(x.to(wide)) for x in (queries, keys))
         gathers = self.gather_across_devices and dist.is_available() and dist.is_initialized()
         return functional.info_nce_loss(

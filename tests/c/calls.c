@@ -103,6 +103,38 @@ static void test_an_expected_gradient(void) {
   CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[0] == 1);
 }
 
+static void test_a_guess_for_float16(void) {
+  const uint16_t one = 0x3c00;
+  uint16_t values[8] = {one}, returns[8] = {0}, gradient[8];
+  float output, guess;
+  gpuloss_tensor inputs[] = {matrix(values), matrix(returns)}, gradients[2] = {matrix(gradient)};
+  inputs[0].dtype = inputs[1].dtype = gradients[0].dtype = GPULOSS_FLOAT16;
+  gpuloss_call call = call_of("mse", inputs, NULL, NULL);
+  call.output = (gpuloss_tensor){.data = &output, .dtype = GPULOSS_FLOAT32};
+  call.gradients = gradients;
+  call.flags = GPULOSS_SCALED_LATER;
+  gpuloss_report report;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "float16 cannot"));
+  call.loss = "l1";
+  CHECK(gpuloss_steepest_slope(gpuloss_find_loss("l1"), 0, NULL) == 1);
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "needs a guess"));
+  call.guess = (gpuloss_tensor){.data = &guess, .dtype = GPULOSS_FLOAT32};
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && guess == 8 << 14);
+
+  gpuloss_scaling scaling = {.struct_size = sizeof scaling,
+                             .gradient = gradients[0],
+                             .upstream = call.output,
+                             .guess = call.guess};
+  CHECK(gpuloss_scale(&scaling, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "result"));
+  CHECK(gpuloss_scale(NULL, NULL) == GPULOSS_INVALID_ARGUMENT);
+  scaling.result = gradients[0];
+  output = 8;
+  CHECK(gpuloss_scale(&scaling, NULL) == GPULOSS_OK && gradient[0] == one && gradient[1] == 0);
+}
+
 static void test_strips_ask_for_workspace(void) {
   double embeddings[8] = {1, 0, 1, 0, 0, 1, -1, 0}, parameters[] = {10, 1, 0}, output = 0;
   int64_t labels[] = {0, 0, 1, 2};
@@ -258,6 +290,7 @@ int main(void) {
   test_classes();
   test_masks();
   test_an_expected_gradient();
+  test_a_guess_for_float16();
   test_strips_ask_for_workspace();
   test_pairs_with_learned_numbers();
   test_a_head();

@@ -32,6 +32,33 @@ static void check_slope(fixture *f, const gpuloss_tensor *input, const gpuloss_t
   CHECK(fabs(rise / (2 * step) - get(gradient, index)) < 1e-6 * (1 + fabs(get(gradient, index))));
 }
 
+/* Forward's own gradients, once scaled, are what backward has written. */
+static void check_scaling_later(fixture *f, const gpuloss_loss_info *info) {
+  const bool factors_out =
+      info->outputs == 1 && (info->engine != GPULOSS_STRIPS || f->with.reduction != GPULOSS_NONE);
+  if (f->with.dtype != GPULOSS_FLOAT64) return;
+  const gpuloss_tensor backwards = f->gradients[0];
+  f->gradients[0] =
+      blank(f, GPULOSS_FLOAT64, f->with.order, 2, backwards.sizes[0], backwards.sizes[1]);
+  f->call.flags = GPULOSS_SCALED_LATER;
+  const gpuloss_status status = run(f, gpuloss_forward);
+  CHECK(status == (factors_out && !f->with.headed ? GPULOSS_OK : GPULOSS_INVALID_ARGUMENT));
+  if (status == GPULOSS_OK) {
+    const int axes = f->with.reduction == GPULOSS_NONE ? 2 : 0;
+    const gpuloss_scaling scaling = {.struct_size = sizeof scaling,
+                                     .gradient = f->gradients[0],
+                                     .result = f->gradients[0],
+                                     .upstream = filled(f, axes, f->with.rows, 1, 0)};
+    CHECK(gpuloss_scale(&scaling, NULL) == GPULOSS_OK);
+    for (int64_t i = 0; i < length_of(&backwards); i++) {
+      const double want = get(&backwards, i) * get(&scaling.upstream, i / f->with.columns);
+      CHECK(fabs(get(f->gradients, i) - want) <= 1e-14 * fabs(want));
+    }
+  }
+  f->gradients[0] = backwards;
+  f->call.flags = 0;
+}
+
 static void test_a_step(const gpuloss_loss_info *info, settings with) {
   TRYING("%s %dx%d, dtype %d, reduction %d, layout %d, mask %d, head %d", info->name,
          (int)with.rows, (int)with.columns, with.dtype, with.reduction, with.order, with.masked,
@@ -46,6 +73,7 @@ static void test_a_step(const gpuloss_loss_info *info, settings with) {
   CHECK(run(&f, gpuloss_backward) == GPULOSS_OK);
   for (int i = 0; i < info->input_count; i++) CHECK(is_finite(&f.gradients[i]));
   CHECK(is_finite(&f.head.weight_gradient) && is_finite(&f.head.bias_gradient));
+  check_scaling_later(&f, info);
   /* A shard's gradients leave out its largest logit on purpose. */
   if (!is(&f, "shard_sums")) {
     for (int i = 0; i < info->input_count; i++) check_slope(&f, &f.inputs[i], &f.gradients[i]);

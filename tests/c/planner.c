@@ -97,6 +97,14 @@ static void test_launches(const gl_job *job) {
     return;
   }
   CHECK(plan.rows * (job->class_axis < 0 ? plan.width : 1) == job->term_count);
+  if (plan.group_sums) {
+    gl_plan own = plan;
+    gl_launch_by_groups(&own);
+    CHECK(own.groups * own.group_size == own.rows && own.launch.row_groups >= 1 &&
+          own.launch.blocks >= 1);
+    CHECK(own.launch.chunks * GL_PACKET << own.launch.team_log2 >= own.width &&
+          gl_group_workspace_bytes(&own) <= 1 << 24);
+  }
   const bool pointwise = job->loss->info.engine == GPULOSS_POINTWISE;
   for (launcher which = pointwise ? BY_CHUNK : BY_ROW_CHUNK;
        which < (pointwise ? BY_ROW_CHUNK : LAUNCHERS); which++) {
@@ -148,7 +156,8 @@ static void test_a_plan(const gpuloss_loss_info *info, settings with, bool backw
   set_up(&f, info, with);
   f.call.saved_bytes = SIZE_MAX;
   f.call.flags = GPULOSS_SPLIT_PRODUCTS | GPULOSS_HALF_PRODUCTS;
-  if (info->sums_gradients) f.gradients[2] = f.inputs[2] = filled(&f, 1, with.columns, 0, 0);
+  const int last = info->input_count - 1;
+  if (info->sums_gradients) f.gradients[last] = f.inputs[last] = filled(&f, 1, with.columns, 0, 0);
   gl_job job = {.call = &f.call, .report = &f.report, .backward = backward};
   gl_logits_call logits;
   CHECK(gl_check_options(&job) == GPULOSS_OK);
@@ -170,7 +179,7 @@ static void test_a_plan(const gpuloss_loss_info *info, settings with, bool backw
 int main(void) {
   static const char *const losses[] = {"mse",        "negative_binomial_nll", "cross_entropy",
                                        "chi_square", "triplet_margin",        "fast_ap",
-                                       "info_nce"};
+                                       "info_nce",   "multilabel_soft_margin"};
   for (int loss = 0; loss < COUNT(losses); loss++) {
     const gpuloss_loss_info *info = gpuloss_find_loss(losses[loss]);
     const int choices = COUNT(sides) * COUNT(sides) * 3 * 2 * 2 * 2 * (1 + info->takes_heads);

@@ -1,6 +1,10 @@
-/* The pointwise engine. A float32 tile whose result is not finite is computed again in float64, so
- * no formula has to guard against intermediates that overflow. Bad data takes the same way
- * out of the main loop, as NaN. */
+/* The pointwise engine. Each thread loads a tile of every input into registers. Forward applies the
+ * formula and adds the terms to the thread's sum, backward stores the derivatives, and a step does
+ * both from one load. The block that finishes last adds up all blocks' sums.
+ *
+ * A float32 tile whose result is not finite is computed again in float64, so no formula has to
+ * guard against intermediates that overflow. Bad data takes the same way out of the main loop, as
+ * NaN. */
 #ifndef GL_CUDA_POINTWISE_POINTWISE_CUH
 #define GL_CUDA_POINTWISE_POINTWISE_CUH
 

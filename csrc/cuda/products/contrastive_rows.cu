@@ -1,4 +1,8 @@
-/* The row functions of SigLIP, and of the losses with a softmax. */
+/* The epilogues of SigLIP, and of the losses with a softmax. A block takes one anchor's scores.
+ *
+ * SigLIP's pairs are independent, so one sweep sums their terms and writes their gradient. A
+ * softmax takes three: the first finds the rivals' peak and sum, the second adds the positives'
+ * shares, and the third writes the gradient, going backwards to meet what is still in the cache. */
 #include "cuda/products/contrastive.cuh"
 
 /* A row of logits, which also sums the gradient for a learned scale and bias. */

@@ -1,4 +1,8 @@
-/* FastAP's row function. */
+/* FastAP's epilogue. A block takes one anchor's scores.
+ *
+ * A first sweep splits each pair's weight between the two bins next to its distance, in a histogram
+ * in shared memory. One warp turns that into the term, and into a slope for each bin. A second
+ * sweep finds each pair's bin again, and writes that slope over its score. */
 #include <algorithm>
 
 #include "cuda/products/pair_rows.cuh"

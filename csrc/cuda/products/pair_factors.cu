@@ -1,4 +1,6 @@
-/* From the caller's matrices to the factors and back. A warp takes a row. */
+/* From the caller's matrices to the factors and back. A warp takes a row. On the way in it measures
+ * the row, then scales, converts and pads it. On the way back it applies that step's derivative to
+ * the factor's gradient, and multiplies by the upstream gradient. */
 #include "cuda/products/pairs.cuh"
 
 enum { ROWS_PER_BLOCK = GL_BLOCK / WARP, ELEMENTS_IN_FLIGHT = 8 };

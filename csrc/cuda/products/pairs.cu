@@ -1,4 +1,5 @@
-/* The table of steps, and the launch that ends a strip. */
+/* CUDA's table of steps for pairs. The last block of a small strip's epilogue adds up its anchors'
+ * terms itself. A large strip has a launch for that, with a thread for each column. */
 #include "cuda/products/pair_rows.cuh"
 
 static __global__ void close_large_strip(const __grid_constant__ gl_pairs pairs, gl_rows rows) {

@@ -1,4 +1,6 @@
-/* float32 products that are so small that a library's call would take longer than they do. */
+/* float32 products that are so small that a library's call would take longer than they do. A block
+ * owns a square of the result. It multiplies slabs of both factors in shared memory, while the next
+ * slabs are on their way into registers. */
 #include <algorithm>
 
 #include "cuda/products/pairs.cuh"

@@ -1,5 +1,6 @@
-/* The rowwise kernel for several passes: those of a divergence, and a step's. The row stays in
- * shared memory, that of a cluster of blocks if need be. */
+/* The rowwise kernel for several passes: those of a divergence, and a step's. A row is copied into
+ * shared memory once, that of a cluster of blocks if need be. Each pass sums over it there, and the
+ * team merges those sums for the next. A step's last pass writes the gradient. */
 #ifndef GL_CUDA_ROWS_RESIDENT_ROWS_CUH
 #define GL_CUDA_ROWS_RESIDENT_ROWS_CUH
 

@@ -1,4 +1,6 @@
-/* A row's gradients. They need only its saved numbers, and no barrier. */
+/* A row's gradients, from the few numbers that forward saved for it. Given those, the elements are
+ * independent. So a team takes any run of a row's chunks, and loads, differentiates and stores one
+ * tile after another, with no barrier. */
 #ifndef GL_CUDA_ROWS_ROW_GRADIENTS_CUH
 #define GL_CUDA_ROWS_ROW_GRADIENTS_CUH
 

@@ -1,5 +1,5 @@
-/* The rowwise engine's usual forward kernel. A team of
- * threads reads a row a chunk at a time, and merges its sums at the end.
+/* The rowwise engine's usual forward kernel. A team of threads reads a row a chunk at a time, and
+ * merges its sums at the end.
  *
  * Where rows are too few to fill the GPU, several blocks take a part of each. No block waits for
  * another: each pass is a launch that leaves the parts' sums in the workspace, and in a last one a

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from gpuloss._backend import UnsupportedError
+from gpuloss._runtime.backend import UnsupportedError
 
 
 class _UnsupportedAttributeError(UnsupportedError, AttributeError):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuloss import functional
-from gpuloss._backend import UnsupportedError
+from gpuloss._runtime.backend import UnsupportedError
 
 
 def next_tokens(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from gpuloss import functional
-from gpuloss._backend import UnsupportedError
+from gpuloss._runtime.backend import UnsupportedError
 from gpuloss.integrations.transformers import _loss, _support
 from gpuloss.integrations.transformers._logits import PendingLogits
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, cast
 
 from torch import nn
 
-from gpuloss._backend import UnsupportedError
+from gpuloss._runtime.backend import UnsupportedError
 from gpuloss.integrations.transformers._loss import causal_lm_loss, other_objective
 
 _FAMILIES = (

@@ -1,0 +1,22 @@
+// Forward has written the gradients, for a guess of the upstream gradient, so backward only scales
+// them. It then reads no input, and a program may change those as torch's losses allow.
+//
+// The inputs are still saved, but unpacked only where they are needed: for a second derivative, for
+// `inplace`, and where the upstream gradient does not factor out.
+#pragma once
+
+#include "passes.h"
+
+namespace gpuloss {
+
+struct Record {
+  const Call *call;  // null if the loss cannot be computed again
+  Found found;
+  std::optional<int64_t> class_axis;  // of unreduced terms' gradients
+  bool overwrites = false;            // backward may put the first gradient in its input
+};
+
+// Returns the loss, whose grad_fn leads to `tensors`.
+at::Tensor record(at::TensorList tensors, const Record &pass);
+
+}  // namespace gpuloss

@@ -1,0 +1,154 @@
+// The shapes and dtypes of a call without heads. Sizes are symbolic, so tracers share them with
+// real calls.
+#pragma once
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "core_call.h"
+#include "term_strides.h"
+
+namespace gpuloss {
+
+class Shapes {
+ public:
+  explicit Shapes(const Call &call)
+      : call(call),
+        info(&loss_info(call.name)),
+        inputs(call.tensors),
+        pairs(info->engine == GPULOSS_STRIPS) {
+    const auto required = static_cast<size_t>(info->input_count);
+    weighted = info->takes_weight && inputs.size() == required + 1;
+    const size_t most = info->most_inputs;
+    TORCH_CHECK_VALUE(inputs.size() >= required && inputs.size() <= most, call.name, " takes ",
+                      required, " inputs, not ", inputs.size());
+    TORCH_CHECK_VALUE(call.parameters.size() == static_cast<size_t>(info->parameter_count),
+                      call.name, " takes ", info->parameter_count, " parameters");
+    leading = inputs.slice(0, pairs ? 1 : info->label_input ? info->label_input : inputs.size());
+    full.assign(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end());
+    real = call.dtype == at::kDouble ? at::kDouble : at::kFloat;
+    for (size_t i = 0; i < inputs.size(); i++) {
+      const at::Tensor &input = inputs[i];
+      const bool sets_precision = pairs ? input.dim() == 2 : i != leading.size();
+      if (!input.is_cpu() && device.is_cpu()) device = input.device();
+      if (input.scalar_type() == at::kDouble && sets_precision) real = at::kDouble;
+      if (i > 0 && i < leading.size() && !is_full(input))
+        full = at::infer_size_symdimvector(full, input.sym_sizes());
+    }
+    terms = full;
+    if (info->engine == GPULOSS_POINTWISE) return;
+    const auto rank = static_cast<int64_t>(full.size());
+    terms.erase(terms.begin() + c10::maybe_wrap_dim(call.dim, rank, /*wrap_scalar=*/false));
+  }
+
+  // The core checks these too, but an allocation would fail first, and not say why.
+  void check_limits() const {
+    long double elements = 1;
+    for (const c10::SymInt &size : full) elements *= size.expect_int();
+    TORCH_CHECK(elements <= GPULOSS_MAX_ELEMENTS, "gpuloss ", info->name, ": the shape ",
+                c10::SymIntArrayRef(full), " has more than 2^54 elements");
+    for (size_t i = 0; pairs && i < inputs.size(); i++) {
+      const at::IntArrayRef sizes = inputs[i].sizes();
+      TORCH_CHECK(sizes.size() != 2 || std::max(sizes[0], sizes[1]) <= GPULOSS_MAX_SIDE, "gpuloss ",
+                  info->name, ": the shape ", sizes, " has a side past the limit of 2^28");
+    }
+  }
+
+  bool is_full(const at::Tensor &tensor) const { return tensor.sym_sizes().equals(full); }
+
+  bool has_too_many_axes() const { return full.size() > GPULOSS_MAX_DIMS; }
+
+  at::Tensor empty(c10::SymIntArrayRef sizes, at::ScalarType dtype) const {
+    return at::empty_symint(sizes, at::device(device).dtype(dtype));
+  }
+
+  // Follows the inputs' memory order, so that writes are as contiguous as reads.
+  at::Tensor empty_full(at::ScalarType dtype) const {
+    for (const at::Tensor &input : leading) {
+      if (!has_too_many_axes() && is_full(input) && input.is_non_overlapping_and_dense())
+        return at::empty_strided_symint(full, input.sym_strides(), at::device(device).dtype(dtype));
+    }
+    return empty(full, dtype);
+  }
+
+  at::Tensor empty_output() const {
+    const at::ScalarType dtype = call.dtype;
+    if (call.reduction != GPULOSS_NONE) return empty({}, dtype);
+    const auto is_contiguous = [](const at::Tensor &x) { return x.is_contiguous_or_false(); };
+    if (info->engine == GPULOSS_POINTWISE && !has_too_many_axes() &&
+        !std::all_of(inputs.begin(), inputs.end(), is_contiguous))
+      return at::empty_strided_symint(
+          full, term_strides(python_hooks().nesting(call.name, call.parameters), inputs, full),
+          at::device(device).dtype(dtype));
+    at::SymDimVector sizes = terms;
+    if (info->outputs > 1) sizes.insert(sizes.begin(), static_cast<int64_t>(info->outputs));
+    return empty(sizes, dtype);
+  }
+
+  // Keeps those that are defined. If they are `unscaled`, they await their upstream gradient.
+  void allocate(int64_t wanted, bool unscaled, Gradients &gradients) const {
+    const bool awaits_terms = unscaled && call.reduction == GPULOSS_NONE;
+    for (size_t i = 0; i < inputs.size(); i++) {
+      if (!has_bit(wanted, i) || gradients[i].defined()) continue;
+      const at::ScalarType dtype = gradient_dtype(i, unscaled);
+      const bool core_sums = info->sums_gradients && !has_too_many_axes() && !awaits_terms;
+      const bool own_shape = pairs || (core_sums && !is_full(inputs[i]));
+      gradients[i] = own_shape ? empty(inputs[i].sym_sizes(), dtype) : empty_full(dtype);
+    }
+  }
+
+  at::ScalarType gradient_dtype(size_t index, bool unscaled) const {
+    const at::Tensor &input = inputs[index];
+    // What is summed afterwards, or is one number, is not rounded yet.
+    if (input.dim() == 0 || (!pairs && !is_full(input)))
+      return c10::promoteTypes(real, pairs ? input.scalar_type() : real);
+    if (!unscaled || input.scalar_type() != at::kHalf) return input.scalar_type();
+    // A loss scale comes too late to prevent an underflow, so the core scales float16 up as far as
+    // the steepest slope allows. Under a loose bound, that is not far enough.
+    constexpr double kLoosestBound = 2048;
+    const double slope =
+        gpuloss_steepest_slope(info, static_cast<int>(index), call.parameters.data());
+    return !weighted && slope <= kLoosestBound ? at::kHalf : at::kFloat;
+  }
+
+  // The size that gpuloss.h states for `saved`, if the call has one.
+  std::optional<c10::SymInt> saved_numbers(int64_t wanted) const {
+    const int64_t reduced = call.reduction != GPULOSS_NONE;
+    if (info->engine == GPULOSS_ROWWISE)
+      return c10::multiply_integers(terms) * static_cast<int64_t>(info->saved_per_row) + reduced;
+    if (pairs && reduced) return saved_by_pairs(wanted);
+    if (info->engine == GPULOSS_POINTWISE && (call.mask || weighted) &&
+        call.reduction == GPULOSS_MEAN)
+      return c10::SymInt(2);
+    return std::nullopt;
+  }
+
+  c10::SymInt saved_by_pairs(int64_t wanted) const {
+    const auto padded = [](const c10::SymInt &size) { return (size.max(1) + 7) / 8 * 8; };
+    c10::SymInt numbers = 8;
+    for (size_t i = 0; i < inputs.size(); i++) {
+      if (inputs[i].dim() == 2 && (i == 0 || wanted >> i & 1))
+        numbers += padded(inputs[i].sym_size(0)) * padded(inputs[i].sym_size(1));
+    }
+    return numbers;
+  }
+
+  // What input `index` broadcasts to. A class weight and a list of classes do not broadcast.
+  c10::SymIntArrayRef extent_of(const at::Tensor &input, size_t index) const {
+    if (index < leading.size()) return full;
+    const bool per_term =
+        index == leading.size() && input.dim() <= static_cast<int64_t>(terms.size());
+    return per_term ? c10::SymIntArrayRef(terms) : input.sym_sizes();
+  }
+
+  const Call &call;
+  const gpuloss_loss_info *info;
+  at::TensorList inputs, leading;  // the latter broadcast together
+  bool pairs, weighted;
+  at::Device device = at::kCPU;
+  at::ScalarType real;
+  at::SymDimVector full, terms;
+};
+
+}  // namespace gpuloss

@@ -1,0 +1,1 @@
+"""Losses whose rows or classes are divided among ranks."""

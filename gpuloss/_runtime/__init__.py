@@ -1,0 +1,1 @@
+"""What every loss goes through, from its arguments to the C core or to torch ops."""

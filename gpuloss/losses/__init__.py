@@ -1,0 +1,17 @@
+"""A module per family of losses. It has each one's reference in torch ops, its function and its
+class, and lists the last two in `__all__`. `gpuloss.functional` and `gpuloss` hand them on."""
+
+from gpuloss.losses.binary import *
+from gpuloss.losses.class_margins import *
+from gpuloss.losses.classes import *
+from gpuloss.losses.contrastive import *
+from gpuloss.losses.counts import *
+from gpuloss.losses.divergences import *
+from gpuloss.losses.linear import *
+from gpuloss.losses.margins import *
+from gpuloss.losses.metric import *
+from gpuloss.losses.ppo import *
+from gpuloss.losses.regression import *
+from gpuloss.losses.sequences import *
+from gpuloss.losses.tokens import *
+from gpuloss.losses.triplets import *

@@ -1,0 +1,396 @@
+"""Losses that are fused with the linear layer before them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.loss import _WeightedLoss
+
+from gpuloss._distributed import sharded_heads, shards
+from gpuloss._runtime import checks
+from gpuloss._runtime.dispatch import refuse_if_native
+from gpuloss._runtime.heads import dispatch
+from gpuloss._runtime.heads.call import Head, whole_logits
+from gpuloss._runtime.keywords import Keywords, Step, Unpack
+from gpuloss._runtime.loss import NONE
+from gpuloss._runtime.modules import DropIn, HoldsGroup
+from gpuloss._runtime.public import public
+from gpuloss.losses.classes import (
+    CROSS_ENTROPY,
+    SOFT_CROSS_ENTROPY,
+    check_class_weight,
+    check_probabilities,
+    cross_entropy,
+    cross_entropy_options,
+    fitted_target,
+    ignoring,
+)
+from gpuloss.losses.divergences import BETA, EPS, formula, needs_float64
+from gpuloss.losses.tokens import TOKEN_STATS, TokenStats, checked_target, result_dtypes, unstacked
+
+__all__ = [
+    "AdaptiveLogSoftmaxWithLoss",
+    "LinearCrossEntropyLoss",
+    "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_token_stats",
+]
+
+_NAMES = ("input", "linear_weight", "linear_bias")
+
+
+def _checked_head(names: Sequence[str], input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    head = Head(input, weight, bias)
+    dispatch.check_head(names, head)
+    if weight.dim() != 2:
+        raise ValueError(
+            f"{names[1]} must be [classes, features], but has shape {list(weight.shape)}"
+        )
+    return head
+
+
+def _strip_rows(options: Any) -> int:
+    if options is not None and not hasattr(options, "batch_chunk_size"):
+        raise TypeError(f"options must be LinearCrossEntropyOptions, not {type(options).__name__}")
+    if options is None or options.batch_chunk_size is None:
+        return 0
+    rows = checks.integer("options.batch_chunk_size", options.batch_chunk_size)
+    if rows < 1:
+        raise ValueError(f"options.batch_chunk_size must be positive, but is {rows}")
+    return rows
+
+
+def _class_targets(head: Head, target: Tensor) -> Tensor:
+    terms = head.input.shape[:-1]
+    if len(terms) < 2:
+        return fitted_target([*terms, head.weight.shape[0]], target)
+    if not checks.same_shape(target.shape, terms):
+        raise ValueError(
+            f"target must have shape {list(terms)} for input {list(head.input.shape)}, or "
+            f"{[*terms, head.weight.shape[0]]} for probabilities, "
+            f"but has shape {list(target.shape)}"
+        )
+    return target
+
+
+def _is_usual(head: Head, target: Tensor) -> bool:
+    input = head.input
+    return (
+        input.dim() == 2
+        and target.dim() == 1
+        and target.shape[0] == input.shape[0]
+        and target.device == input.device
+    )
+
+
+def _logits_with_more_axes(
+    head: Head, target: Tensor, ignore_index: int, mask: Tensor | None
+) -> Tensor:
+    """[N, C, d1, ...], for a weight of [C, d1, ..., H]."""
+    input, weight, bias = head
+    if input.dim() != 2:
+        raise RuntimeError(
+            f"K-dimensional loss defined by linear_weight shape {tuple(weight.shape)} requires "
+            f"batched input, (N, {input.shape[-1]}), got {'unbatched ' * (input.dim() == 1)}input "
+            f"with shape {tuple(input.shape)}"
+        )
+    terms = (input.shape[0], *weight.shape[1:-1])
+    kept = input.new_ones(terms, dtype=torch.bool)
+    if checks.same_shape(target.shape, terms):
+        kept = target.to(input.device).long() != ignore_index
+    if mask is not None:
+        checks.mask(mask, terms)
+        kept = kept & (mask.to(input.device) != 0)
+    flat = Head(input, weight.flatten(0, -2), None if bias is None else bias.flatten())
+    logits = whole_logits(flat, dispatch.autocast_dtype(input), kept.flatten(1).any(1))
+    return logits.view(input.shape[0], *weight.shape[:-1])
+
+
+@public
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
+    skip_ignored: bool = False,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """`cross_entropy` of linear(input, linear_weight, linear_bias), without holding those logits.
+
+    `input` is [..., H] and `linear_weight` [C, H]. `target` holds class indices [...] or
+    probabilities [..., C]. Of torch's `options`, only `batch_chunk_size` has an effect.
+
+    `skip_ignored` leaves ignored and masked tokens out of the products, and waits for the device
+    once to count them. With `vocab_group`, this rank has the classes from `vocab_start` on.
+    """
+    code = checks.reduction(reduction)
+    head = Head(input, linear_weight, linear_bias)
+    dispatch.check_head(_NAMES, head)
+    checks.tensors(CROSS_ENTROPY, input, target, weight)
+    strip_rows, shard = _strip_rows(options), shards.vocabulary(vocab_group, vocab_start)
+    terms = input.shape[:-1]
+    soft = checks.same_shape(target.shape, (*terms, *linear_weight.shape[:-1]))
+    if soft and ignore_index is not None:
+        raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
+    ignore_index = -100 if ignore_index is None else checks.integer("ignore_index", ignore_index)
+    others = [target] if weight is None else [target, weight]
+    logits, mask = None, keywords.get("mask")
+    if linear_weight.dim() > 2:
+        if shard is not None:
+            raise ValueError(
+                f"vocab_group needs a linear_weight with 2 axes, not {linear_weight.dim()}"
+            )
+        logits = _logits_with_more_axes(head, target, ignore_index, mask)
+    elif (
+        shard is None
+        and mask is None
+        and not skip_ignored
+        and _is_usual(head, target)
+        and dispatch.is_small(head, strip_rows)
+    ):
+        # The host's time decides here, so either this call or cross_entropy's is remembered.
+        if softcap is None:  # a cap would hide an infinite input from the weight's gradient
+            logits = dispatch.logits_for_the_core(CROSS_ENTROPY, head, others)
+        if logits is None:
+            kept = target.long() != ignore_index if head.is_trained() else None
+            logits = whole_logits(head, dispatch.autocast_dtype(input), kept)
+    if logits is not None:
+        return cross_entropy(
+            logits,
+            target,
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            logit_scale=logit_scale,
+            z_loss=z_loss,
+            **keywords,
+        )
+    parameters = cross_entropy_options(label_smoothing, z_loss, logit_scale, softcap)
+    if weight is not None:
+        check_class_weight(weight, linear_weight.shape[0])
+    if soft:
+        check_probabilities(target)
+    else:
+        target, ignored = ignoring(_class_targets(head, target), ignore_index)
+        others[0], parameters = target, (ignored, *parameters)
+        if weight is not None:
+            checks.constant("weight", weight)
+    loss = SOFT_CROSS_ENTROPY if soft else CROSS_ENTROPY
+    call = dispatch.make_call(loss, [head], others, parameters, code, keywords, strip_rows)
+    instead = None if shard is None else functools.partial(sharded_heads.evaluate, shard)
+    return dispatch.run(call, terms, skip_ignored, keywords.get("expect_grad"), instead)
+
+
+@public
+def linear_token_stats(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    skip_ignored: bool = False,
+    mask: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> TokenStats:
+    """`token_stats` of linear(input, linear_weight, linear_bias), without holding those logits.
+
+    See `linear_cross_entropy` for the shapes and `skip_ignored`.
+    """
+    head = _checked_head(_NAMES, input, linear_weight, linear_bias)
+    checks.tensors(TOKEN_STATS, input, target)
+    terms, classes = input.shape[:-1], linear_weight.shape[0]
+    target, parameters = checked_target((*terms, classes), target, temperature, ignore_index)
+    dtype, stacked_dtype = result_dtypes(head.dtype(None), classes, out_dtype)
+    call = dispatch.make_call(
+        TOKEN_STATS, [head], [target], parameters, NONE, {"mask": mask, "out_dtype": stacked_dtype}
+    )
+    return unstacked(dispatch.run(call, terms, skip_ignored), dtype)
+
+
+@public
+def linear_distillation_loss(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    kind: str = "kl",
+    *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    beta: float = BETA,
+    eps: float = EPS,
+    reduction: str = "mean",
+    skip_ignored: bool = False,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """`distillation_loss` of two linear layers' logits, without holding either's.
+
+    The inputs are [..., H] and the weights [C, H], where student and teacher may differ in H.
+    `skip_ignored` leaves masked tokens out of the products, as in `linear_cross_entropy`.
+    """
+    code = checks.reduction(reduction)
+    loss, own, swapped = formula(kind, beta, eps)
+    student = _checked_head(
+        ("student_input", "student_weight", "student_bias"),
+        student_input,
+        student_weight,
+        student_bias,
+    )
+    teacher = _checked_head(
+        ("teacher_input", "teacher_weight", "teacher_bias"),
+        teacher_input,
+        teacher_weight,
+        teacher_bias,
+    )
+    terms = student_input.shape[:-1]
+    shapes = [[*head.input.shape[:-1], head.weight.shape[0]] for head in (student, teacher)]
+    if not checks.same_shape(shapes[0], shapes[1]):
+        raise RuntimeError(
+            f"student and teacher must have the same tokens and classes, but their logits would "
+            f"have shapes {shapes[0]} and {shapes[1]}"
+        )
+    checks.same_device("teacher_input", teacher_input, "student_input", student_input)
+    parameters = (1 / checks.positive("temperature", temperature), *own)
+    heads = [student, teacher] if swapped else [teacher, student]
+    call = dispatch.make_call(loss, heads, [], parameters, code, keywords)
+    dtype = torch.float64 if needs_float64(kind, own) else call.dtype
+    return dispatch.run(
+        call._replace(dtype=dtype), terms, skip_ignored, keywords.get("expect_grad")
+    ).to(call.dtype)
+
+
+if TYPE_CHECKING or not hasattr(nn, "LinearCrossEntropyLoss"):  # torch has it from 2.13 on
+    _Base = _WeightedLoss
+else:
+    _Base = nn.LinearCrossEntropyLoss
+
+
+class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
+    """torch's class, fused. See `gpuloss.functional.linear_cross_entropy`.
+
+    With `vocab_group`, `num_classes` counts this rank's classes.
+    """
+
+    softcap: float | None = None
+    logit_scale: float = 1.0
+    z_loss: float = 0.0
+    skip_ignored: bool = False
+    vocab_group: "torch.distributed.ProcessGroup | None" = None
+    vocab_start: int | None = None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: Any = None,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        z_loss: float = 0.0,
+        skip_ignored: bool = False,
+        vocab_group: "torch.distributed.ProcessGroup | None" = None,
+        vocab_start: int | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        if weight is not None and weight.shape != (num_classes,):
+            raise RuntimeError(
+                f"expected weight shape to be {(num_classes,)}, got {tuple(weight.shape)}"
+            )
+        if not 0 <= label_smoothing <= 1:
+            raise RuntimeError(
+                f"expected label_smoothing to be in range [0, 1], got {label_smoothing}"
+            )
+        _WeightedLoss.__init__(self, weight, reduction=reduction)  # the same in every torch
+        self.num_classes = num_classes
+        self.out_features = out_features
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.linear = nn.Linear(
+            in_features, num_classes * math.prod(out_features), bias, device, dtype
+        )
+        self.options = options
+        self.softcap = softcap
+        self.logit_scale = logit_scale
+        self.z_loss = z_loss
+        self.skip_ignored = skip_ignored
+        self.vocab_group = vocab_group
+        self.vocab_start = vocab_start
+        self.out_dtype = out_dtype
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        **step: Unpack[Step],
+    ) -> Tensor:
+        linear_weight: Tensor = self.linear.weight
+        linear_bias: Tensor | None = self.linear.bias
+        if self.out_features:
+            classes = (self.num_classes, *self.out_features)
+            linear_weight = linear_weight.unflatten(0, classes)
+            linear_bias = None if linear_bias is None else linear_bias.unflatten(0, classes)
+        return linear_cross_entropy(
+            input,
+            linear_weight,
+            target,
+            linear_bias=linear_bias,
+            weight=self.weight,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            options=self.options,
+            softcap=self.softcap,
+            logit_scale=self.logit_scale,
+            z_loss=self.z_loss,
+            skip_ignored=self.skip_ignored,
+            vocab_group=self.vocab_group,
+            vocab_start=self.vocab_start,
+            out_dtype=self.out_dtype,
+            **step,
+        )
+
+    def extra_repr(self) -> str:
+        shown = {
+            "in_features": self.linear.in_features,
+            "num_classes": self.num_classes,
+            "out_features": self.out_features,
+            "bias": self.linear.bias is not None,
+        }
+        for name in ("reduction", "ignore_index", "label_smoothing", "options"):
+            shown[name] = getattr(self, name)
+        return ", ".join(f"{name}={value}" for name, value in shown.items())
+
+
+class AdaptiveLogSoftmaxWithLoss(DropIn, nn.AdaptiveLogSoftmaxWithLoss):
+    """torch's class. It is not fused."""
+
+    def forward(self, input_: Tensor, target_: Tensor) -> Any:
+        refuse_if_native("AdaptiveLogSoftmaxWithLoss", "it has no kernel")
+        return super().forward(input_, target_)

@@ -1,0 +1,212 @@
+"""The docs' code runs, their links lead somewhere, and their figures come from a recorded run."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from compare import ran_in_the_core
+
+import gpuloss
+from benchmarks import report
+from gpuloss._runtime.loss import BY_NAME
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(report.DOCS.glob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def blocks(page, language):
+    if page.stem == "adding-a-loss" and language != "sh":
+        return []  # test_tutorial.py runs those
+    return [code for kind, code in FENCED.findall(page.read_text()) if kind == language]
+
+
+def pages_with(language):
+    found = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.stem)
+
+
+def test_every_block_has_a_language_that_is_tested():
+    kinds = {(page.stem, kind) for page in PAGES for kind, _ in FENCED.findall(page.read_text())}
+    others = {(page, kind) for page, kind in kinds if kind not in ("python", "sh")}
+    assert others == {("adding-a-loss", "c"), ("architecture", "text")}
+
+
+def trained(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def language_model():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    head = torch.nn.Embedding(50, 16)
+    return {
+        **dict.fromkeys(["head", "embedding"], head),
+        **dict.fromkeys(["weight", "teacher_weight"], head.weight),
+        **dict.fromkeys(["next_tokens", "tokens", "target"], torch.randint(50, (6,))),
+        **{name: trained(6, 16) for name in ("hidden", "teacher_hidden")},
+        "model": transformers.LlamaForCausalLM(config),
+        "group": dist.group.WORLD,
+        "start": 0,
+        "end": 50,
+    }
+
+
+def for_losses():
+    tokens, kept = torch.randint(9, (4, 9)), torch.rand(4, 9) < 0.8
+    return {
+        **{name: trained(4, 9, 9) for name in ("logits", "student", "teacher", "x", "y")},
+        **dict.fromkeys(["target", "tokens", "labels"], tokens),
+        "micro_batches": [(trained(4, 9), torch.randn(4, 9), kept)],
+        "valid_steps_in_all_batches": kept.sum(),
+        "scaler": torch.amp.GradScaler(kept.device.type),
+        "is_response": kept[:, 1:],
+        "advantages": torch.randn(4, 1),
+        "steps": 4,
+        "T": 2.0,
+    }
+
+
+def for_embeddings():
+    for library in ("pytorch_metric_learning", "open_clip", "sentence_transformers"):
+        pytest.importorskip(library)
+    return {
+        **{name: trained(8, 5) for name in ("embeddings", "images", "texts")},
+        **dict.fromkeys(["labels", "bank_labels"], torch.arange(8) % 3),
+        "bank": torch.randn(8, 5),
+        "log_scale": trained(),
+        "model": torch.nn.Linear(5, 4),
+        "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel,
+    }
+
+
+def for_ppo_and_counts():
+    names = "log_probs old_log_probs advantages values returns old_values log_mean"
+    tensors = {name: trained(4, 9) for name in names.split()}
+    return {**tensors, "valid": torch.rand(4, 9) < 0.8, "counts": torch.ones(4, 9), "genes": 9}
+
+
+def for_compatibility():
+    def train():
+        assert ran_in_the_core(torch.nn.functional.mse_loss(trained(2), trained(2)))
+
+    return {"trainer": SimpleNamespace(train=train)}
+
+
+# What each page's code takes as given.
+GIVEN = {
+    "README": language_model,
+    "language-models": language_model,
+    "losses": for_losses,
+    "embeddings": for_embeddings,
+    "ppo-and-counts": for_ppo_and_counts,
+    "compatibility": for_compatibility,
+}
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+    gpuloss.unpatch()
+
+
+@pages_with("python")
+@pytest.mark.usefixtures("one_rank")
+def test_python_blocks(page, device):
+    with device:
+        names = {"torch": torch, "gpuloss": gpuloss, **GIVEN[page.stem]()}
+    for code in blocks(page, "python"):
+        exec(code.replace('"cuda"', repr(device.type)), names)
+        loss = names.pop("loss", None)
+        assert loss is None or (loss.isfinite() and loss.requires_grad)
+
+
+def shell(command, folder=ROOT):
+    """Without a GPU or nvcc, which would make it take minutes."""
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "CUDA_HOME": "/nowhere", "MAKEFLAGS": ""}
+    return subprocess.run(
+        ["sh", "-ec", command],
+        cwd=folder,
+        env=os.environ | hidden,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_the_c_librarys_commands(tmp_path):
+    for folder in ("buildsys", "csrc", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    (code,) = blocks(report.DOCS / "c-library.md", "sh")
+    result = shell(code, tmp_path)
+    assert "host: loss 1.1698" in result.stdout, result.stderr
+
+
+def commands():
+    pages = [page for page in PAGES if page.stem != "c-library"]
+    lines = (line for page in pages for code in blocks(page, "sh") for line in code.splitlines())
+    return [shlex.join(shlex.split(line, comments=True)) for line in lines]
+
+
+@pytest.mark.parametrize("command", commands())
+def test_commands(command):
+    """Each goes as far as it can without running this suite again, or a benchmark."""
+    if command.startswith("make "):
+        assert shell(f"{command} --dry-run").returncode == 0
+    elif command.startswith("pip "):
+        assert command == "pip install ."  # which test_install.py runs
+    elif "benchmarks.report" in command:
+        assert shell(f"{sys.executable} -m benchmarks.report --help").returncode == 0
+    else:
+        result = shell(command.replace(".venv/bin/python", sys.executable))
+        assert result.stderr.endswith("The benchmarks need a CUDA GPU.\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    text = FENCED.sub("", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-").lower() for t in titles]
+
+
+@pytest.mark.parametrize("loss", BY_NAME.values(), ids=BY_NAME)
+def test_the_c_librarys_table_follows_the_descriptor(loss):
+    engine = ("pointwise", "rowwise", "strips")[loss.engine]
+    inputs = (name + "?" * (i >= loss.input_count) for i, name in enumerate(loss.input_names))
+    parameters = (f"{p.name} ({p.range})" if p.range else p.name for p in loss.parameters)
+    row = f"| `{loss.name}` | {engine} | {', '.join(inputs)} | {'; '.join(parameters)} |"
+    assert row in (report.DOCS / "c-library.md").read_text().splitlines()
+
+
+def test_every_loss_is_listed():
+    page = report.DOCS / "losses.md"
+    names = [*gpuloss.functional.__all__, *(name for name in gpuloss.__all__ if "Loss" in name)]
+    assert [name for name in names if f"`{name}`" not in page.read_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "tables"),
+    [(report.DOCS / "benchmarks.md", report.markdown), (report.README, report.headline_markdown)],
+    ids=["benchmarks", "README"],
+)
+def test_benchmark_tables_match_a_recorded_run(page, tables):
+    runs = [json.loads(file.read_text()) for file in (ROOT / "benchmarks/results").glob("*.json")]
+    assert any(f"{tables(run)}<!-- end of results -->" in page.read_text() for run in runs)

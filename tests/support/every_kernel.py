@@ -1,0 +1,149 @@
+"""Launches every kernel of the build on small inputs, for compute-sanitizer. See `make sanitize`.
+
+`python tests/support/every_kernel.py 2 4` takes the second of four shares of the calls.
+"""
+
+import contextlib
+import sys
+import warnings
+from functools import partial
+
+import heads
+import torch
+from layouts import LAYOUTS
+from table import BY_NAME, CASES, channels_first, classes_or_ignored, distributions, normal
+from two_passes import in_two_passes
+
+import gpuloss
+from gpuloss import functional as G
+
+HALF, BFLOAT, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+NONE, GUESS, WRONG_GUESS = {"reduction": "none"}, {"expect_grad": 1.0}, {"expect_grad": 2.0}
+
+# Shape, dtype, layout, keywords, and whether there is a mask.
+INSTANCES = [
+    ((6, 40), SINGLE, "contiguous", {}, False),
+    ((9, 1031), BFLOAT, "contiguous", NONE, True),
+    ((7, 37), HALF, "every_other", {}, True),
+    ((5, 37), DOUBLE, "transposed", {}, False),
+    ((5, 2052), SINGLE, "contiguous", GUESS, True),
+]
+LONG_ROWS = [
+    ((3, 40003), BFLOAT, "contiguous", WRONG_GUESS, False),
+    ((2, 70001), SINGLE, "offset", {}, False),
+]
+# In a cluster, which uses each box of its inboxes again, and in parts that a last launch merges.
+SHARED_ROWS = [((200, 131072), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
+PAST_A_CLUSTER = [((2, 300001), SINGLE, "contiguous", {}, False)]
+TWO_PASSES = ("chi_square", "js", "js_skewed", "total_variation", "hellinger")
+# So many that a block takes several in turn, and reuses its shared memory.
+MANY_ROWS = [((1100, 4099), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
+# So many that a part of a warp takes each, in several chunks.
+SHARED_WARPS = [((40001, 300), BFLOAT, "contiguous", {}, True)]
+IMAGES = [
+    (shape, dtype, layout, keywords, True)
+    for shape, dtype, layout in [
+        *(((2, 4, 8, 19), dtype, "channels_first") for dtype in (HALF, BFLOAT, SINGLE)),
+        ((8201, 5), SINGLE, "contiguous"),
+    ]
+    for keywords in ({}, WRONG_GUESS)
+]
+PAIRS = [
+    ((21, 13), SINGLE, "transposed", NONE, True),
+    ((21, 13), DOUBLE, "contiguous", {}, False),
+    *(((531, 261), dtype, "contiguous", {}, True) for dtype in (HALF, BFLOAT, SINGLE)),
+    ((1030, 1030), SINGLE, "contiguous", {}, False),
+]
+
+
+def step(function, inputs, device, layout="contiguous", **keywords):
+    """Returns the result and the gradients. Inputs move as they are, in memory of their size."""
+    moved = [x.to(device) for x in inputs]
+    moved = channels_first(moved) if layout == "channels_first" else map(LAYOUTS[layout], moved)
+    moved = [x.detach().requires_grad_(x.is_floating_point()) for x in moved]
+    results = function(*moved, **keywords)
+    result = results if torch.is_tensor(results) else results[0]
+    result.backward(torch.ones_like(result))
+    return [result.detach(), *(x.grad for x in moved if x.grad is not None)]
+
+
+def step_of_case(way, case, shape, dtype, layout, keywords, masked, device):
+    mask = (torch.rand(case.term_shape(shape)) < 0.8).to(device) if masked else None
+    return step(way(case), case.inputs(shape, dtype), device, layout, mask=mask, **keywords)
+
+
+def step_of_statistics(function, makers, shape, dtype, layout, _keywords, _masked, device):
+    inputs = [x.to(dtype) if x.is_floating_point() else x for x in (m(shape) for m in makers)]
+    return step(function, inputs, device, layout)
+
+
+def shard_sums(softcap, logits, masses, classes):
+    parameters, dtype = [-100, 0, 0, 1, softcap], torch.promote_types(logits.dtype, SINGLE)
+    inputs = [logits, masses, classes]
+    return torch.ops.gpuloss.loss("shard_sums", inputs, parameters, -1, 0, None, None, None, dtype)
+
+
+def step_of_summed_gradients(shape, dtype, device):
+    x, counts, theta, logits = BY_NAME["zero_inflated"].inputs(shape, dtype)
+    return step(BY_NAME["zero_inflated"], [x, counts, theta[0], logits[0, 0]], device)
+
+
+def step_of_a_head(dtype, reduction, device):
+    inputs = [*heads.head(dtype=dtype), heads.labels()]
+    options = {"options": heads.strips_of(16), "reduction": reduction}
+    return step(lambda *x: 3 * heads.CROSS_ENTROPY(*x, **options), inputs, device)
+
+
+def variants_of(case):
+    if case.engine != "rowwise":
+        return PAIRS if case.engine == "strips" else INSTANCES
+    many = case.has("sample") or case.name in ("js", "distillation", "multilabel_soft_weighted")
+    rare = IMAGES * case.has("images") + MANY_ROWS * many + SHARED_WARPS * (case.name == "ce")
+    rare += SHARED_ROWS * (case.name in ("ce", "js")) + PAST_A_CLUSTER * (case.name in TWO_PASSES)
+    return INSTANCES + LONG_ROWS + rare
+
+
+def calls():
+    """Each takes the device, and returns what it computed."""
+    for case in CASES:
+        for way in (partial, in_two_passes):
+            yield from (partial(step_of_case, way, case, *variant) for variant in variants_of(case))
+    statistics = [(G.token_stats, (normal, classes_or_ignored))]
+    makers = (normal, distributions, classes_or_ignored)
+    statistics += [(partial(shard_sums, softcap), makers) for softcap in (0, 2)]
+    for function, makers in statistics:
+        for variant in INSTANCES + LONG_ROWS:
+            yield partial(step_of_statistics, function, makers, *variant)
+    for dtype in (BFLOAT, SINGLE, DOUBLE):
+        for shape in [(64, 64), (700, 12), (300, 1031)]:
+            yield partial(step_of_summed_gradients, shape, dtype)
+        yield from (partial(step_of_a_head, dtype, reduction) for reduction in ("mean", "none"))
+
+
+@contextlib.contextmanager
+def products_by_numpy(dispatch_key):
+    """The sanitizers crash in cuBLAS's half products, or miss what those write."""
+
+    def addmm(addend, a, b, _dtype=None, *, beta=1, alpha=1, out):
+        product = a.cpu().double().numpy() @ b.cpu().double().numpy()
+        return out.copy_(torch.from_numpy(product) + (0 if addend is None else addend.cpu()))
+
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for overload in ("out", "dtype_out"):
+            library.impl(f"mm.{overload}", partial(addmm, None), dispatch_key)
+            library.impl(f"addmm.{overload}", addmm, dispatch_key)
+        yield
+
+
+def main(share=1, shares=1):
+    torch.manual_seed(0)
+    chosen = list(calls())[share - 1 :: shares]
+    with gpuloss.backend("native"), products_by_numpy("CUDA"):
+        for call in chosen:
+            assert all(result.cpu().isfinite().all() for result in call("cuda")), call
+    print(f"{len(chosen)} steps")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
