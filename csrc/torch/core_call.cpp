@@ -148,9 +148,10 @@ bool CoreCall::run(decltype(gpuloss_forward) entry, const at::Tensor &saved, boo
   }
   gpuloss_report report;
   gpuloss_status status = entry(&call, &report);
-  if (status == GPULOSS_SHORT_BUFFER && report.workspace_bytes > 0) {
-    const at::Tensor workspace = at::empty({static_cast<int64_t>(report.workspace_bytes)},
-                                           at::device(device_).dtype(at::kByte));
+  // A kernel that the GPU refuses may leave the call to one that needs more.
+  while (status == GPULOSS_SHORT_BUFFER && report.workspace_bytes > call.workspace_bytes) {
+    const at::Tensor &workspace = keep(at::empty({static_cast<int64_t>(report.workspace_bytes)},
+                                                 at::device(device_).dtype(at::kByte)));
     call.workspace = workspace.mutable_data_ptr();
     call.workspace_bytes = report.workspace_bytes;
     status = entry(&call, &report);

@@ -38,14 +38,17 @@ bool may_be_saved_unseen(const at::Tensor &tensor) {
 
 }  // namespace
 
-bool are_ordinary(at::TensorList tensors) {
+bool is_watched() {
+  return !is_within(c10::impl::tls_local_dispatch_key_set().included_, c10::default_included_set);
+}
+
+bool are_plain(at::TensorList tensors) {
   static const c10::DispatchKeySet ordinary({Key::CPU, Key::CUDA, Key::AutogradCPU,
                                              Key::AutogradCUDA, Key::AutocastCPU, Key::AutocastCUDA,
                                              Key::ADInplaceOrView});
-  return is_within(c10::impl::tls_local_dispatch_key_set().included_, c10::default_included_set) &&
-         std::all_of(tensors.begin(), tensors.end(), [](const at::Tensor &tensor) {
-           return !tensor.defined() || is_within(tensor.key_set(), ordinary);
-         });
+  return std::all_of(tensors.begin(), tensors.end(), [](const at::Tensor &tensor) {
+    return !tensor.defined() || is_within(tensor.key_set(), ordinary);
+  });
 }
 
 bool hooks_saved_tensors() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }

@@ -1,9 +1,11 @@
 #include "node.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/library.h>
 
 #include "core_call.h"
 #include "eager.h"
@@ -20,7 +22,7 @@ using torch::autograd::variable_list;
 enum Field {
   kCount,
   kWritten,
-  kHooked,
+  kHeldApart,
   kClassAxis,
   kOverwrites,
   kName,
@@ -34,11 +36,17 @@ enum Field {
   kFields
 };
 
-// The saved tensors are the call's own, these, and under hooks those of the step.
-enum Extra { kMask, kDivisor, kSaved, kExtras };
+// A node keeps the call's tensors, then these, then a gradient for each tensor.
+enum Extra { kMask, kDivisor, kSaved, kGuess, kExtras };
 
-// Of the step: a gradient for each tensor, then the guess.
 std::string key_of(size_t index) { return std::string(1, static_cast<char>('0' + index)); }
+
+// Versions only grow, so this changes with any of them.
+int64_t sum_of_versions(at::TensorList tensors) {
+  int64_t sum = 0;
+  for (const at::Tensor &tensor : tensors) sum += tensor.defined() ? tensor._version() : 0;
+  return sum;
+}
 
 at::Tensor in_torch_ops(const at::Tensor &gradient, const at::Tensor &upstream,
                         const at::Tensor &guess, at::ScalarType dtype) {
@@ -49,19 +57,31 @@ at::Tensor in_torch_ops(const at::Tensor &gradient, const at::Tensor &upstream,
   return at::where(wide.eq(0), wide, wide.mul(ratio)).to(dtype);
 }
 
+template <bool kRun>
+at::Tensor scaled_copy(const at::Tensor &gradient, const at::Tensor &upstream,
+                       const OptionalTensor &guess, at::ScalarType dtype) {
+  at::Tensor result = at::empty_like(gradient, dtype);
+  if constexpr (kRun) scale(gradient, result, upstream, guess.value_or(at::Tensor()));
+  return result;
+}
+
 // Unless the graph is kept, `gradient` is not needed again.
 at::Tensor scaled(const at::Tensor &gradient, const at::Tensor &upstream, const at::Tensor &guess,
                   at::ScalarType dtype, bool is_needed_again) {
   const bool is_aligned =
-      are_ordinary({gradient, upstream, guess}) && !is_dual(upstream) &&
+      are_plain({gradient, upstream, guess}) && !is_dual(upstream) &&
       reinterpret_cast<uintptr_t>(upstream.const_data_ptr()) % upstream.itemsize() == 0;
   if (!is_aligned || gradient.dim() > GPULOSS_MAX_DIMS || upstream.device() != gradient.device())
     return in_torch_ops(gradient, upstream, guess, dtype);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const bool in_place = !is_needed_again && gradient.scalar_type() == dtype;
-  at::Tensor result = in_place ? gradient : at::empty_like(gradient, dtype);
-  scale(gradient, result, upstream, guess);
-  return result;
+  if (is_needed_again || gradient.scalar_type() != dtype || is_watched()) {
+    static const auto op = c10::Dispatcher::singleton()
+                               .findSchemaOrThrow("gpuloss::scaled_gradient", "")
+                               .typed<decltype(scaled_copy<true>)>();
+    return op.call(gradient, upstream, if_defined(guess), dtype);
+  }
+  scale(gradient, gradient, upstream, guess);
+  return gradient;
 }
 
 class Backward {
@@ -75,52 +95,53 @@ class Backward {
   }
 
   variable_list run(const at::Tensor &upstream) {
-    const variable_list step = take_step();
-    const bool scales = !step.empty() && (wanted_ & ~fields_[kWritten].toInt()) == 0;
-    Gradients gradients =
-        scales && !at::GradMode::is_enabled() ? scale_all(step, upstream) : from_inputs(upstream);
+    take_tensors();
+    const bool scales = (wanted_ & ~fields_[kWritten].toInt()) == 0 && !at::GradMode::is_enabled();
+    Gradients gradients = scales ? scale_all(upstream) : from_inputs(upstream);
     variable_list slots(count_ + 1);
     std::move(gradients.begin(), gradients.begin() + count_, slots.begin());
     return slots;
   }
 
  private:
-  const variable_list &saved() {
-    if (saved_.empty()) saved_ = context_->get_saved_variables();
-    return saved_;
-  }
-
-  // Empty if there was none, or if an earlier backward pass has freed it.
-  variable_list take_step() {
-    if (fields_[kHooked].toBool()) return {saved().begin() + count_ + kExtras, saved().end()};
-    auto &kept = context_->saved_data;
-    if (kept.size() == 1) return {};
-    variable_list step(count_ + 1);
-    for (size_t i = 0; i < step.size(); i++) {
-      const auto found = kept.find(key_of(i));
-      if (found == kept.end()) continue;
-      step[i] = found->second.toTensor();
-      if (!keeps_graph_) kept.erase(found);
+  void take_tensors() {
+    kept_ = context_->get_saved_variables();  // which raises if the graph was freed
+    if (!fields_[kHeldApart].toBool()) return;
+    auto &held = context_->saved_data;
+    kept_.resize(2 * count_ + kExtras);
+    for (size_t i = 0; i < kept_.size(); i++) {
+      const auto found = held.find(key_of(i));
+      if (found == held.end()) continue;
+      kept_[i] = found->second.toTensor();
+      if (!keeps_graph_) held.erase(found);
     }
-    return step;
+    // An earlier backward pass may have taken them, and then failed.
+    const auto is_defined = [](const at::Tensor &tensor) { return tensor.defined(); };
+    TORCH_CHECK(std::any_of(kept_.begin(), kept_.end(), is_defined),
+                torch::autograd::ERR_BACKWARD_TWICE);
   }
 
-  Gradients scale_all(const variable_list &step, at::Tensor upstream) const {
+  Gradients scale_all(at::Tensor upstream) const {
     if (const auto axis = fields_[kClassAxis].toOptional<int64_t>(); axis && upstream.dim() > 0)
       upstream = upstream.unsqueeze(*axis);
     Gradients gradients;
     for (size_t i = 0; i < count_; i++) {
       if (has_bit(wanted_, i))
-        gradients[i] = scaled(step[i], upstream, step[count_], fields_[kFields + i].toScalarType(),
-                              keeps_graph_);
+        gradients[i] = scaled(kept_[count_ + kExtras + i], upstream, kept_[count_ + kGuess],
+                              fields_[kFields + i].toScalarType(), keeps_graph_);
     }
     return gradients;
   }
 
   Gradients from_inputs(const at::Tensor &upstream) {
-    const at::TensorList tensors(saved()), extras = tensors.slice(count_);
+    const at::TensorList tensors = at::TensorList(kept_).slice(0, count_ + kGuess),
+                         extras = tensors.slice(count_);
     TORCH_CHECK(!fields_[kName].isNone(),
                 "A loss with vocab_group has no second derivative, so create_graph must be False");
+    TORCH_CHECK(!fields_[kHeldApart].toBool() ||
+                    sum_of_versions(tensors) == context_->saved_data["versions"].toInt(),
+                "This backward pass needs the inputs of ", fields_[kName].toStringRef(),
+                " again, but one has been modified by an inplace operation");
     const at::ArrayRef<c10::IValue> lists = fields_.slice(kFields + count_);
     const size_t heads = fields_[kHeads].toInt();
     c10::SmallVector<int64_t> biased;
@@ -164,15 +185,15 @@ class Backward {
   size_t count_;
   bool keeps_graph_;
   int64_t wanted_ = 0;
-  variable_list saved_;
+  variable_list kept_;
 };
 
-c10::IValue fields_of(at::TensorList tensors, const Record &pass, int64_t written, bool hooked) {
+c10::IValue fields_of(at::TensorList tensors, const Record &pass, int64_t written, bool apart) {
   std::vector<c10::IValue> fields(kFields);
   fields.reserve(kFields + 2 * GPULOSS_MAX_INPUTS);
   fields[kCount] = static_cast<int64_t>(tensors.size());
   fields[kWritten] = written;
-  fields[kHooked] = hooked;
+  fields[kHeldApart] = apart;
   fields[kClassAxis] = pass.class_axis;
   fields[kOverwrites] = pass.overwrites;
   for (size_t i = 0; i < tensors.size(); i++) {
@@ -208,27 +229,33 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
     const Found &found = pass.found;
     int64_t written = 0;
     for (size_t i = 0; i < count; i++) written |= int64_t{found.gradients[i].defined()} << i;
-    // Hooks, such as a checkpoint's, must see the gradients to free them. Without hooks those stay
-    // apart, since unpacking any saved tensor checks them all for changes.
-    const bool hooked = written != 0 && hooks_saved_tensors();
-    variable_list saved(count + kExtras + (hooked ? count + 1 : 0));
+    variable_list kept(2 * count + kExtras);
     if (const Call *call = pass.call) {
-      std::copy(tensors.begin(), tensors.end(), saved.begin());
-      if (call->mask) saved[count + kMask] = *call->mask;
-      if (call->divisor) saved[count + kDivisor] = *call->divisor;
-      saved[count + kSaved] = found.saved;
+      std::copy(tensors.begin(), tensors.end(), kept.begin());
+      if (call->mask) kept[count + kMask] = *call->mask;
+      if (call->divisor) kept[count + kDivisor] = *call->divisor;
+      kept[count + kSaved] = found.saved;
     }
-    for (size_t i = 0; written != 0 && i <= count; i++) {
-      const at::Tensor &own = i < count ? found.gradients[i] : found.guess;
-      if (hooked) saved[count + kExtras + i] = own;
-      if (!hooked && own.defined()) context->saved_data[key_of(i)] = own;
-    }
+    kept[count + kGuess] = found.guess;
+    std::copy_n(found.gradients.begin(), count, kept.begin() + count + kExtras);
     // Autograd refuses to save these, and some of torch's losses accept them as targets.
-    for (at::Tensor &tensor : saved) {
+    for (at::Tensor &tensor : kept) {
       if (tensor.defined() && tensor.is_inference()) tensor = tensor.clone();
     }
-    context->save_for_backward(std::move(saved));
-    context->saved_data["call"] = fields_of(tensors, pass, written, hooked);
+    // Unpacking any saved tensor checks them all for changes, so a step holds its tensors apart.
+    // But hooks, such as a checkpoint's, must see them to free them.
+    const bool apart = written != 0 && !hooks_saved_tensors();
+    auto &held = context->saved_data;
+    held["call"] = fields_of(tensors, pass, written, apart);
+    if (apart) {
+      held.reserve(kept.size());
+      held["versions"] = sum_of_versions(at::TensorList(kept).slice(0, count + kGuess));
+      for (size_t i = 0; i < kept.size(); i++) {
+        if (kept[i].defined()) held[key_of(i)] = std::move(kept[i]);
+      }
+    } else {
+      context->save_for_backward(std::move(kept));
+    }
     return found.loss;
   }
 
@@ -239,6 +266,17 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
 
 at::Tensor record(at::TensorList tensors, const Record &pass) {
   return FusedLoss::apply(tensors, pass);
+}
+
+TORCH_LIBRARY_FRAGMENT(gpuloss, library) {
+  library.def(
+      "scaled_gradient(Tensor gradient, Tensor upstream, Tensor? guess, ScalarType dtype) -> "
+      "Tensor",
+      {at::Tag::pt2_compliant_tag});
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA})
+    library.impl("scaled_gradient", torch::dispatch(key, TORCH_FN(scaled_copy<true>)));
+  library.impl("scaled_gradient",
+               torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(scaled_copy<false>)));
 }
 
 }  // namespace gpuloss

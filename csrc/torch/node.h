@@ -1,7 +1,7 @@
 // Forward has written the gradients, for a guess of the upstream gradient, so backward only scales
 // them. It then reads no input, and a program may change those as torch's losses allow.
 //
-// The inputs are still saved, but unpacked only where they are needed: for a second derivative, for
+// The inputs are still kept, but read only where they are needed: for a second derivative, for
 // `inplace`, and where the upstream gradient does not factor out.
 #pragma once
 

@@ -105,11 +105,12 @@ class Shapes {
       return c10::promoteTypes(real, pairs ? input.scalar_type() : real);
     if (!unscaled || input.scalar_type() != at::kHalf) return input.scalar_type();
     // A loss scale comes too late to prevent an underflow, so the core scales float16 up as far as
-    // the steepest slope allows. Under a loose bound, that is not far enough.
-    constexpr double kLoosestBound = 2048;
+    // the steepest slope allows. Under a loose bound, that is not far enough, and under a tiny one
+    // the factor would leave float32.
+    constexpr double kLoosestBound = 2048, kTiniestBound = 0x1p-40;
     const double slope =
         gpuloss_steepest_slope(info, static_cast<int>(index), call.parameters.data());
-    return !weighted && slope <= kLoosestBound ? at::kHalf : at::kFloat;
+    return !weighted && kTiniestBound <= slope && slope <= kLoosestBound ? at::kHalf : at::kFloat;
   }
 
   // The size that gpuloss.h states for `saved`, if the call has one.

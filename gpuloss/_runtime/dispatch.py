@@ -203,7 +203,7 @@ def run(
         wide = dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
 
         def mean_with(constant: Tensor) -> Tensor:
-            own = Keywords(mask=mask, divisor=constant, out_dtype=wide)
+            own: Keywords = {"mask": mask, "divisor": constant, "out_dtype": wide}
             rest = (dim, None, inplace, names, on_cpu, statistics)
             return run(loss, inputs, parameters, MEAN, own, *rest)
 

@@ -99,7 +99,7 @@ def run(
         tensors = tuple(x.to(dtype) if x.dim() == 2 else x for x in tensors)
     on_cpu = loss.needs_the_core or (left.is_cpu and pairs > _MOST_WHOLE_CPU_PAIRS)
     code, mask, divisor, out_dtype = reduction
-    keywords = Keywords(mask=mask, divisor=divisor, out_dtype=out_dtype)
+    keywords: Keywords = {"mask": mask, "divisor": divisor, "out_dtype": out_dtype}
     return dispatch.run(
         loss, tensors, parameters, code, keywords, gap=gap, names=tuple(inputs), on_cpu=on_cpu
     )

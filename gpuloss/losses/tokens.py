@@ -102,6 +102,6 @@ def token_stats(
     checks.tensors(TOKEN_STATS, logits, target)
     target, parameters = checked_target(logits.shape, target, temperature, ignore_index)
     dtype, stacked_dtype = result_dtypes(logits.dtype, logits.shape[-1], out_dtype)
-    keywords = Keywords(mask=mask, out_dtype=stacked_dtype)
+    keywords: Keywords = {"mask": mask, "out_dtype": stacked_dtype}
     stacked = run(TOKEN_STATS, (logits, target), parameters, NONE, keywords)
     return unstacked(stacked, dtype)

@@ -104,6 +104,25 @@ def test_in_compiled_code(case, backend, device):
     torch.testing.assert_close(gradients(compiled, inputs, unseen), gradients(program, inputs))
 
 
+@samples
+def test_under_compiled_autograd(case, device):
+    x, *rest = case.inputs(device=device)
+    (want,) = torch.autograd.grad(case(x.requires_grad_(), *rest), x)
+    graphs = []
+    compiler = torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    torch._dynamo.reset()
+    for version in range(5):
+        x.grad, changed = None, x * 1
+        for _ in range(version):
+            torch.autograd.graph.increment_version(rest[0])
+        loss = case(changed, *rest)
+        changed /= 2
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            loss.backward()
+        torch.testing.assert_close(x.grad, want)
+    assert len(graphs) < 4  # and not one for each version
+
+
 @pytest.mark.parametrize("name", ["cross_entropy", "l1_loss"])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_programs_that_torch_allows(name, reduction, device):

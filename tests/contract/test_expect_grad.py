@@ -43,7 +43,8 @@ def test_right_and_wrong_guesses(case, dtype, guess, device):
 def test_a_wrong_guess_costs_bfloat16_one_more_rounding(case, device):
     for inputs, keywords in calls(case, torch.bfloat16, device):
         loss = case(*(inputs := leaves(inputs)), expect_grad=RIGHT, **keywords)
-        trained = [x for x in inputs if x.requires_grad]
+        # A gradient that is summed waits in float32.
+        trained = [x for x in inputs if x.requires_grad and x.shape == inputs[0].shape]
         rights, wrongs = (
             torch.autograd.grad(loss * factor, trained, retain_graph=True, materialize_grads=True)
             for factor in (RIGHT, 3 * RIGHT)

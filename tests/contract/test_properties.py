@@ -8,7 +8,15 @@ import drawn
 import heads
 import pytest
 import torch
-from compare import FLOATS, FLOOR, PAIRWISE_FLOOR, value_and_gradients, widened
+from compare import (
+    FLOATS,
+    FLOOR,
+    PAIRWISE_FLOOR,
+    powers_of_two_for,
+    upstream_for,
+    value_and_gradients,
+    widened,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from table import BY_NAME, cases
@@ -34,13 +42,24 @@ def test_allocations_are_poisoned(device):
         assert torch.empty_strided((3,), (1,), device=device).isnan().all()
 
 
+def has_halves(inputs):
+    return any(x.is_floating_point() and x.itemsize == 2 for x in inputs)
+
+
+def results_of(function, inputs, like):
+    """A half gradient is rounded again if backward scales it by other than a power of two."""
+    return value_and_gradients(
+        function, inputs, powers_of_two_for if has_halves(like) else upstream_for
+    )
+
+
 def oracle_and_spread(oracle, inputs, roundoff):
     """The float64 results, and how far `roundoff` in the inputs moves each.
 
     A drawn call may cancel or sit on a kink, where no relative bound can hold.
     """
     exact = [widened(x) for x in inputs]
-    wants = value_and_gradients(oracle, exact)
+    wants = results_of(oracle, exact, inputs)
     # Whole numbers may be labels.
     nudges = [torch.randn(x.shape, device=x.device).sign() * x * (x != x.round()) for x in exact]
     spreads = [torch.zeros_like(want) for want in wants]
@@ -49,7 +68,7 @@ def oracle_and_spread(oracle, inputs, roundoff):
             x + step * n if x.is_floating_point() else x for x, n in zip(exact, nudges, strict=True)
         ]
         for spread, want, moved in zip(
-            spreads, wants, value_and_gradients(oracle, nudged), strict=True
+            spreads, wants, results_of(oracle, nudged, inputs), strict=True
         ):
             spread += (moved - want).abs()
     return wants, spreads
@@ -58,7 +77,7 @@ def oracle_and_spread(oracle, inputs, roundoff):
 def add_rounded_ties(oracle, inputs, wants, spreads):
     """Rounding can make two branches tie, and the gradient is then the one that torch gives."""
     rounded = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs]
-    _, *gradients = value_and_gradients(oracle, rounded)
+    _, *gradients = results_of(oracle, rounded, inputs)
     for spread, want, tied in zip(spreads, wants, gradients, strict=True):
         spread += (tied - want).abs()
 
@@ -67,7 +86,7 @@ def assert_near(function, oracle, inputs, roundoff, units, ties=False):
     """Within `roundoff` of the result and of its unit, and of what that does in the inputs."""
     before = [x.clone() for x in inputs]
     with poisoned_allocations():
-        gots = value_and_gradients(function, inputs)
+        gots = results_of(function, inputs, inputs)
     assert all(map(torch.equal, inputs, before))
     wants, spreads = oracle_and_spread(oracle, inputs, roundoff)
     if ties:
@@ -105,7 +124,8 @@ def test_any_call(case, device, data):
     keywords = data.draw(drawn.keywords(case.term_shape(shape), device))
     function, roundoff = partial(case, **keywords), roundoff_of(inputs)
     if case.engine != "strips":
-        function = partial(function, expect_grad=data.draw(st.sampled_from([None, 1.75, 3.0])))
+        guesses = [None, 2.0, 0.25] if has_halves(inputs) else [None, 1.75, 3.0]
+        function = partial(function, expect_grad=data.draw(st.sampled_from(guesses)))
     elif inputs[0].dtype != torch.float64:
         roundoff = max(FLOOR[inputs[0].dtype] * inputs[0].is_cuda, PAIRWISE_FLOOR / 10)
     units = units_of(case.term_shape(shape), keywords)

@@ -148,6 +148,18 @@ def check_costs_and_repeats(shard):
         torch.autograd.grad(loss(), input, create_graph=True)
 
 
+def check_inputs_that_change_before_backward(shard):
+    logits = torch.randn(6, CLASSES, device=shard.device, requires_grad=True)
+    for reduction in ("mean", "none"):
+        own, target = logits * 1, torch.arange(6, device=shard.device) * 9
+        (want,) = torch.autograd.grad(F.cross_entropy(own, target, reduction=reduction).sum(), own)
+        loss = shard.cross_entropy(own, target, reduction=reduction)
+        own /= 3
+        target.zero_()
+        (got,) = torch.autograd.grad(loss.sum(), logits)
+        torch.testing.assert_close(got[:, shard.own], want[:, shard.own])
+
+
 def check_that_all_ranks_refuse(shard):
     logits, target = torch.randn(4, CLASSES), torch.tensor([0, 1, 2, CLASSES])
     with pytest.raises(IndexError, match="out of bounds"):
@@ -170,6 +182,7 @@ def work(device):
         check_special_values,
         check_modules_in_rank_order,
         check_costs_and_repeats,
+        check_inputs_that_change_before_backward,
     ]
     checks += [check_that_all_ranks_refuse] if device == "cpu" else []
     for mode, check in itertools.product(("native", "torch"), checks):

@@ -5,7 +5,15 @@ import math
 
 import pytest
 import torch
-from compare import assert_accurate, assert_same_bits, error, modes, value_and_gradients
+from compare import (
+    assert_accurate,
+    assert_same_bits,
+    error,
+    modes,
+    powers_of_two_for,
+    upstream_for,
+    value_and_gradients,
+)
 from table import BY_NAME, CASES
 from torch.utils.checkpoint import checkpoint
 
@@ -61,8 +69,9 @@ def test_a_confident_model_in_bfloat16(width, guess, device):
     logits, target = torch.randn(6, width, device=device), torch.arange(6, device=device)
     logits.diagonal().copy_(logits.logsumexp(1) + math.log(999))
     inputs = [logits.bfloat16(), target]
-    got = value_and_gradients(CE, inputs, expect_grad=guess)
-    want = value_and_gradients(CE.expected, [inputs[0].double(), target])
+    upstream = upstream_for if guess else powers_of_two_for
+    got = value_and_gradients(CE, inputs, upstream, expect_grad=guess)
+    want = value_and_gradients(CE.expected, [inputs[0].double(), target], upstream)
     assert want[0].item() == pytest.approx(1e-3, rel=0.1)
     torch.testing.assert_close([x.double() for x in got], want, rtol=2**-7.5, atol=0)
 
@@ -106,7 +115,7 @@ def test_inplace_leaves_the_logits_until_backward(device):
         lambda x: (x.tanh(), 0),
         lambda x: (x.tanh().view(-1, 12), 0),
         lambda x: (y := x * 2, y.square().sum()),
-        lambda x: (y := x * 2, G.cross_entropy(y, y.argmax(1))),
+        lambda x: (y := x * 2, G.token_stats(y, y.argmax(1)).entropy.sum()),
     ],
 )
 def test_inplace_raises_if_something_else_needs_the_logits(needs_them, device):
@@ -169,7 +178,9 @@ def test_inplace_holds_back_where_it_is_unsafe(call, device):
     before = inputs[0].clone()
     got, want = (
         value_and_gradients(
-            functools.partial(call, functools.partial(G.cross_entropy, inplace=flag)), inputs
+            functools.partial(call, functools.partial(G.cross_entropy, inplace=flag)),
+            inputs,
+            powers_of_two_for,
         )
         for flag in (True, False)
     )

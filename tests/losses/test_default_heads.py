@@ -13,12 +13,18 @@ def inputs_of(tokens, device):
     return [*head((tokens,), dtype=torch.float64, device=device), labels((tokens,), device=device)]
 
 
+def ran_in_strips(inputs):
+    """Whole logits have a node between the loss and the input."""
+    own = leaves(inputs)
+    return getattr(CROSS_ENTROPY(*own).grad_fn.next_functions[0][0], "variable", None) is own[0]
+
+
 def test_auto_takes_strips_once_logits_are_many(device, monkeypatch):
     monkeypatch.setattr(dispatch, f"_MOST_WHOLE_{device.type.upper()}_LOGITS", 10 * 53)
     for tokens, in_strips in ((10, False), (11, True)):
         inputs = inputs_of(tokens, device)
         with gpuloss.backend("auto"):
-            assert ("heads_loss" in CROSS_ENTROPY(*leaves(inputs)).grad_fn.name()) == in_strips
+            assert ran_in_strips(inputs) == in_strips
             want = assert_accurate(CROSS_ENTROPY, inputs)
             inputs[0][inputs[3] < 0] = torch.inf
             assert_same_bits(value_and_gradients(CROSS_ENTROPY, inputs), want)
@@ -30,5 +36,5 @@ def test_auto_takes_strips_once_logits_are_many(device, monkeypatch):
 def test_both_sides_of_the_real_limit(tokens, in_strips, dtype):
     inputs = [*head((tokens,), 16, 2**15, dtype, "cuda"), labels((tokens,), 2**15, "cuda")]
     with gpuloss.backend("auto"):
-        assert ("heads_loss" in CROSS_ENTROPY(*leaves(inputs)).grad_fn.name()) == in_strips
+        assert ran_in_strips(inputs) == in_strips
         assert_accurate(CROSS_ENTROPY, inputs, divisor=4)

@@ -14,6 +14,7 @@ from compare import (
     floats,
     leaves,
     modes,
+    ran_in_the_core,
     reductions,
     value_and_gradients,
 )
@@ -203,6 +204,18 @@ def test_float16_gradients_wait_for_the_loss_scale(autocast, name, device):
     assert error(got[2][1000:], want[2][1000:]) < 3e-3
 
 
+def test_float16_z_loss_of_huge_logits(device):
+    inputs = [(torch.randn(rows, 4, device=device) * 60).half() for rows in (6, 5)]
+    target = torch.arange(6, device=device) % 5
+
+    def gradients(inputs):
+        loss = G.linear_cross_entropy(*inputs, target, z_loss=0.01, out_dtype=torch.float32)
+        return torch.autograd.grad(loss / 1024, inputs)
+
+    wants = gradients(leaves([x.double() for x in inputs]))
+    assert max(map(error, gradients(leaves(inputs)), wants)) < 2e-3
+
+
 @reductions
 @pytest.mark.parametrize("input_dtype", [torch.float32, torch.bfloat16])
 def test_float32_weight_under_autocast(reduction, input_dtype, device):
@@ -240,7 +253,9 @@ def test_the_result_does_not_depend_on_the_guess(guess, device):
 def test_a_right_guess_rounds_as_the_whole_logits_do(device):
     inputs = [*head((64,), 8, 16, torch.bfloat16, device)[:2], labels((64,), 16, device)]
     got = value_and_gradients(G.linear_cross_entropy, inputs, expect_grad=1.75)
-    want = value_and_gradients(lambda x, w, target: G.cross_entropy(F.linear(x, w), target), inputs)
+    want = value_and_gradients(
+        lambda x, w, target: G.cross_entropy(F.linear(x, w), target, expect_grad=1.75), inputs
+    )
     assert all(error(a, b.double()) < 2**-11 for a, b in zip(got, want, strict=True))
 
 
@@ -388,7 +403,7 @@ def test_beside_torchs_class(chunk, device):
         value_and_gradients(ours, inputs), value_and_gradients(theirs, inputs)
     )
     with gpuloss.patch():
-        assert "heads_loss" in theirs(*inputs).grad_fn.name()
+        assert ran_in_the_core(theirs(*inputs))
 
 
 X, W, T = torch.ones(4, 3), torch.ones(5, 3), torch.zeros(4, dtype=torch.int64)

@@ -34,11 +34,12 @@ def inputs_on(device, dtype=torch.float64):
 @floats
 @reductions
 def test_a_repeated_call_reads_its_own_tensors(dtype, reduction, device, monkeypatch):
-    for _ in range(3):
+    for turn in range(4):
         weight = torch.rand(CLASSES, device=device).to(dtype) + 0.5
         options = {"weight": weight, "label_smoothing": 0.1, "reduction": reduction}
         assert_accurate(CROSS_ENTROPY, inputs_on(device, dtype), **options)
-        monkeypatch.setattr(dispatch, "check_head", None)
+        if turn > 0:
+            monkeypatch.setattr(dispatch, "check_head", None)
 
 
 @pytest.mark.parametrize("trained", [(0,), (1,), (2,), (0, 1), (1, 2)], ids=str)

@@ -38,11 +38,17 @@ def upstream_for(value):
     return (1.75 - steps * 0.5).reshape(value.shape).to(value.dtype)
 
 
-def value_and_gradients(function, inputs, **keywords):
+def powers_of_two_for(value):
+    """Backward scales by these without rounding."""
+    steps = torch.arange(value.numel(), device=value.device) % 4
+    return (2 * (-0.5) ** steps).reshape(value.shape).to(value.dtype)
+
+
+def value_and_gradients(function, inputs, upstream=upstream_for, **keywords):
     inputs = leaves(inputs)
     value = function(*inputs, **keywords)
     wanted = [x for x in inputs if x.requires_grad]
-    gradients = torch.autograd.grad(value, wanted, upstream_for(value), materialize_grads=True)
+    gradients = torch.autograd.grad(value, wanted, upstream(value), materialize_grads=True)
     return [value.detach(), *gradients]
 
 
@@ -61,16 +67,20 @@ def eager_results(case, inputs, **keywords):
         return value_and_gradients(case.expected, single, **keywords)
 
 
-def assert_accurate(case, inputs, function=None, floor=None, **keywords):
-    """At most twice eager torch's error in the same dtype, or the floor if that is larger."""
-    device = inputs[0].device
+def assert_accurate(case, inputs, function=None, floor=None, upstream=upstream_for, **keywords):
+    """At most twice eager torch's error in the same dtype, or the floor if that is larger.
+
+    Scaling rounds a half gradient once more. If that takes it past the rule, it must be within the
+    two roundings, and meet the rule for an upstream gradient that scales exactly.
+    """
+    device, function = inputs[0].device, function or case
     exact = [widened(x) for x in inputs]
-    wants = value_and_gradients(case.expected, exact, **keywords)
+    wants = value_and_gradients(case.expected, exact, upstream, **keywords)
     poison_free_memory(device, [x for x in inputs * 2 if x.is_floating_point()])
-    gots = value_and_gradients(function or case, inputs, **keywords)
+    gots = value_and_gradients(function, inputs, upstream, **keywords)
     assert len(gots) == len(wants)
     with torch.no_grad():  # the kernels then skip what only backward needs
-        bare_value = (function or case)(*inputs, **keywords)
+        bare_value = function(*inputs, **keywords)
     eagers = None
     for index, got in [*enumerate(gots), (0, bare_value)]:
         want = wants[index]
@@ -81,11 +91,17 @@ def assert_accurate(case, inputs, function=None, floor=None, **keywords):
         # float16 has a coarser grid among its subnormals.
         if error(got, want) <= max(bound, 1.01 * error(want.to(got.dtype), want)):
             continue
-        eagers = eagers or eager_results(case, inputs, **keywords)
-        assert error(got, want) <= 2 * error(eagers[index], want), (
+        eagers = eagers or eager_results(case, inputs, upstream=upstream, **keywords)
+        if error(got, want) <= 2 * error(eagers[index], want):
+            continue
+        place = (
             f"{'gradient' if index else 'value'} {index} of {case.name}, "
             f"shapes {[tuple(x.shape) for x in inputs]}"
         )
+        is_rounded_again = index > 0 and got.itemsize == 2 and upstream is upstream_for
+        assert is_rounded_again, place
+        assert error(got, want) <= 2 * FLOOR[got.dtype], place
+        assert_accurate(case, inputs, function, floor, powers_of_two_for, **keywords)
     return gots
 
 

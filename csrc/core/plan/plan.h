@@ -223,7 +223,8 @@ GL_INLINE void gl_save_guess(const gl_plan *plan) {
   if (plan->tames_guess && !(fabs(guess) >= 0x1p-24 && fabs(guess) <= 0x1p24)) guess = 1;
   if (plan->guess_per_term != 0) {
     guess = plan->guess_per_term * gl_denominator(plan, gl_saved_count(plan));
-    if (!(fabs(guess) >= 0x1p-120 && fabs(guess) <= 0x1p120)) guess = 1;
+    /* A power of two, as loss scales are, so that scaling rounds nothing. */
+    guess = fabs(guess) >= 0x1p-120 && fabs(guess) <= 0x1p120 ? ldexp(1.0, ilogb(guess)) : 1;
   }
   gl_store(plan->guess, gl_real_dtype(plan->wide), 0, guess);
 }

@@ -95,7 +95,6 @@ def evaluate_whole(call: Call) -> Tensor:
     kept = call.kept() if any(head.is_trained() for head in heads) else None
     inputs = (*[whole_logits(head, call.autocast, kept) for head in heads], *call.others())
     usual = call.dtype == dispatch.result_dtype(loss, inputs, inputs[0])
-    keywords = Keywords(
-        mask=call.mask, divisor=call.divisor, out_dtype=None if usual else call.dtype
-    )
+    out_dtype = None if usual else call.dtype
+    keywords: Keywords = {"mask": call.mask, "divisor": call.divisor, "out_dtype": out_dtype}
     return dispatch.run(loss, inputs, tuple(call.parameters), call.reduction, keywords)

@@ -14,7 +14,6 @@ from gpuloss._runtime.loss import BY_NAME, SUM
 
 # float16 logits' gradients are scaled to stay under this. The format ends at eight times as much.
 FLOAT16_CEILING = 8192.0
-_LARGEST_LOGSUMEXP = 1000.0
 
 
 def largest(values: Tensor) -> Tensor:
@@ -27,7 +26,8 @@ def largest(values: Tensor) -> Tensor:
 def softmax_slope(mass: Tensor | float, parameters: Sequence[float]) -> Tensor | float:
     """Of a cross-entropy whose target has at most this mass."""
     z_loss, scale = parameters[-3:-1]
-    return scale * (mass + 2 * z_loss * _LARGEST_LOGSUMEXP)
+    logsumexp = 65504 * scale + 40  # at most: the largest float16, in the widest row
+    return scale * (mass + 2 * z_loss * logsumexp)
 
 
 def _steepest_slope(call: Call, wanted: int) -> Tensor | float | None:
