@@ -105,7 +105,7 @@ static void test_an_expected_gradient(void) {
 
 static void test_a_guess_for_float16(void) {
   const uint16_t one = 0x3c00;
-  uint16_t values[8] = {one}, returns[8] = {0}, gradient[8];
+  uint16_t values[8] = {one}, returns[8] = {0}, gradient[8] = {0};
   float output, guess;
   gpuloss_tensor inputs[] = {matrix(values), matrix(returns)}, gradients[2] = {matrix(gradient)};
   inputs[0].dtype = inputs[1].dtype = gradients[0].dtype = GPULOSS_FLOAT16;

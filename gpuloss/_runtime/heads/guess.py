@@ -30,6 +30,14 @@ def softmax_slope(mass: Tensor | float, parameters: Sequence[float]) -> Tensor |
     return scale * (mass + 2 * z_loss * logsumexp)
 
 
+def _declared_slope(name: str, head: int, *parameters: float) -> float:
+    return core.steepest_slope(name, head, parameters)
+
+
+# As torch.compiler.assume_constant_result does, which would import the compiler.
+vars(_declared_slope)["_dynamo_marked_constant"] = True
+
+
 def _steepest_slope(call: Call, wanted: int) -> Tensor | float | None:
     """A bound on a term's derivative by a logit, if there is one."""
     loss = BY_NAME[call.name]
@@ -38,7 +46,12 @@ def _steepest_slope(call: Call, wanted: int) -> Tensor | float | None:
     trained = [
         head for head, places in enumerate(call.places()) if any(wanted >> i & 1 for i in places)
     ]
-    slope = max([core.steepest_slope(loss.name, head, call.parameters) for head in trained])
+    parameters = call.parameters
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # loads SymPy
+
+        parameters = [guard_scalar(value) for value in parameters]
+    slope = max([_declared_slope(loss.name, head, *parameters) for head in trained])
     return slope if slope < math.inf else None
 
 
