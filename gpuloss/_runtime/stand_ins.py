@@ -27,7 +27,7 @@ class StandIn(Tensor):
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override,unused-ignore]
         raise NotInKeyError("its values")
 
     def __getattribute__(self, name: str) -> Any:

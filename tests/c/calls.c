@@ -3,7 +3,7 @@
 
 static const int64_t sizes[] = {4, 2}, strides[] = {2, 1};
 
-static gpuloss_tensor matrix(double *data) {
+static gpuloss_tensor matrix(void *data) {
   return (gpuloss_tensor){data, sizes, strides, 2, GPULOSS_FLOAT64};
 }
 
