@@ -52,7 +52,7 @@ void gl_launch_merge_of_parts(gl_plan *plan);
 bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes);
 bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);
 /* Whether a step with such a launch is faster than its two passes apart. */
-bool gl_resident_step_pays(const gl_plan *plan, int passes);
+bool gl_resident_step_pays(const gl_plan *plan, int passes, bool transforms);
 /* The backward pass of a pointwise plan with summed gradients, and the workspace that it needs. */
 void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity);
 size_t gl_column_workspace_bytes(const gl_plan *plan);

@@ -184,9 +184,11 @@ bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_b
 }
 
 /* The widths are where the two cross on an H100. Short rows pay most for staging and for edges. */
-bool gl_resident_step_pays(const gl_plan *plan, int passes) {
+bool gl_resident_step_pays(const gl_plan *plan, int passes, bool transforms) {
   const gl_launch *launch = &plan->launch;
   const bool alone = plan->input_count == 1;
+  /* In halves, arithmetic bounds these, so a read saved does not pay for the staging. */
+  if (plan->inputs[0].bytes == 2 && (passes > 1 || transforms)) return false;
   if (passes > 1 && plan->width < 2048) return launch->alike == GPULOSS_FLOAT32 && !launch->ragged;
   if (plan->inputs[0].bytes > 2) return true;
   return plan->width > (launch->ragged ? (alone ? 1024 : 4096) : (alone ? 16 : 512));

@@ -95,6 +95,9 @@ template <class Formula, bool PLAIN>
 constexpr int TERM_BLOCKS = PLAIN ? (Formula::INPUTS < 3 ? 4 : 3) : (Formula::INPUTS < 3 ? 3 : 2);
 template <class Formula, bool PLAIN>
 constexpr int SLOPE_BLOCKS = PLAIN ? (Formula::INPUTS < 3 + Formula::LONG ? 3 : 2) : 2;
+/* A step holds a weight's tile too, from the terms until the derivatives. */
+template <class Formula>
+constexpr int STEP_BLOCKS = Formula::INPUTS + Formula::WEIGHTED < 3 ? 3 : 2;
 
 /* A thread's tile of every input. */
 template <class Formula, class real, bool PLAIN>
@@ -339,7 +342,7 @@ static __global__ __launch_bounds__(
 }
 
 template <class Formula>
-static __global__ __launch_bounds__(GL_BLOCK, (SLOPE_BLOCKS<Formula, true>)) void pointwise_step(
+static __global__ __launch_bounds__(GL_BLOCK, STEP_BLOCKS<Formula>) void pointwise_step(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot) {
   const float upstream = reduced_upstream_of<Formula, float>(plan);
   TermTotal<Formula> total;
@@ -368,7 +371,7 @@ static gpuloss_status launch_step(gl_plan *plan, gl_gpu gpu, const gl_context *c
     /* The gradient of the weights that a mean divides by needs that mean. */
     if (plan->counts_weights && plan->gradients[Formula::INPUTS].dtype != GPULOSS_ABSENT)
       return GPULOSS_UNSUPPORTED;
-    gl_launch_step_by_chunk(plan, {gpu.multiprocessors, SLOPE_BLOCKS<Formula, true>, 1, GL_TILE});
+    gl_launch_step_by_chunk(plan, {gpu.multiprocessors, STEP_BLOCKS<Plain>, 1, GL_TILE});
     return gl_launch_step((const void *)pointwise_step<Plain>, plan, gl_count_elements, gpu,
                           context);
   }

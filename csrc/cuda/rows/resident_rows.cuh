@@ -172,7 +172,7 @@ static gpuloss_status launch_resident_rows(gl_plan plan, gl_pass pass, gl_gpu gp
   GL_TRY(gl_count_clusters(kernel, &record, most_bytes, gpu, context, capacity.clusters));
   if (!gl_launch_by_resident_row(&plan, capacity, most_bytes)) return GPULOSS_UNSUPPORTED;
   plan.launch.is_step = pass == GL_STEP;
-  if (plan.launch.is_step && !gl_resident_step_pays(&plan, Formula::PASSES))
+  if (plan.launch.is_step && !gl_resident_step_pays(&plan, Formula::PASSES, Formula::TRANSFORMS))
     return GPULOSS_UNSUPPORTED;
   return launch_plain_rows<Formula>(kernel, &plan, pass, gpu, context);
 }
