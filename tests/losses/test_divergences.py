@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from compare import assert_same_bits, error, modes, value_and_gradients
+from compare import assert_same_bits, error, modes, powers_of_two_for, value_and_gradients
 from scipy import special, stats
 from scipy.spatial import distance
 from table import divergence
@@ -32,9 +32,9 @@ def rows_of(kind, **options):
     return functools.partial(G.f_divergence, kind=kind, reduction="none", **options)
 
 
-def exactly(kind, inputs):
+def exactly(kind, inputs, **options):
     wide = [x.double() for x in inputs]
-    return value_and_gradients(functools.partial(divergence, kind=kind), wide)
+    return value_and_gradients(functools.partial(divergence, kind=kind), wide, **options)
 
 
 @kinds
@@ -136,14 +136,14 @@ def test_a_class_that_one_rules_out(mode, kind, want, device):
 @widths
 @pytest.mark.parametrize("changed", [1.0, 0.01])
 def test_bfloat16_distributions_that_nearly_agree(kind, mode, width, changed, device):
-    """Some logits differ by one unit in the last place."""
+    """Some logits differ by one unit in the last place. The bound is that of one rounding."""
     p = torch.randn(8, width, device=device).bfloat16()
     steps = (torch.rand(p.shape, device=device) < changed).short()
     steps[:, ::2], steps[:, 1] = 0, 1
     inputs = [p, (p.view(torch.int16) + steps).view(torch.bfloat16)]
     with gpuloss.backend(mode):
-        value, *gradients = value_and_gradients(rows_of(kind), inputs)
-    for got, want in zip([value, *gradients], exactly(kind, inputs), strict=True):
+        gots = value_and_gradients(rows_of(kind), inputs, powers_of_two_for)
+    for got, want in zip(gots, exactly(kind, inputs, upstream=powers_of_two_for), strict=True):
         assert error(got, want) < 2**-8
 
 

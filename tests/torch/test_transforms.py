@@ -124,10 +124,8 @@ def test_opcheck(case, reduction, device):
         case(*inputs, reduction=reduction, mask=mask).sum().backward()
     ops = torch.ops.gpuloss
     reads_again = case.engine == "strips" and reduction == "none"
-    assert set(recorder.calls) == {
-        ops.loss_forward.default,
-        *[ops.loss_backward.default] * reads_again,
-    }
+    backward = ops.loss_backward if reads_again else ops.scaled_gradient
+    assert set(recorder.calls) == {ops.loss_forward.default, backward.default}
     name, _, *rest = recorder.calls[ops.loss_forward.default][:9]
     inputs = [x.detach() if i in case.constant else x for i, x in enumerate(inputs)]
     torch.library.opcheck(ops.loss.default, (name, inputs, *rest))
