@@ -77,7 +77,7 @@ def test_every_layout(case, layout, reduction, device):
 def test_inside_a_checkpoint(case, reentrant, device):
     def program(x, *rest):
         x = x * 1
-        return case(x, *rest) + x.mul_(0.5).square().sum()
+        return case(x, *rest) + x.mul_(0.5).sum()
 
     def gradient(run):
         inputs = leaves(given)
@@ -94,7 +94,7 @@ def test_inside_a_checkpoint(case, reentrant, device):
 def test_in_compiled_code(case, backend, device):
     def program(x, *rest):
         x = x * 1
-        return 3 * case.call(case.function, (x, *rest)) + x.mul_(0.5).square().sum()
+        return 3 * case.call(case.function, (x, *rest)) + x.mul_(0.5).sum()
 
     if backend == "inductor" and case.name != "ce":
         pytest.skip("one loss shows it, and each takes seconds")
