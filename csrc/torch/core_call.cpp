@@ -94,9 +94,10 @@ void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tenso
   TORCH_CHECK(gpuloss_scale(&scaling, &report) == GPULOSS_OK, "gpuloss: ", report.message);
 }
 
-CoreCall::CoreCall(const Call &given, at::Device device) : device_(device), guard_(device) {
+CoreCall::CoreCall(const Call &given, at::Device device, const gpuloss_loss_info &info)
+    : device_(device), guard_(device) {
   call.struct_size = sizeof call;
-  call.loss = loss_info(given.name).name;
+  call.loss = info.name;
   call.flags = TORCH_HAS_OPEN_BOUNDS ? GPULOSS_OPEN_BOUNDS : 0;
   call.inputs = inputs_.data();
   call.gradients = gradients_.data();

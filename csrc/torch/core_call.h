@@ -25,7 +25,8 @@ void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tenso
 class CoreCall {
  public:
   // Leaves the tensors to the caller, but for the divisor.
-  CoreCall(const Call &given, at::Device device);
+  CoreCall(const Call &given, at::Device device, const gpuloss_loss_info &info);
+  CoreCall(const Call &given, at::Device device) : CoreCall(given, device, loss_info(given.name)) {}
 
   gpuloss_tensor read(const at::Tensor &tensor);
   void add_input(const gpuloss_tensor &input) { inputs_.at(call.input_count++) = input; }

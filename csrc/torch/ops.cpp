@@ -2,7 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/grad_mode.h>
-#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
 #include "core_call.h"
@@ -108,20 +108,20 @@ auto dispatch(const char *op, const Call &call) {
                      call.divisor, call.host_divisor, call.dtype);
 }
 
-// The schemas have no place for hints, so those count only where the dispatcher would do nothing.
-bool heeds(const Call &call, const Hints &hints) {
-  if (!hints.expected && !hints.host_expected && !hints.overwrites) return false;
+// Whether the dispatcher would only hand the call to the kernel that records. Skipping it saves
+// time, and keeps the hints, for which the schemas have no place.
+bool goes_straight(const Call &call, const Hints &hints) {
   const at::Tensor none;
-  return !c10::InferenceMode::is_enabled() && !(hints.overwrites && hooks_saved_tensors()) &&
-         are_ordinary(call.tensors) &&
-         are_ordinary({call.mask.value_or(none), call.divisor.value_or(none),
-                       hints.expected.value_or(none)});
+  return !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality) &&
+         !(hints.overwrites && hooks_saved_tensors()) && are_ordinary(call.tensors) &&
+         are_plain({call.mask.value_or(none), call.divisor.value_or(none),
+                    hints.expected.value_or(none)});
 }
 
 }  // namespace
 
 std::vector<at::Tensor> call_loss(const Call &call, const Hints &hints, bool monitored) {
-  if (heeds(call, hints)) return evaluate<true>(call, hints, monitored);
+  if (goes_straight(call, hints)) return evaluate<true>(call, hints, monitored);
   if (monitored) return dispatch<monitored_loss<true>>("gpuloss::monitored_loss", call);
   return {dispatch<loss<true>>("gpuloss::loss", call)};
 }

@@ -35,7 +35,7 @@ uint32_t constant_flags(at::TensorList inputs, int64_t wanted) {
 class LossCall : public CoreCall {
  public:
   LossCall(const Shapes &shapes, int64_t wanted)
-      : CoreCall(shapes.call, shapes.device), shapes_(shapes) {
+      : CoreCall(shapes.call, shapes.device, *shapes.info), shapes_(shapes) {
     const at::TensorList inputs = shapes.inputs;
     if (shapes.pairs)
       call.flags |= product_flags(inputs[0].scalar_type()) | constant_flags(inputs, wanted);
