@@ -77,7 +77,7 @@ def test_every_layout(case, layout, reduction, device):
 def test_inside_a_checkpoint(case, reentrant, device):
     def program(x, *rest):
         x = x * 1
-        return case(x, *rest) + x.mul_(0.5).sum()
+        return case(x, *rest) + x.mul_(0.5).square().sum()
 
     def gradient(run):
         inputs = leaves(given)
