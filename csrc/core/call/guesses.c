@@ -3,13 +3,6 @@
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
-static gpuloss_status check_number(const gl_job *job, const gpuloss_tensor *tensor,
-                                   const char *name) {
-  static const gl_shape scalar = {0};
-  GL_TRY(gl_check_tensor(job, tensor, name, false));
-  return gl_check_shape(job, tensor, name, &scalar, false);
-}
-
 gpuloss_status gl_check_expectation(gl_job *job) {
   const gpuloss_call *call = job->call;
   const bool on_device = call->expected.dtype != GPULOSS_ABSENT;
@@ -29,7 +22,7 @@ gpuloss_status gl_check_expectation(gl_job *job) {
     return INVALID("an expected gradient needs a reduced pointwise or rowwise loss");
   if (written || !on_device) return GPULOSS_OK;
   if (call->host_expected) return INVALID("expected and host_expected are both given");
-  return check_number(job, &call->expected, "expected");
+  return gl_check_scalar(job, &call->expected, "expected", false);
 }
 
 double gl_float16_slope(const gl_job *job) {
@@ -59,7 +52,7 @@ gpuloss_status gl_check_guess(const gl_job *job) {
   if (call->guess.dtype != gl_real_dtype(job->wide))
     return INVALID("guess has dtype %d, but the arithmetic has %d", call->guess.dtype,
                    gl_real_dtype(job->wide));
-  return check_number(job, &call->guess, "guess");
+  return gl_check_scalar(job, &call->guess, "guess", false);
 }
 
 gpuloss_status gl_validate_scaling(const gl_job *job, const gpuloss_scaling *scaling) {
@@ -73,5 +66,5 @@ gpuloss_status gl_validate_scaling(const gl_job *job, const gpuloss_scaling *sca
   GL_TRY(gl_check_tensor(job, &scaling->upstream, "upstream", true));
   GL_TRY(gl_check_shape(job, &scaling->upstream, "upstream", &shape, true));
   if (scaling->guess.dtype == GPULOSS_ABSENT) return GPULOSS_OK;
-  return check_number(job, &scaling->guess, "guess");
+  return gl_check_scalar(job, &scaling->guess, "guess", false);
 }

@@ -73,6 +73,8 @@ gpuloss_status gl_check_tensor(const gl_job *job, const gpuloss_tensor *tensor, 
                                bool floating);
 gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
                               const gl_shape *shape, bool may_broadcast);
+gpuloss_status gl_check_scalar(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                               bool floating);
 gpuloss_status gl_check_writable(const gl_job *job, const gpuloss_tensor *tensor, const char *name);
 /* The product of the sizes, or -1 if that is negative or too large. */
 int64_t gl_element_count(const int64_t *sizes, int ndim);

@@ -62,6 +62,13 @@ gpuloss_status gl_check_shape(const gl_job *job, const gpuloss_tensor *tensor, c
   return GPULOSS_OK;
 }
 
+gpuloss_status gl_check_scalar(const gl_job *job, const gpuloss_tensor *tensor, const char *name,
+                               bool floating) {
+  static const gl_shape scalar = {0};
+  GL_TRY(gl_check_tensor(job, tensor, name, floating));
+  return gl_check_shape(job, tensor, name, &scalar, false);
+}
+
 gpuloss_status gl_check_writable(const gl_job *job, const gpuloss_tensor *tensor,
                                  const char *name) {
   if (gl_element_count(tensor->sizes, tensor->ndim) == 0) return GPULOSS_OK;

@@ -113,8 +113,6 @@ static gpuloss_status check_output(const gl_job *job, const gl_shape *terms) {
   return job->backward ? GPULOSS_OK : gl_check_writable(job, &call->output, "output");
 }
 
-static const gl_shape scalar = {0};
-
 static gpuloss_status check_reduction(gl_job *job) {
   const gpuloss_call *call = job->call;
   gl_shape terms = {0};
@@ -131,8 +129,7 @@ static gpuloss_status check_reduction(gl_job *job) {
   }
   const bool has_divisor = call->divisor.dtype != GPULOSS_ABSENT;
   if (has_divisor) {
-    GL_TRY(gl_check_tensor(job, &call->divisor, "divisor", false));
-    GL_TRY(gl_check_shape(job, &call->divisor, "divisor", &scalar, false));
+    GL_TRY(gl_check_scalar(job, &call->divisor, "divisor", false));
     if (call->host_divisor) return INVALID("divisor and host_divisor are both given");
   }
   if ((has_divisor || call->host_divisor) && call->reduction != GPULOSS_MEAN)
@@ -144,10 +141,8 @@ static gpuloss_status check_statistics(const gl_job *job) {
   const gpuloss_loss_info *info = &job->loss->info;
   const gpuloss_tensor *statistics = job->call->statistics;
   if (!statistics || job->backward) return GPULOSS_OK;
-  for (int i = 0; i < info->statistics; i++) {
-    GL_TRY(gl_check_tensor(job, &statistics[i], "a statistic", true));
-    GL_TRY(gl_check_shape(job, &statistics[i], "a statistic", &scalar, false));
-  }
+  for (int i = 0; i < info->statistics; i++)
+    GL_TRY(gl_check_scalar(job, &statistics[i], "a statistic", true));
   return GPULOSS_OK;
 }
 
