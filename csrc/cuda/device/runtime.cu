@@ -13,6 +13,8 @@ static __device__ gl_sum_slot stream_slots[STREAM_SLOTS];
 struct gpu_record {
   std::atomic<int> multiprocessors, major_version, shared_bytes;
   std::atomic<unsigned long long> owners[STREAM_SLOTS]; /* stream id + 1, or 0 while free */
+  /* By owner: cudaDeviceReset frees the slots, but also ends every stream, and no id returns. */
+  std::atomic<gl_sum_slot *> slots[STREAM_SLOTS];
 };
 static gpu_record gpus[GL_MAX_GPUS];
 
@@ -131,14 +133,14 @@ static gpuloss_status claim_stream_slot(gpu_record *gpu, const gl_context *conte
                                         gl_sum_slot **slot) {
   unsigned long long id;
   GL_TRY(gl_check_cuda(cudaStreamGetId((cudaStream_t)context->stream, &id), context));
-  gl_sum_slot *slots; /* never kept: each context has its own, which cudaDeviceReset frees */
-  GL_TRY(gl_check_cuda(cudaGetSymbolAddress((void **)&slots, stream_slots), context));
   for (int i = 0; i < STREAM_SLOTS; i++) {
     unsigned long long owner = gpu->owners[i];
-    if ((owner == 0 && gpu->owners[i].compare_exchange_strong(owner, id + 1)) || owner == id + 1) {
-      *slot = slots + i;
-      break;
-    }
+    if (owner == 0 && gpu->owners[i].compare_exchange_strong(owner, id + 1)) owner = id + 1;
+    if (owner != id + 1) continue;
+    if ((*slot = gpu->slots[i])) break;
+    GL_TRY(gl_check_cuda(cudaGetSymbolAddress((void **)slot, stream_slots), context));
+    gpu->slots[i] = *slot += i;
+    break;
   }
   return GPULOSS_OK;
 }

@@ -1,22 +1,22 @@
-/* log cosh(input - target), from exp(-size), which cannot overflow. */
+/* log cosh(input - target). */
+#include "formulas/logarithms.h"
 
-/* 1 - exp(-size), with all its digits. */
-FORMULA real fall_of(real size) {
-  const real near = -small_expm1(-size), far = 1 - softmax_exp(size, (real)-1);
-  return size < (real)0.25 ? near : far;
+/* For a size below 1. Float32 takes a minimax polynomial, with a relative error of 1e-7. */
+FORMULA real small_log_cosh(real size) {
+  const double fitted[] = {-0.000301434203, 0.00179858878, -0.00657219639,
+                           0.022186761,     -0.0833309332, 0.5};
+  if (REAL_IS_FLOAT) return size * size * POLYNOMIAL(size * size, fitted);
+  return log1p(2 * sinh(size / 2) * sinh(size / 2));
 }
 
 FORMULA real log_cosh_term(const real *x, const real *parameter) {
-  const real size = fabs(x[0] - x[1]), left = softmax_exp(size, (real)-1), fall = fall_of(size);
-  const real cosh_less_one = (real)0.5 * fall * fall * reciprocal(left);
-  const real line = size < 1 ? 0 : size - (real)0.69314718055994531;
-  return line + unit_log1p(size < 1 ? cosh_less_one : left * left);
+  const real size = fabs(x[0] - x[1]), half = (real)0.5, near = small_log_cosh(size);
+  const real far = size + normal_log(half + half * softmax_exp(size, (real)-2));
+  return size < 1 ? near : far;
 }
 
 FORMULA real log_cosh_derivative(int input, const real *x, const real *parameter) {
-  const real size = fabs(x[0] - x[1]), left = softmax_exp(size, (real)-1);
-  const real slope = fall_of(size) * (1 + left) * reciprocal(1 + left * left);
-  return by_prediction_or_target(input, copysign(slope, x[0] - x[1]));
+  return by_prediction_or_target(input, tanh(x[0] - x[1]));
 }
 
 LOSS(log_cosh) = {

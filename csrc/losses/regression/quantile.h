@@ -3,8 +3,10 @@
 enum { QUANTILE, COMPLEMENT };
 
 FORMULA real quantile_term(const real *x, const real *parameter) {
-  const real shortfall = x[1] - x[0];
-  return product(shortfall > 0 ? parameter[QUANTILE] : parameter[COMPLEMENT], fabs(shortfall));
+  const real size = fabs(x[1] - x[0]);
+  const real share = x[0] < x[1] ? parameter[QUANTILE] : parameter[COMPLEMENT];
+  /* Zero times infinity is computed again in float64, so only that pays to guard against it. */
+  return REAL_IS_FLOAT ? share * size : product(share, size);
 }
 
 /* At the kink it is the mean of both sides, as for torch's maximum. */
