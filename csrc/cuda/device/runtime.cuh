@@ -30,7 +30,10 @@ static_assert(sizeof(gl_sum_slot) == GL_SUM_WORKSPACE_BYTES, "the workspace hold
 
 /* Fails a device-side assertion, as torch does for bad data. NDEBUG does not remove it. */
 extern "C" __device__ void __assertfail(const char *, const char *, unsigned, const char *, size_t);
-GL_INLINE void reject(const char *cause) { __assertfail(cause, "gpuloss", 0, "a loss", 1); }
+GL_INLINE void reject(const char *cause) {
+  __assertfail(cause, "gpuloss", 0, "a loss", 1);
+  __builtin_unreachable(); /* so that no register is kept across the call */
+}
 
 GL_INLINE bool mask_keeps(double value, int dtype) {
   if (!gl_fits_a_mask(value, dtype)) reject(GL_BAD_MASK);
