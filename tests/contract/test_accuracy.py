@@ -7,6 +7,7 @@ import torch
 from compare import (
     assert_accurate,
     assert_same_bits,
+    error,
     floats,
     leaves,
     reductions,
@@ -168,7 +169,11 @@ def test_repeatable_and_leaves_inputs_alone(case, reduction, device):
         assert_same_bits(first, value_and_gradients(case, inputs, reduction=reduction))
     assert_same_bits(inputs, before)
     with torch.no_grad():
-        assert_same_bits([case(*inputs, reduction=reduction)], first[:1])
+        bare = case(*inputs, reduction=reduction)
+        assert_same_bits([case(*inputs, reduction=reduction)], [bare])
+    # On a GPU, the kernel that also writes a row's gradient may add it up in another order.
+    reordered = device.type == "cuda" and case.engine == "rowwise"
+    assert error(bare, first[0].double()) <= (1e-6 if reordered else 0)
 
 
 @cases()

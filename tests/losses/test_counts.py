@@ -315,4 +315,4 @@ def test_summed_gradients_in_a_graph(expected):
     for _ in range(2):
         inputs[0].normal_()
         graph.replay()
-        assert_same_bits(got, value_and_gradients(INFLATED, inputs))
+        assert_same_bits(got, value_and_gradients(INFLATED, inputs, expect_grad=expected))

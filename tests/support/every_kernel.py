@@ -88,6 +88,12 @@ def step_of_summed_gradients(shape, dtype, device):
     return step(BY_NAME["zero_inflated"], [x, counts, theta[0], logits[0, 0]], device)
 
 
+def step_with_a_weight_per_element(device):
+    """A class weight's gradient is summed, which takes two passes."""
+    x, y, weight = BY_NAME["multilabel_soft_weighted"].inputs((5, 2052), SINGLE)
+    return step(BY_NAME["multilabel_soft_weighted"], [x, y, weight.repeat(5, 1)], device)
+
+
 def step_of_a_head(dtype, reduction, device):
     inputs = [*heads.head(dtype=dtype), heads.labels()]
     options = {"options": heads.strips_of(16), "reduction": reduction}
@@ -114,6 +120,7 @@ def calls():
     for function, makers in statistics:
         for variant in INSTANCES + LONG_ROWS:
             yield partial(step_of_statistics, function, makers, *variant)
+    yield step_with_a_weight_per_element
     for dtype in (BFLOAT, SINGLE, DOUBLE):
         for shape in [(64, 64), (700, 12), (300, 1031)]:
             yield partial(step_of_summed_gradients, shape, dtype)
