@@ -243,6 +243,15 @@ def _linear_cross_entropy(input: Tensor, weight: Tensor, target: Tensor) -> Tens
     return F.cross_entropy(F.linear(input, weight).float(), target)
 
 
+def _log_probs(input: Tensor, weight: Tensor, target: Tensor, factors: Tensor) -> Tensor:
+    terms = F.cross_entropy(F.linear(input, weight).float(), target, reduction="none")
+    return -(terms * factors).mean()
+
+
+def _of_teacher(make: Maker) -> Maker:
+    return lambda shape: make((shape[0], shape[3], shape[2]))
+
+
 _LINEAR = Loss(
     partial(G.linear_cross_entropy, out_dtype=torch.float32),
     _linear_cross_entropy,
@@ -250,14 +259,20 @@ _LINEAR = Loss(
     trained=(0, 1),
     peers=peers.linear_cross_entropy(),
 )
-# Their shapes are tokens, features, classes.
+# Backward learns each token's factor, as in a policy gradient.
+_LOG_PROBS = Loss(
+    lambda *tensors: (G.linear_log_probs(*tensors[:3]) * tensors[3]).mean(),
+    _log_probs,
+    (_hidden, _head, _next_tokens, lambda shape: _positive(shape[:1])),
+    trained=(0, 1),
+    peers=peers.log_probs(),
+)
+# Their shapes are tokens, features, classes, and any teacher's features.
 WITH_HEADS = {
     "linear cross-entropy": _LINEAR,
-    "linear cross-entropy, half ignored": replace(
-        _LINEAR,
-        fused=partial(_LINEAR.fused, skip_ignored=True),
-        makers=(_hidden, _head, _half_ignored),
-    ),
+    "linear cross-entropy, half ignored": replace(_LINEAR, makers=(_hidden, _head, _half_ignored)),
+    "log-probabilities": _LOG_PROBS,
+    "log-probabilities, frozen head": replace(_LOG_PROBS, trained=(0,)),
     "linear token statistics": replace(
         _LINEAR,
         fused=partial(_fused_token_stats, function=G.linear_token_stats),
@@ -267,8 +282,9 @@ WITH_HEADS = {
     "linear distillation": Loss(
         G.linear_distillation_loss,
         lambda *tensors: _kl(F.linear(*tensors[:2]), F.linear(*tensors[2:])),
-        (_hidden, _head) * 2,
+        (_hidden, _head, _of_teacher(_hidden), _of_teacher(_head)),
         trained=(0, 1),
+        peers=peers.linear_distillation(),
     ),
 }
 

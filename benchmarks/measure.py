@@ -112,6 +112,7 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
         steps["sum"] = partial(step, torch.sum, leaves[:1], leaves[:1])
     if workload.loss == "linear cross-entropy" and workload.group == "heads":
         steps["products"] = partial(_three_products, *inputs[:2])
+        forwards["products"] = partial(torch.nn.functional.linear, *inputs[:2])
     # Products draw so much power that a short loop's clock rate depends on what ran before it.
     draws_power = workload.group in ("heads", "products") and workload.shape[0] >= 8192
     loops = (11 if workload.group == "small" else 5, 0.4 if draws_power else 0.02)

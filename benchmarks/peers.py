@@ -69,7 +69,8 @@ def linear_cross_entropy() -> Peers:
     if _has("liger_kernel"):
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        found["Liger"] = liger_fused_linear_cross_entropy
+        # Its default of 1 takes less memory, and is much slower.
+        found["Liger"] = partial(liger_fused_linear_cross_entropy, chunk_mem_const=16)
     if _has("cut_cross_entropy"):
         import cut_cross_entropy
 
@@ -80,3 +81,30 @@ def linear_cross_entropy() -> Peers:
             vars(torch.nn.functional)["linear_cross_entropy"], options=options()
         )
     return found
+
+
+def log_probs() -> Peers:
+    if not _has("trl"):
+        return {}
+    from trl.kernels import ChunkedLogProbFunction
+    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
+
+    def weighted(input: Tensor, weight: Tensor, target: Tensor, factors: Tensor) -> Tensor:
+        options = (1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ())
+        terms: Tensor = ChunkedLogProbFunction.apply(input, weight, None, target, *options)[0]
+        return (terms * factors).mean()
+
+    return {"TRL": weighted}
+
+
+def linear_distillation() -> Peers:
+    if not _has("trl"):
+        return {}
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    def mean(*tensors: Tensor) -> Tensor:
+        heads = (*tensors[:2], None, *tensors[2:], None)
+        terms: Tensor = ChunkedDivergenceFunction.apply(*heads, 0.0)[0]
+        return terms.mean()
+
+    return {"TRL": mean}

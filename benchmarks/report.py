@@ -91,9 +91,7 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
     "heads": (
         "With the linear layer, as tokens x features x classes",
         {
-            "Three products": lambda r: (
-                f"{r['step_us']['products']:.0f}" if "products" in r["step_us"] else ""
-            ),
+            "Bare products": _times("products"),
             **_OF_PRODUCTS,
         },
     ),
@@ -110,7 +108,7 @@ def markdown(run: dict[str, Any]) -> str:
     for group, (title, summaries) in _GROUPS.items():
         results = [result for result in run["results"] if result["group"] == group]
         times = {name: _times(name) for result in results for name in result["forward_us"]}
-        times.pop("sum", None)
+        times = {name: times[name] for name in times if name not in ("sum", "products")}
         if results:
             parts += [f"### {title}\n", _table(results, times | summaries)]
     return "\n".join(parts)

@@ -126,10 +126,15 @@ WORKLOADS = [
         for loss, shape in [
             ("linear cross-entropy", (8192, 4096, 128256)),
             ("linear cross-entropy", (8192, 2304, 256000)),
+            ("linear cross-entropy", (8192, 896, 151936)),
             ("linear cross-entropy", (8192, 768, 50257)),
             ("linear cross-entropy, half ignored", (8192, 4096, 128256)),
+            ("log-probabilities", (8192, 4096, 128256)),
+            ("log-probabilities, frozen head", (8192, 4096, 128256)),
+            ("log-probabilities", (8192, 1536, 151936)),
+            ("log-probabilities, frozen head", (8192, 1536, 151936)),
             ("linear token statistics", (8192, 4096, 128256)),
-            ("linear distillation", (8192, 2048, 128256)),
+            ("linear distillation", (4096, 1536, 151936, 4096)),
         ]
     ),
 ]

@@ -23,6 +23,7 @@ sources = $(filter-out %/instance.$(1),$(wildcard csrc/*/*.$(1) csrc/*/*/*.$(1))
 objects = $(patsubst csrc/%,$(BUILD)/objects/%.o,$(call sources,$(1)))
 instances = $(LOSSES:%=$(BUILD)/objects/$(1)/%.o)
 
+COMMA := ,
 INCLUDES := -I. -Icsrc -Icsrc/include
 OBJECTS := $(call objects,c) $(call instances,float32) $(call instances,float64)
 COMPILE_C := $(CC) -std=c11 -O2 -fPIC -fvisibility=hidden -ffp-contract=off \
@@ -43,10 +44,14 @@ virtual = compute_$(or $(IMITATED),$(1))
 GENCODE := $(if $(IMITATED),-DGL_IMITATED=$(IMITATED)) \
   $(foreach code,$(call machine_code,$(ARCHITECTURES)),-gencode=arch=$(call virtual,$(code)),code=sm_$(code)) \
   $(foreach code,$(call machine_code,$(PTX)),-gencode=arch=$(call virtual,$(code)),code=$(call virtual,$(code)))
-COMPILE_CUDA := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden $(GENCODE) \
-  $(NVCCFLAGS) $(INCLUDES)
+# The library's own products need instructions that only machine code for "9.0a" has.
+HOPPER := $(if $(IMITATED),,$(filter 9.0 9.0a,$(ARCHITECTURES)))
+cuda_for = $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden $(1) \
+  -DGL_WITH_HOPPER=$(if $(HOPPER),1,0) $(NVCCFLAGS) $(INCLUDES)
+COMPILE_CUDA := $(call cuda_for,$(GENCODE))
 
-OBJECTS := $(call instances,kernels) $(call objects,cu) $(OBJECTS)
+LEFT_OUT := $(if $(HOPPER),,$(BUILD)/objects/cuda/hopper/%)
+OBJECTS := $(filter-out $(LEFT_OUT),$(call objects,cu)) $(call instances,kernels) $(OBJECTS)
 # A dry run names the toolkit's library folders, even where nvcc is only a wrapper script.
 CUDA_FOLDERS := $(filter-out %/stubs,$(filter -L%,$(shell $(NVCC) --dryrun unused.o 2>&1 | tr -d '"')))
 TOOLKIT := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
@@ -92,6 +97,9 @@ $(BUILD)/objects/%.c.o: csrc/%.c $(SETTINGS)
 
 $(BUILD)/objects/%.cu.o: csrc/%.cu $(SETTINGS)
 	$(call compile,$(COMPILE_CUDA))
+
+$(BUILD)/objects/cuda/hopper/%.cu.o: csrc/cuda/hopper/%.cu $(SETTINGS)
+	$(call compile,$(call cuda_for,-gencode=arch=compute_90a$(COMMA)code=sm_90a))
 
 $(BUILD)/objects/float32/%.o: csrc/host/instance.c $(SETTINGS)
 	$(call compile,$(COMPILE_C) $(call of_loss,$*) -DGL_BITS=32)

@@ -1,6 +1,7 @@
 /* Hands each plan to the kernels of its loss. */
 #include <algorithm>
 
+#include "cuda/hopper/products.cuh"
 #include "cuda/products/pairs.cuh"
 #include "cuda/rows/rows.cuh"
 
@@ -31,6 +32,14 @@ static gpuloss_status step(gl_plan *plan, const gl_context *context) {
   return launch_formula(plan, GL_STEP, context);
 }
 
+static constexpr gl_head_steps head_steps = {gl_cuda_list_tokens,   gl_cuda_move_rows,
+                                             gl_cuda_pick,
+#if GL_WITH_HOPPER
+                                             gl_hopper_count_pairs, gl_hopper_multiply,
+                                             gl_hopper_softmax
+#endif
+};
+
 extern "C" const gl_backend gl_cuda_backend = {
-    engine, engine, gl_cuda_save_guess, gl_cuda_count_rows, step, &gl_cuda_pair_steps};
+    engine, engine, gl_cuda_save_guess, gl_cuda_count_rows, step, &gl_cuda_pair_steps, &head_steps};
 #endif

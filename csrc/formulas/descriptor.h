@@ -112,6 +112,17 @@ typedef struct gl_pair_traits {
   bool has_unbounded_slopes; /* so float16 cannot hold them */
 } gl_pair_traits;
 
+/* Of a softmax against a class: its log-probability, the entropy, logsumexp and the argmax. */
+enum { GL_CLASS_STATISTICS = 4 };
+
+/* A head's product can find these in its own epilogue. It reads the parameters scale, softcap,
+ * smoothing and z_loss by name. */
+typedef enum gl_softmax_kind {
+  GL_OTHER_LOSS,
+  GL_SURPRISE_OF_CLASS, /* minus its log-probability, times its weight */
+  GL_STATISTICS_OF_CLASS
+} gl_softmax_kind;
+
 /* A declaration gives its fields in this order, as C++ demands. */
 typedef struct gl_loss {
   gl_engine_kind engine;
@@ -135,6 +146,8 @@ typedef struct gl_loss {
   bool takes_logs;   /* a second pass reads the logits, and not only their softmaxes */
   bool takes_images; /* it is worth kernels for many short rows */
   bool takes_heads;
+  gl_softmax_kind softmax;
+  const char *statistics_by; /* the loss that gives a head's statistics */
 
   gl_pair_traits pairs;
 
@@ -143,8 +156,8 @@ typedef struct gl_loss {
   bool is_internal; /* no caller can name it */
   /* Names a loss that takes this one's place and saves as many numbers, or returns NULL. */
   const char *(*choose)(const double *parameter, bool weighted);
-  /* Bounds an unweighted term's derivative by a float16 input. NULL, or HUGE_VAL, if nothing does.
-   */
+  /* Bounds an unweighted term's derivative by a float16 input, or that of the first of several
+   * outputs. NULL, or HUGE_VAL, if nothing does. */
   double (*steepest)(int input, const double *parameter);
 } gl_loss;
 

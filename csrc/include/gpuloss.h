@@ -23,6 +23,7 @@
  *
  * "token_stats" is never reduced. Its output has a first axis of 4, for the log-probability, the
  * entropy, logsumexp and the argmax, so it is float32 up to 2^24 classes, or float64.
+ * "capped_token_stats" is the same with a softcap.
  *
  * Nor is "shard_sums", which is one shard's part of a cross-entropy, and leaves smoothing and
  * z_loss to the caller. Let a gap be how far a scaled and capped logit lies below the row's
@@ -136,8 +137,17 @@ typedef enum gpuloss_flag {
    *
    * The guess is the expected gradient, or 1 if there is none or its size is not from 2^-24 to
    * 2^24. Unreduced, it is that of each term, and gradients have the broadcast shape. A strips loss
-   * must be reduced, and always guesses 1. Heads and losses with several outputs are refused. */
-  GPULOSS_SCALED_LATER = 64
+   * must be reduced, and always guesses 1. Several outputs are refused, unless the loss has heads.
+   *
+   * Heads must be unreduced, and get only their inputs' gradients. Those are of the first output,
+   * for a guess of 1. A float16 head must have a bound on its slopes, as for `guess`. */
+  GPULOSS_SCALED_LATER = 64,
+  /* For both passes of an unreduced loss with one head, bounded likewise. Only the first output has
+   * an upstream gradient, and only the head has gradients. Forward leaves the logits' gradient in
+   * `saved`, as far as it fits, and backward computes only the other tokens' logits again. A token
+   * takes 8 bytes, and its classes, rounded up to a positive multiple of 64, in the head's dtype.
+   */
+  GPULOSS_SAVES_SLOPES = 128
 } gpuloss_flag;
 
 /* A strided view. `data` is on the call's device; `sizes` and `strides` (in elements) are on the
@@ -164,16 +174,28 @@ typedef int (*gpuloss_strip_hook)(void *context, int64_t first, int64_t rows);
 /* A linear layer. Its input is [N, H], and the loss sees input weight^T + bias in its place.
  *
  * The gradients of the input, weight and bias have those tensors' shapes and are contiguous. Their
- * dtype is `dtype`, or float32 if that is float16 or bfloat16. Backward computes the logits again,
- * so `saved` is not used. A forward pass with an expected gradient spares that fourth product. That
- * guess must be from 2^-64 to 2^64 in size, and is not rounded to the output's dtype. */
+ * dtype is `dtype`, or float32 if that is float16 or bfloat16. Backward computes the logits again.
+ * A forward pass with an expected gradient spares that fourth product, as do GPULOSS_SCALED_LATER
+ * and GPULOSS_SAVES_SLOPES. That guess must be from 2^-64 to 2^64 in size, and is not rounded to
+ * the output's dtype.
+ *
+ * Logits are never rounded to a half type. On Hopper the library multiplies halves itself, where H
+ * is a multiple of 8 and the weight's rows and the gradients start on 16 bytes. */
 typedef struct gpuloss_head {
   size_t struct_size; /* sizeof(gpuloss_head) */
-  int32_t dtype;      /* that the input, weight and bias are rounded to, and of the logits */
+  int32_t dtype;      /* that the input, weight and bias are rounded to */
 
   gpuloss_tensor weight;                         /* [C, H] */
   gpuloss_tensor bias;                           /* optional: [C] */
   gpuloss_tensor weight_gradient, bias_gradient; /* optional, written along with `gradients` */
+
+  /* From version 0.2 on, and optional. The loss sees softcap tanh(logit logit_scale / softcap). */
+  double logit_scale, softcap;
+  /* Of "cross_entropy": [4, N], to which forward writes the outputs of "capped_token_stats". */
+  gpuloss_tensor statistics;
+  /* Of an unreduced loss: int64 classes [N, K]. Forward writes their logits to `picked`, which is
+   * [N, K] too, and backward reads those logits' upstream gradient from there. */
+  gpuloss_tensor ids, picked;
 } gpuloss_head;
 
 /* Arithmetic is float64 if `output` or an input is, and float32 otherwise. Labels and a strips

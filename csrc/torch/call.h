@@ -37,7 +37,9 @@ inline bool has_bit(int64_t bits, size_t index) { return (bits >> index & 1) != 
 #define GPULOSS_ARGUMENTS \
   name, inputs, parameters, dim, reduction, mask, divisor, host_divisor, dtype
 
-// Linear layers before the first inputs. Their weights and biases follow the inputs.
+// Linear layers before the first inputs. Their weights and biases follow the inputs, and a last
+// integer tensor has ids, whose logits follow the loss's outputs. The loss's parameters may be
+// followed by a scale and a softcap for each head.
 struct Heads {
   at::IntArrayRef biased;  // 0 or 1 for each
   std::optional<at::ScalarType> autocast;
@@ -69,6 +71,7 @@ struct PythonHooks {
       reference_backward;
   std::function<std::string(std::string_view loss, at::ArrayRef<double> parameters)> nesting;
   std::function<bool(at::Device)> widens_bfloat16;
+  std::function<int64_t(at::Device)> slope_budget;  // bytes
   std::function<std::string(const char *cause)> explain_wrong_build;
   std::function<void(const char *loss, const char *cause)> reject_data;  // throws
   std::function<void()> note_tracing;

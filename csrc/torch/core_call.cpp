@@ -1,12 +1,11 @@
 #include "core_call.h"
 
-#include <ATen/Context.h>
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "multiply.h"
 
 namespace gpuloss {
 namespace {
@@ -31,28 +30,6 @@ gpuloss_tensor describe(const at::Tensor &tensor, void *data) {
 void *stream_of(at::Device device) {
   if (!device.is_cuda()) return nullptr;
   return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).native_handle();
-}
-
-// Adds left x right to a wider `result`, and converts only a piece of each factor at a time.
-void add_converted_product(at::Tensor result, const at::Tensor &left, const at::Tensor &right) {
-  constexpr int64_t kLargestPiece = 1 << 24;
-  if (std::max(left.numel(), right.numel()) <= kLargestPiece) {
-    at::addmm_out(result, result, left.to(result.scalar_type()), right.to(result.scalar_type()));
-    return;
-  }
-  const int64_t rows = left.size(0), depth = left.size(1), columns = right.size(1);
-  for (const int half : {0, 1}) {
-    const auto cut = [&](const at::Tensor &matrix, int axis) {
-      return matrix.chunk(2, axis)[half];
-    };
-    if (depth >= std::max(rows, columns)) {
-      add_converted_product(result, cut(left, 1), cut(right, 0));
-    } else if (rows >= columns) {
-      add_converted_product(cut(result, 0), cut(left, 0), right);
-    } else {
-      add_converted_product(cut(result, 1), left, cut(right, 1));
-    }
-  }
 }
 
 }  // namespace
@@ -175,35 +152,13 @@ at::Tensor CoreCall::wrap(const gpuloss_tensor &tensor) const {
       .make_tensor();
 }
 
-// Whether torch takes such factors with a float32 result.
-bool CoreCall::can_widen(at::ScalarType factors) const {
-  if (!device_.is_cuda()) return false;
-  return factors == at::kHalf ? !at::globalContext().allowFP16AccumulationCuBLAS()
-                              : widens_bfloat16;
-}
-
 void CoreCall::multiply(const gpuloss_tensor &a, const gpuloss_tensor &b,
                         const gpuloss_tensor *addend, const gpuloss_tensor &out) const {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  at::Tensor left = wrap(a), right = wrap(b), result = wrap(out);
-  const at::ScalarType dtype = result.scalar_type();
-  const bool widens = left.scalar_type() != dtype;
-  if (widens && (!can_widen(left.scalar_type()) || left.numel() == 0 || right.numel() == 0)) {
-    if (addend != &out) addend ? result.copy_(wrap(*addend)) : result.zero_();
-    add_converted_product(result, left, right);
-    return;
-  }
-  if (!addend) {
-    widens ? at::mm_out(result, left, right, dtype) : at::mm_out(result, left, right);
-    return;
-  }
-  if (widens && (result.size(0) == 1 || result.size(1) == 1)) {
-    result.add_(at::mm(left, right, dtype));  // addmm would take this addend for a bias, and fail
-    return;
-  }
-  const at::Tensor start = addend == &out ? result : wrap(*addend);
-  widens ? at::addmm_out(result, start, left, right, dtype)
-         : at::addmm_out(result, start, left, right);
+  const at::Tensor result = wrap(out);
+  multiply_into(result, wrap(a), wrap(b),
+                !addend          ? at::Tensor()
+                : addend == &out ? result
+                                 : wrap(*addend));
 }
 
 // An exception must not unwind through C, so it waits in the call until the core has returned.

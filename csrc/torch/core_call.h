@@ -41,7 +41,6 @@ class CoreCall {
            bool has_another_way = false);
 
   gpuloss_call call = {};
-  bool widens_bfloat16 = true;  // torch gives this GPU's bfloat16 products a float32 result
 
  protected:
   const at::Tensor &keep(at::Tensor temporary) {
@@ -52,7 +51,6 @@ class CoreCall {
   at::Tensor wrap(const gpuloss_tensor &tensor) const;
   void multiply(const gpuloss_tensor &a, const gpuloss_tensor &b, const gpuloss_tensor *addend,
                 const gpuloss_tensor &out) const;
-  bool can_widen(at::ScalarType factors) const;
   template <class Work>
   static int from_c(void *context, Work work) noexcept;
 

@@ -57,6 +57,9 @@ void set_hooks(const py::kwargs &functions) {
   hooks.widens_bfloat16 = [function = own("widens_bfloat16")](at::Device device) {
     return call_python<bool>(function, device);
   };
+  hooks.slope_budget = [function = own("slope_budget")](at::Device device) {
+    return call_python<int64_t>(function, device);
+  };
   hooks.explain_wrong_build = [function = own("explain_wrong_build")](const char *cause) {
     return call_python<std::string>(function, cause);
   };

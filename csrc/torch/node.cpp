@@ -1,6 +1,7 @@
 #include "node.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -94,10 +95,13 @@ class Backward {
     for (size_t i = 0; i < count_; i++) wanted_ |= int64_t{context->needs_input_grad(i)} << i;
   }
 
-  variable_list run(const at::Tensor &upstream) {
+  // `foreseen` is the part of `upstream` that forward prepared for, or undefined if there is more.
+  variable_list run(const at::Tensor &upstream, const at::Tensor &foreseen) {
+    if (!upstream.defined()) return variable_list(count_ + 1);
     take_tensors();
-    const bool scales = (wanted_ & ~fields_[kWritten].toInt()) == 0 && !at::GradMode::is_enabled();
-    Gradients gradients = scales ? scale_all(upstream) : from_inputs(upstream);
+    const bool scales = foreseen.defined() && (wanted_ & ~fields_[kWritten].toInt()) == 0 &&
+                        !at::GradMode::is_enabled();
+    Gradients gradients = scales ? scale_all(foreseen) : from_inputs(upstream, foreseen.defined());
     variable_list slots(count_ + 1);
     std::move(gradients.begin(), gradients.begin() + count_, slots.begin());
     return slots;
@@ -133,7 +137,7 @@ class Backward {
     return gradients;
   }
 
-  Gradients from_inputs(const at::Tensor &upstream) {
+  Gradients from_inputs(const at::Tensor &upstream, bool is_foreseen) {
     const at::TensorList tensors = at::TensorList(kept_).slice(0, count_ + kGuess),
                          extras = tensors.slice(count_);
     TORCH_CHECK(!fields_[kName].isNone(),
@@ -169,7 +173,7 @@ class Backward {
       if (may_overwrite(tensors[0], tensors.slice(1)) && !upstream.is_alias_of(tensors[0]))
         return backward_pass_in_place(call, upstream, extras[kSaved], wanted_);
     }
-    return backward_pass(call, upstream, extras[kSaved], wanted_);
+    return backward_pass(call, upstream, is_foreseen ? extras[kSaved] : at::Tensor(), wanted_);
   }
 
   // The kernels give first derivatives of plain tensors; anything more is the reference's job.
@@ -260,12 +264,37 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
   }
 
   static variable_list backward(AutogradContext *context, const variable_list &upstreams) {
-    return Backward(context).run(upstreams[0]);
+    return Backward(context).run(upstreams[0], upstreams[0]);
+  }
+};
+
+struct FusedLossAndFirst : torch::autograd::Function<FusedLossAndFirst> {
+  static constexpr bool is_traceable = true;
+
+  static variable_list forward(AutogradContext *context, at::TensorList tensors,
+                               const Record &pass) {
+    context->set_materialize_grads(false);
+    const at::Tensor all = FusedLoss::forward(context, tensors, pass);
+    context->saved_data["rest"] = all.sym_size(0) - 1;
+    return {all, all[0].clone()};
+  }
+
+  static variable_list backward(AutogradContext *context, const variable_list &upstreams) {
+    const at::Tensor &all = upstreams[0], &first = upstreams[1];
+    if (!first.defined()) return Backward(context).run(all, {});
+    const at::Tensor padded = at::constant_pad_nd_symint(
+        first.unsqueeze(0), {0, 0, 0, context->saved_data["rest"].toSymInt()});
+    return all.defined() ? Backward(context).run(all.add(padded), {})
+                         : Backward(context).run(padded, first);
   }
 };
 
 at::Tensor record(at::TensorList tensors, const Record &pass) {
   return FusedLoss::apply(tensors, pass);
+}
+
+std::vector<at::Tensor> record_with_first(at::TensorList tensors, const Record &pass) {
+  return FusedLossAndFirst::apply(tensors, pass);
 }
 
 TORCH_LIBRARY_FRAGMENT(gpuloss, library) {

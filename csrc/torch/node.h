@@ -19,4 +19,8 @@ struct Record {
 // Returns the loss, whose grad_fn leads to `tensors`.
 at::Tensor record(at::TensorList tensors, const Record &pass);
 
+// For several outputs, of which forward has found only the first's gradients or slopes. Returns
+// them all, and a copy of the first. Those serve while nothing but that copy gets a gradient.
+std::vector<at::Tensor> record_with_first(at::TensorList tensors, const Record &pass);
+
 }  // namespace gpuloss

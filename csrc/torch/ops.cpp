@@ -7,6 +7,7 @@
 
 #include "core_call.h"
 #include "eager.h"
+#include "heads.h"
 #include "node.h"
 
 namespace gpuloss {
@@ -66,28 +67,51 @@ std::vector<at::Tensor> monitored_loss(GPULOSS_PARAMETERS) {
   return evaluate<kRecords>({GPULOSS_ARGUMENTS}, {}, true);
 }
 
-// Returns the loss, then the `wanted` gradients for an upstream gradient of `expected`.
+// An unreduced loss's first output finds its slopes in forward, where it can.
+Request request_of_terms(const Call &call, int64_t wanted) {
+  const HeadsCall heads(call);
+  const bool steps = heads.can_step(wanted);
+  return {steps || heads.can_save(wanted) ? wanted : 0, false, steps};
+}
+
+// Returns the loss, then if it `leads` a copy of its first output, then if `monitored` each token's
+// statistics, then the `wanted` gradients for an upstream gradient of `expected`. Backward is
+// faster if of several outputs only that copy gets a gradient.
 template <bool kRecords>
 std::vector<at::Tensor> heads_loss(std::string_view name, at::TensorList tensors,
                                    const c10::List<bool> &biased, at::ArrayRef<double> parameters,
                                    int64_t reduction, const OptionalTensor &mask,
                                    const OptionalTensor &divisor, at::ScalarType dtype,
                                    std::optional<at::ScalarType> autocast, int64_t strip_rows,
-                                   const OptionalTensor &expected, int64_t wanted) {
+                                   const OptionalTensor &expected, int64_t wanted, bool leads,
+                                   bool monitored) {
   TORCH_CHECK_VALUE(!biased.empty(), "heads_loss needs a head");
   TORCH_CHECK_VALUE(!wanted || expected,
                     "gradients in the forward pass need an expected upstream gradient");
+  const bool has_several = loss_info(name).outputs > 1;
+  TORCH_CHECK_VALUE(!leads || has_several, name, " has only one output");
   c10::SmallVector<int64_t, 2> heads;
   for (const bool has_bias : biased) heads.push_back(has_bias);
   const Call call = {name, tensors, parameters, -1,    reduction,
                      mask, divisor, {},         dtype, {heads, autocast, strip_rows}};
-  const Record pass = {&call, forward_pass(call, {wanted, false, wanted != 0, expected})};
-  std::vector<at::Tensor> results = {kRecords && needs_reference(call)
-                                         ? python_hooks().reference(call)
-                                     : kRecords && trained(tensors) ? record(tensors, pass)
-                                                                    : pass.found.loss};
+  const bool by_reference = kRecords && needs_reference(call);
+  const int64_t recorded = kRecords && !by_reference ? trained(tensors) : 0;
+  Request request = {wanted, false, wanted != 0, expected};
+  if (recorded && !wanted && leads == has_several) request = request_of_terms(call, recorded);
+  request.monitored = monitored;
+  const Record pass = {&call, forward_pass(call, request), /*class_axis=*/-1};
+  std::vector<at::Tensor> results;
+  if (recorded && leads) {
+    results = record_with_first(tensors, pass);
+  } else {
+    results = {by_reference ? python_hooks().reference(call)
+               : recorded   ? record(tensors, pass)
+                            : pass.found.loss};
+    if (leads) results.push_back(results[0][0].clone());
+  }
+  results.insert(results.end(), pass.found.statistics.begin(), pass.found.statistics.end());
   for (const at::Tensor &gradient : pass.found.gradients) {
-    if (gradient.defined()) results.push_back(gradient);
+    if (wanted && gradient.defined()) results.push_back(gradient);
   }
   return results;
 }
@@ -133,7 +157,7 @@ TORCH_LIBRARY(gpuloss, library) {
   library.def(
       "heads_loss(str name, Tensor[] tensors, bool[] biased, float[] parameters, int reduction, "
       "Tensor? mask, Tensor? divisor, ScalarType dtype, ScalarType? autocast, int strip_rows, "
-      "Tensor? expected, int wanted) -> Tensor[]",
+      "Tensor? expected, int wanted, bool leads=False, bool monitored=False) -> Tensor[]",
       tags);
 }
 

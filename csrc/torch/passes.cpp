@@ -79,19 +79,29 @@ void sum_to_tensors(const Call &call, Gradients &gradients) {
   }
 }
 
+void check_saved(const at::Tensor &saved, at::Device device, at::ScalarType dtype) {
+  TORCH_CHECK(!saved.defined() || (saved.device() == device && saved.scalar_type() == dtype),
+              "gpuloss: the tensor saved by forward came back with another device or dtype");
+}
+
 // Without kRun, these only allocate.
 
 template <bool kRun>
 Found forward_with_heads(const Call &call, const Request &request) {
   HeadsCall heads(call);
   Found found = {heads.empty_output()};
+  const bool saves = request.wanted && !request.steps;
   if (request.steps) found.gradients = heads.empty_gradients(request.wanted, /*unscaled=*/true);
+  if (saves) found.saved = heads.empty_saved();
+  if (request.monitored) found.statistics.push_back(heads.empty_statistics());
   if constexpr (kRun) {
     CoreCall core(call, call.tensors[0].device());
-    heads.describe(core, found.gradients);
-    core.call.output = written(found.loss);
-    if (request.steps) core.call.expected = core.read(request.expected.value());
-    core.run(gpuloss_forward);
+    heads.describe(core, written(found.loss), found.gradients,
+                   request.monitored ? found.statistics[0] : at::Tensor());
+    if (saves) core.call.flags |= GPULOSS_SAVES_SLOPES;
+    if (request.steps && request.expected) core.call.expected = core.read(*request.expected);
+    if (request.steps && !request.expected) core.call.flags |= GPULOSS_SCALED_LATER;
+    core.run(gpuloss_forward, found.saved);
   }
   sum_to_tensors(call, found.gradients);
   return found;
@@ -144,9 +154,10 @@ Gradients backward(const Call &call, const at::Tensor &upstream, const at::Tenso
     gradients = heads.empty_gradients(wanted, /*unscaled=*/false);
     if constexpr (kRun) {
       CoreCall core(call, call.tensors[0].device());
-      heads.describe(core, gradients);
-      core.call.output = core.read(upstream);
-      core.run(gpuloss_backward);
+      heads.describe(core, core.read(upstream), gradients);
+      check_saved(saved, call.tensors[0].device(), at::kByte);
+      if (saved.defined()) core.call.flags |= GPULOSS_SAVES_SLOPES;
+      core.run(gpuloss_backward, saved.defined() ? saved.contiguous() : saved);
     }
   } else {
     const Shapes shapes(call);
@@ -154,9 +165,7 @@ Gradients backward(const Call &call, const at::Tensor &upstream, const at::Tenso
     if constexpr (kRun) {
       LossCall core(shapes, wanted);
       core.call.output = core.read_as(upstream, upstream.sym_sizes());
-      TORCH_CHECK(!saved.defined() ||
-                      (saved.device() == shapes.device && saved.scalar_type() == shapes.real),
-                  "gpuloss: the tensor saved by forward came back with another device or dtype");
+      check_saved(saved, shapes.device, shapes.real);
       core.run_into(gradients, gpuloss_backward, saved.defined() ? saved.contiguous() : saved);
     }
   }
@@ -225,7 +234,9 @@ Found forward_pass(const Call &call, const Request &request) {
   std::vector<at::Tensor> list =
       dispatch<forward_op<true>>("gpuloss::loss_forward", call, request.wanted, request.monitored,
                                  request.steps, request.expected, request.host_expected);
-  const size_t statistics = request.monitored ? loss_info(call.name).statistics : 0;
+  const size_t statistics = !request.monitored ? 0
+                            : call.has_heads() ? 1
+                                               : loss_info(call.name).statistics;
   auto next = std::make_move_iterator(list.begin());
   Found found = {*next++};
   if (!request.steps && list.size() > 1 + statistics) found.saved = *next++;
@@ -234,7 +245,7 @@ Found forward_pass(const Call &call, const Request &request) {
     if (has_bit(request.wanted, i)) found.gradients[i] = *next++;
   }
   if (next.base() != list.end()) found.guess = *next;
-  if (request.steps && call.has_heads()) found.guess = *request.expected;
+  if (request.steps && call.has_heads() && request.expected) found.guess = *request.expected;
   return found;
 }
 
@@ -267,8 +278,7 @@ Gradients step_with_exchange(const Call &call, int64_t wanted, const at::Tensor 
     HeadsCall heads(call);
     gradients = heads.empty_gradients(wanted, /*unscaled=*/true);
     CoreCall core(call, output.device());
-    heads.describe(core, gradients);
-    core.call.output = written(output);
+    heads.describe(core, written(output), gradients);
     core.call.expected = core.read(upstream);
     core.call_on_strip(std::cref(exchange));
     core.run(gpuloss_forward);

@@ -10,7 +10,7 @@ struct Request {
   int64_t wanted = 0;  // a bit for each tensor that needs a gradient
   bool monitored = false;
   // It writes those gradients, for a guess of the upstream gradient. Otherwise it saves what a
-  // backward pass over the inputs needs.
+  // backward pass over the inputs needs: with heads, the first output's slopes.
   bool steps = false;
   OptionalTensor expected;
   std::optional<double> host_expected;

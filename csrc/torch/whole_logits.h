@@ -5,9 +5,9 @@
 
 namespace gpuloss {
 
-// linear(input, weight, bias) of matrices in `dtype`, for a loss whose gradient is 0 in the rows
-// that it drops. Such a row's input may hold anything. Empty under a transform, a tracer or hooks
-// on saved tensors.
+// linear(input, weight, bias) of matrices in `dtype`, but at least in float32, for a loss whose
+// gradient is 0 in the rows that it drops. Such a row's input may hold anything. Empty under a
+// transform, a tracer or hooks on saved tensors.
 OptionalTensor whole_logits(const at::Tensor &input, const at::Tensor &weight,
                             const OptionalTensor &bias, at::ScalarType dtype);
 

@@ -17,7 +17,7 @@ from gpuloss._runtime.loss import BY_NAME, NONE
 _STRIP_ROWS = 2048
 
 
-class _SharedInput(torch.autograd.Function):
+class SharedInput(torch.autograd.Function):
     """Every rank has the input, and its shard gives a part of the gradient."""
 
     @staticmethod
@@ -46,7 +46,7 @@ def evaluate(shard: shards.Vocabulary, call: Call) -> Tensor:
     targets = shards.Targets(
         shard, loss, others, call.parameters, call.mask, len(head.weight), product, choices
     )
-    input = _SharedInput.apply(head.input, shard.group)
+    input = SharedInput.apply(head.input, shard.group)
     of_sums = call._replace(
         name=shards.SHARD_SUMS.name,
         tensors=[input, targets.masses, targets.columns, *call.tensors[call.input_count() :]],

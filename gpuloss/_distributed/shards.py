@@ -118,6 +118,7 @@ class Targets:
         settings = (*parameters, len(others), *choices)
         tokens = [self.kept, target] if loss.label_input else [self.kept]
         starts, widths = _bounds(shard, width, _digest(settings, tokens))
+        self.starts, self.widths = starts, widths
         share = smoothing / widths.sum().double()
         self.counts = torch.ones_like(self.kept, dtype=torch.float64)
         if loss.label_input:

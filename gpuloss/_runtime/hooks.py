@@ -55,6 +55,19 @@ def _widens_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and _is_from_ampere(device)
 
 
+@functools.cache
+def _memory_of(device: torch.device) -> int:
+    """In bytes. Any but a GPU counts as 32 GiB."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return 2**35
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def _slope_budget(device: torch.device) -> int:
+    """How many bytes of the logits' gradient a call may keep until backward."""
+    return _memory_of(device) // 32
+
+
 def _reject_data(name: str, cause: str) -> None:
     raise (ValueError if cause == BAD_MASK else BY_NAME[name].bad_data)(cause)
 
@@ -64,6 +77,7 @@ core.set_hooks(
     reference_backward=_reference_backward,
     nesting=_nesting,
     widens_bfloat16=_widens_bfloat16,
+    slope_budget=_slope_budget,
     explain_wrong_build=rebuild.for_this_gpu,
     reject_data=_reject_data,
     note_tracing=compile_cache.note_tracing,

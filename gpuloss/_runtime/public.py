@@ -28,6 +28,7 @@ OWN_KEYWORDS: dict[str, Any] = {
     "z_loss": 0.0,
     "inplace": False,
     "skip_ignored": False,
+    "return_stats": False,
     "vocab_group": None,
     "vocab_start": None,
 }

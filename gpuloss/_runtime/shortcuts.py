@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuloss._runtime import dtypes
 from gpuloss._runtime.extension import core
 from gpuloss._runtime.loss import BY_NAME
 from gpuloss._runtime.stand_ins import NotInKeyError, Numbers, stand_in
@@ -105,7 +106,7 @@ def whole_logits(input: Any, weight: Any, bias: Any, dtype: torch.dtype) -> Any:
     trained = torch.is_grad_enabled() and any(x.requires_grad for x in factors)
     shape = torch.Size([input.shape[0], weight.shape[0]])
     rehearsal.head = (weight.place, None if bias is None else bias.place, dtype)
-    rehearsal.logits = stand_in(input.place, shape, dtype, input.device, trained)
+    rehearsal.logits = stand_in(input.place, shape, dtypes.arithmetic(dtype), input.device, trained)
     return rehearsal.logits
 
 

@@ -8,6 +8,7 @@ from gpuloss.losses.contrastive import *
 from gpuloss.losses.counts import *
 from gpuloss.losses.divergences import *
 from gpuloss.losses.linear import *
+from gpuloss.losses.linear_tokens import *
 from gpuloss.losses.margins import *
 from gpuloss.losses.metric import *
 from gpuloss.losses.ppo import *

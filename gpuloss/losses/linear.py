@@ -2,18 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.loss import _WeightedLoss
 
-from gpuloss._distributed import sharded_heads, shards
-from gpuloss._runtime import checks
-from gpuloss._runtime.dispatch import refuse_if_native
+from gpuloss._distributed import sharded_heads, sharded_tokens, shards
+from gpuloss._runtime import checks, dtypes
+from gpuloss._runtime.dispatch import refuse_if_native, result_dtype
 from gpuloss._runtime.heads import dispatch
-from gpuloss._runtime.heads.call import Head, whole_logits
+from gpuloss._runtime.heads.call import Call, Head, whole_logits
 from gpuloss._runtime.keywords import Keywords, Step, Unpack
 from gpuloss._runtime.loss import NONE
 from gpuloss._runtime.modules import DropIn, HoldsGroup
@@ -28,28 +27,23 @@ from gpuloss.losses.classes import (
     fitted_target,
     ignoring,
 )
-from gpuloss.losses.divergences import BETA, EPS, formula, needs_float64
-from gpuloss.losses.tokens import TOKEN_STATS, TokenStats, checked_target, result_dtypes, unstacked
+from gpuloss.losses.tokens import CAPPED_TOKEN_STATS
 
 __all__ = [
     "AdaptiveLogSoftmaxWithLoss",
     "LinearCrossEntropyLoss",
+    "LinearCrossEntropyStats",
     "linear_cross_entropy",
-    "linear_distillation_loss",
-    "linear_token_stats",
 ]
 
-_NAMES = ("input", "linear_weight", "linear_bias")
 
+class LinearCrossEntropyStats(NamedTuple):
+    """A loss. Of the kept tokens, the share whose class has the first largest logit, and the mean
+    entropy."""
 
-def _checked_head(names: Sequence[str], input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
-    head = Head(input, weight, bias)
-    dispatch.check_head(names, head)
-    if weight.dim() != 2:
-        raise ValueError(
-            f"{names[1]} must be [classes, features], but has shape {list(weight.shape)}"
-        )
-    return head
+    loss: Tensor
+    accuracy: Tensor
+    entropy: Tensor
 
 
 def _strip_rows(options: Any) -> int:
@@ -109,6 +103,94 @@ def _logits_with_more_axes(
     return logits.view(input.shape[0], *weight.shape[:-1])
 
 
+def _small_logits(
+    head: Head, others: list[Tensor], ignore_index: int, code: int, softcap: float | None
+) -> Tensor | None:
+    """The host's time decides here, so either this call or cross_entropy's is remembered."""
+    in_torch_ops = dispatch.suits_torch_ops(head)
+    # A cap would hide an infinite input from the weight's gradient. Single terms must be more exact
+    # than one product of halves is.
+    if softcap is None and (in_torch_ops or code != NONE):
+        logits = dispatch.logits_for_the_core(CROSS_ENTROPY, head, others)
+        if logits is not None:
+            return logits
+    if not in_torch_ops:
+        return None
+    kept = others[0].long() != ignore_index if head.is_trained() else None
+    return whole_logits(head, dispatch.autocast_dtype(head.input), kept)
+
+
+def _evaluate(
+    shard: shards.Vocabulary | None, expect_grad: Tensor | float | None, stats: bool, call: Call
+) -> list[Tensor]:
+    """The loss, then with `stats` its accuracy and its entropy."""
+    statistics: list[Tensor] = []
+    if shard is None:
+        results = dispatch.evaluate(call, expect_grad, statistics if stats else None)
+    else:
+        results = [sharded_heads.evaluate(shard, call)]
+    if not stats:
+        return results
+    with torch.no_grad():
+        if shard is not None:
+            of_tokens = call._replace(
+                name=CAPPED_TOKEN_STATS.name,
+                tensors=call.tensors[:2] + call.tensors[call.input_count() :],
+                parameters=[call.parameters[0], *call.parameters[-2:]],
+                reduction=NONE,
+                divisor=None,
+                dtype=dtypes.arithmetic(call.dtype),
+            )
+            statistics = sharded_tokens.of_head(shard, of_tokens)
+        entropies, argmax, kept = statistics[0][1], statistics[0][3], call.kept()
+        assert kept is not None
+        totals = ((kept & (argmax.long() == call.tensors[1])).sum(), entropies.sum())
+        count, dtype = kept.sum().clamp_min(1), dtypes.arithmetic(call.dtype)
+        return results + [total.to(dtype) / count for total in totals]
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
+    skip_ignored: bool = False,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+    return_stats: Literal[False] = False,
+    **keywords: Unpack[Keywords],
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
+    skip_ignored: bool = False,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+    return_stats: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> LinearCrossEntropyStats: ...
 @public
 def linear_cross_entropy(
     input: Tensor,
@@ -127,19 +209,21 @@ def linear_cross_entropy(
     skip_ignored: bool = False,
     vocab_group: "torch.distributed.ProcessGroup | None" = None,
     vocab_start: int | None = None,
+    return_stats: bool = False,
     **keywords: Unpack[Keywords],
-) -> Tensor:
+) -> Tensor | LinearCrossEntropyStats:
     """`cross_entropy` of linear(input, linear_weight, linear_bias), without holding those logits.
 
     `input` is [..., H] and `linear_weight` [C, H]. `target` holds class indices [...] or
     probabilities [..., C]. Of torch's `options`, only `batch_chunk_size` has an effect.
 
-    `skip_ignored` leaves ignored and masked tokens out of the products, and waits for the device
-    once to count them. With `vocab_group`, this rank has the classes from `vocab_start` on.
+    On Hopper, ignored and masked tokens cost no product. `skip_ignored` gives other GPUs that too,
+    and waits for the device once to count them. With `vocab_group`, this rank has the classes from
+    `vocab_start` on. With `return_stats` the result is a `LinearCrossEntropyStats`.
     """
     code = checks.reduction(reduction)
     head = Head(input, linear_weight, linear_bias)
-    dispatch.check_head(_NAMES, head)
+    dispatch.check_head(dispatch.NAMES, head)
     checks.tensors(CROSS_ENTROPY, input, target, weight)
     strip_rows, shard = _strip_rows(options), shards.vocabulary(vocab_group, vocab_start)
     terms = input.shape[:-1]
@@ -147,6 +231,8 @@ def linear_cross_entropy(
     if soft and ignore_index is not None:
         raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
     ignore_index = -100 if ignore_index is None else checks.integer("ignore_index", ignore_index)
+    if return_stats and (soft or linear_weight.dim() > 2):
+        raise ValueError("return_stats needs class indices, and a linear_weight with 2 axes")
     others = [target] if weight is None else [target, weight]
     logits, mask = None, keywords.get("mask")
     if linear_weight.dim() > 2:
@@ -158,17 +244,18 @@ def linear_cross_entropy(
     elif (
         shard is None
         and mask is None
-        and not skip_ignored
+        and not (skip_ignored or return_stats)
         and _is_usual(head, target)
         and dispatch.is_small(head, strip_rows)
     ):
-        # The host's time decides here, so either this call or cross_entropy's is remembered.
-        if softcap is None:  # a cap would hide an infinite input from the weight's gradient
-            logits = dispatch.logits_for_the_core(CROSS_ENTROPY, head, others)
-        if logits is None:
-            kept = target.long() != ignore_index if head.is_trained() else None
-            logits = whole_logits(head, dispatch.autocast_dtype(input), kept)
+        logits = _small_logits(head, others, ignore_index, code, softcap)
+    loss = SOFT_CROSS_ENTROPY if soft else CROSS_ENTROPY
     if logits is not None:
+        if dispatch.has_halves(head):  # the result has the dtype that rounded logits would give
+            rounded = torch.empty(0, dtype=head.dtype(dispatch.autocast_dtype(input)))
+            keywords["out_dtype"] = result_dtype(
+                loss, (rounded, *others), input, keywords.get("out_dtype")
+            )
         return cross_entropy(
             logits,
             target,
@@ -191,91 +278,10 @@ def linear_cross_entropy(
         others[0], parameters = target, (ignored, *parameters)
         if weight is not None:
             checks.constant("weight", weight)
-    loss = SOFT_CROSS_ENTROPY if soft else CROSS_ENTROPY
     call = dispatch.make_call(loss, [head], others, parameters, code, keywords, strip_rows)
-    instead = None if shard is None else functools.partial(sharded_heads.evaluate, shard)
-    return dispatch.run(call, terms, skip_ignored, keywords.get("expect_grad"), instead)
-
-
-@public
-def linear_token_stats(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    temperature: float = 1.0,
-    ignore_index: int = -100,
-    skip_ignored: bool = False,
-    mask: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> TokenStats:
-    """`token_stats` of linear(input, linear_weight, linear_bias), without holding those logits.
-
-    See `linear_cross_entropy` for the shapes and `skip_ignored`.
-    """
-    head = _checked_head(_NAMES, input, linear_weight, linear_bias)
-    checks.tensors(TOKEN_STATS, input, target)
-    terms, classes = input.shape[:-1], linear_weight.shape[0]
-    target, parameters = checked_target((*terms, classes), target, temperature, ignore_index)
-    dtype, stacked_dtype = result_dtypes(head.dtype(None), classes, out_dtype)
-    call = dispatch.make_call(
-        TOKEN_STATS, [head], [target], parameters, NONE, {"mask": mask, "out_dtype": stacked_dtype}
-    )
-    return unstacked(dispatch.run(call, terms, skip_ignored), dtype)
-
-
-@public
-def linear_distillation_loss(
-    student_input: Tensor,
-    student_weight: Tensor,
-    teacher_input: Tensor,
-    teacher_weight: Tensor,
-    kind: str = "kl",
-    *,
-    student_bias: Tensor | None = None,
-    teacher_bias: Tensor | None = None,
-    temperature: float = 1.0,
-    beta: float = BETA,
-    eps: float = EPS,
-    reduction: str = "mean",
-    skip_ignored: bool = False,
-    **keywords: Unpack[Keywords],
-) -> Tensor:
-    """`distillation_loss` of two linear layers' logits, without holding either's.
-
-    The inputs are [..., H] and the weights [C, H], where student and teacher may differ in H.
-    `skip_ignored` leaves masked tokens out of the products, as in `linear_cross_entropy`.
-    """
-    code = checks.reduction(reduction)
-    loss, own, swapped = formula(kind, beta, eps)
-    student = _checked_head(
-        ("student_input", "student_weight", "student_bias"),
-        student_input,
-        student_weight,
-        student_bias,
-    )
-    teacher = _checked_head(
-        ("teacher_input", "teacher_weight", "teacher_bias"),
-        teacher_input,
-        teacher_weight,
-        teacher_bias,
-    )
-    terms = student_input.shape[:-1]
-    shapes = [[*head.input.shape[:-1], head.weight.shape[0]] for head in (student, teacher)]
-    if not checks.same_shape(shapes[0], shapes[1]):
-        raise RuntimeError(
-            f"student and teacher must have the same tokens and classes, but their logits would "
-            f"have shapes {shapes[0]} and {shapes[1]}"
-        )
-    checks.same_device("teacher_input", teacher_input, "student_input", student_input)
-    parameters = (1 / checks.positive("temperature", temperature), *own)
-    heads = [student, teacher] if swapped else [teacher, student]
-    call = dispatch.make_call(loss, heads, [], parameters, code, keywords)
-    dtype = torch.float64 if needs_float64(kind, own) else call.dtype
-    return dispatch.run(
-        call._replace(dtype=dtype), terms, skip_ignored, keywords.get("expect_grad")
-    ).to(call.dtype)
+    evaluate = functools.partial(_evaluate, shard, keywords.get("expect_grad"), return_stats)
+    results = dispatch.run(call, terms, skip_ignored, evaluate)
+    return LinearCrossEntropyStats(*results) if return_stats else results[0]
 
 
 if TYPE_CHECKING or not hasattr(nn, "LinearCrossEntropyLoss"):  # torch has it from 2.13 on
@@ -296,6 +302,7 @@ class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
     skip_ignored: bool = False
     vocab_group: "torch.distributed.ProcessGroup | None" = None
     vocab_start: int | None = None
+    return_stats: Any = False  # decides forward's type
 
     def __init__(
         self,
@@ -318,6 +325,7 @@ class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
         vocab_group: "torch.distributed.ProcessGroup | None" = None,
         vocab_start: int | None = None,
         out_dtype: torch.dtype | None = None,
+        return_stats: bool = False,
     ) -> None:
         if weight is not None and weight.shape != (num_classes,):
             raise RuntimeError(
@@ -343,13 +351,14 @@ class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
         self.vocab_group = vocab_group
         self.vocab_start = vocab_start
         self.out_dtype = out_dtype
+        self.return_stats = return_stats
 
     def forward(
         self,
         input: Tensor,
         target: Tensor,
         **step: Unpack[Step],
-    ) -> Tensor:
+    ) -> Any:
         linear_weight: Tensor = self.linear.weight
         linear_bias: Tensor | None = self.linear.bias
         if self.out_features:
@@ -373,6 +382,7 @@ class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
             vocab_group=self.vocab_group,
             vocab_start=self.vocab_start,
             out_dtype=self.out_dtype,
+            return_stats=self.return_stats,
             **step,
         )
 

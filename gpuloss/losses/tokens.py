@@ -1,16 +1,25 @@
 """Statistics of each token's distribution."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpuloss._distributed import sharded_tokens, shards
 from gpuloss._runtime import checks, dtypes
 from gpuloss._runtime.dispatch import run
-from gpuloss._runtime.formulas import log_softmax, logsumexp, scaled_for_softmax
+from gpuloss._runtime.formulas import (
+    at_classes,
+    below_largest,
+    is_dtensor,
+    log_softmax,
+    logsumexp,
+    squashed,
+)
 from gpuloss._runtime.keywords import Keywords
-from gpuloss._runtime.loss import NONE, declare
+from gpuloss._runtime.loss import NONE, Loss, declare
 from gpuloss._runtime.public import public
 from gpuloss.losses.classes import ignoring, nll_terms
 
@@ -19,28 +28,44 @@ __all__ = ["TokenStats", "token_stats"]
 _MOST_FLOAT32_CLASSES = 2**24  # the core returns the argmax as a floating number
 
 
+def _confident_log_prob(lowered: Tensor, classes: Tensor, is_largest: Tensor) -> Tensor:
+    """Where the class has the largest logit, this keeps the digits of a tiny surprise."""
+    gaps = lowered - at_classes(lowered, classes).unsqueeze(-1)
+    others = gaps.scatter(-1, classes.unsqueeze(-1), -math.inf)
+    return -torch.where(is_largest.unsqueeze(-1), others, -math.inf).exp().sum(-1).log1p()
+
+
 def _token_stats_terms(
-    logits: Tensor, classes: Tensor, ignore_index: float, scale: float
+    logits: Tensor, classes: Tensor, ignore_index: float, scale: float, softcap: float = 0.0
 ) -> Tensor:
     kept = classes.long() != int(ignore_index)
-    logits = torch.where(kept.unsqueeze(-1), logits, 0.0)
-    log_p = log_softmax(scaled_for_softmax(logits, scale))
-    p = log_p.exp()
+    logits, unit = squashed(torch.where(kept.unsqueeze(-1), logits, 0.0), scale, softcap)
+    lowered = below_largest(logits) * unit
+    log_p = log_softmax(lowered)
+    p, log_prob = log_p.exp(), -nll_terms(log_p, classes, None, ignore_index)[0]
+    if not is_dtensor(logits):
+        classes = torch.where(kept, classes.long(), 0)
+        is_largest = at_classes(lowered, classes) == 0
+        confident = _confident_log_prob(lowered, classes, is_largest)
+        log_prob = torch.where(is_largest, confident, log_prob)
     stats = (
-        -nll_terms(log_p, classes, None, ignore_index)[0],
+        log_prob,
         -(p * torch.where(p == 0, 0.0, log_p)).sum(-1),
-        logsumexp(logits, scale),
+        logsumexp(logits, unit),
         logits.argmax(-1).to(logits.dtype),
     )
     return torch.where(kept, torch.stack(stats), 0.0)
 
 
-TOKEN_STATS = declare(
-    "token_stats",
-    _token_stats_terms,
-    result_dtype=dtypes.first_at_least_float32,
-    floating=(0,),
-    bad_data=IndexError,
+TOKEN_STATS, CAPPED_TOKEN_STATS = (
+    declare(
+        name,
+        _token_stats_terms,
+        result_dtype=dtypes.first_at_least_float32,
+        floating=(0,),
+        bad_data=IndexError,
+    )
+    for name in ("token_stats", "capped_token_stats")
 )
 
 
@@ -53,10 +78,8 @@ class TokenStats(NamedTuple):
     argmax: Tensor
 
 
-def checked_target(
-    shape: Sequence[int], target: Tensor, temperature: float, ignore_index: int
-) -> tuple[Tensor, tuple[float, ...]]:
-    """The target and the parameters as the core takes them, for logits of this shape."""
+def checked_target(shape: Sequence[int], target: Tensor, ignore_index: int) -> tuple[Tensor, float]:
+    """The target and ignore_index as the core takes them, for logits of this shape."""
     if len(shape) == 0 or shape[-1] == 0:
         raise ValueError(f"logits need a last axis of classes, but have shape {list(shape)}")
     if not checks.same_shape(target.shape, shape[:-1]):
@@ -64,10 +87,18 @@ def checked_target(
             f"target must have shape {list(shape[:-1])} for logits {list(shape)}, "
             f"but has shape {list(target.shape)}"
         )
-    target, ignored = ignoring(target, checks.integer("ignore_index", ignore_index))
-    return target, checks.parameters(
-        TOKEN_STATS, ignore_index=ignored, scale=1 / checks.positive("temperature", temperature)
-    )
+    return ignoring(target, checks.integer("ignore_index", ignore_index))
+
+
+def statistics_of(
+    ignored: float, temperature: float, logit_scale: float, softcap: float | None
+) -> tuple[Loss, tuple[float, ...]]:
+    """The loss and its parameters. A temperature after the cap divides both it and the scale."""
+    temperature = checks.positive("temperature", temperature)
+    scale = checks.positive("logit_scale", logit_scale) / temperature
+    loss = TOKEN_STATS if softcap is None else CAPPED_TOKEN_STATS
+    cap = 0.0 if softcap is None else checks.positive("softcap", softcap) / temperature
+    return loss, checks.parameters(loss, ignore_index=ignored, scale=scale, softcap=cap)
 
 
 def result_dtypes(
@@ -94,14 +125,24 @@ def token_stats(
     ignore_index: int = -100,
     mask: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
 ) -> TokenStats:
-    """Four statistics of softmax(logits / temperature) along the last axis, from one read.
+    """Four statistics of the softmax along the last axis, from one read.
 
+    The logits are multiplied by `logit_scale`, capped by `softcap`, then divided by `temperature`.
     All but `argmax` are differentiable. An ignored or masked token is not read, and all four are 0.
     """
     checks.tensors(TOKEN_STATS, logits, target)
-    target, parameters = checked_target(logits.shape, target, temperature, ignore_index)
+    target, ignored = checked_target(logits.shape, target, ignore_index)
+    loss, parameters = statistics_of(ignored, temperature, logit_scale, softcap)
     dtype, stacked_dtype = result_dtypes(logits.dtype, logits.shape[-1], out_dtype)
     keywords: Keywords = {"mask": mask, "out_dtype": stacked_dtype}
-    stacked = run(TOKEN_STATS, (logits, target), parameters, NONE, keywords)
+    shard = shards.vocabulary(vocab_group, vocab_start)
+    if shard is None:
+        return unstacked(run(loss, (logits, target), parameters, NONE, keywords), dtype)
+    keywords["mask"] = checks.flat_mask(mask, target.shape, logits)
+    stacked = sharded_tokens.of_shard(shard, loss, logits, target, parameters, keywords)
     return unstacked(stacked, dtype)

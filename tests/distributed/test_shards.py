@@ -3,13 +3,14 @@
 import copy
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from compare import FLOOR, REDUCTIONS, error, leaves, upstream_for, value_and_gradients, widened
-from heads import CROSS_ENTROPY, head, labels, plain_cross_entropy, products, strips_of
+from heads import CROSS_ENTROPY, LOG_PROBS, head, labels, plain_cross_entropy, products, strips_of
 from ranks import spawn, worlds
 
 import gpuloss
@@ -90,6 +91,43 @@ def check_values_and_gradients(shard):
         keywords |= {"options": strips_of(10), "skip_ignored": "mask" in keywords}
         inputs = [input, weight, bias, target]
         assert_equal_to_one_process(shard.linear, CROSS_ENTROPY.expected, inputs, 1, **keywords)
+
+
+def check_token_statistics(shard):
+    device, tokens = shard.device, (3, 12)
+    target, ids = labels(tokens, device=device), labels((*tokens, 5), device=device)
+    options = {"temperature": 0.7, "mask": torch.rand(12, device=device) < 0.7}
+
+    def of_logits(logits, target, own=slice(None), **keywords):
+        return torch.stack(G.token_stats(logits[..., own], target, **keywords)[:3])
+
+    def of_head(input, weight, bias, target, own=slice(None), **keywords):
+        stats = G.linear_token_stats(input, weight[own], target, linear_bias=bias[own], **keywords)
+        return torch.stack([*stats[:3], stats.argmax.to(stats.entropy.dtype)])
+
+    def of_ids(input, weight, bias, ids, own=slice(None), **keywords):
+        return LOG_PROBS(input, weight[own], bias[own], ids, **keywords)
+
+    for dtype, more in itertools.product(
+        (torch.float64, torch.float32, torch.bfloat16), ({}, {"softcap": 4.0, "logit_scale": 0.5})
+    ):
+        parts = head(tokens, dtype=dtype, device=device)
+        for function, inputs, shared in [
+            (of_logits, [F.linear(*parts), target], 0),
+            (of_head, [*parts, target], 1),
+            (of_ids, [*parts, target], 1),
+            (of_ids, [*parts, ids], 1),
+        ]:
+            sharded = partial(function, own=shard.own, **shard.keywords)
+            assert_equal_to_one_process(sharded, function, inputs, shared, **options, **more)
+    inputs = [*head(tokens, device=device), target]
+    got, want = (f(*inputs, return_stats=True) for f in (shard.linear, CROSS_ENTROPY))
+    torch.testing.assert_close(got, want)
+    tied = torch.zeros(4, CLASSES, device=device)
+    tied[1, 20:], tied[2, 52], tied[3, 5] = 1, 1, 40
+    stats = G.token_stats(tied[:, shard.own], target[0, :4] * 0 + 5, **shard.keywords)
+    assert stats.argmax.tolist() == [0, 20, 52, 5]
+    assert stats.log_prob[3].item() == pytest.approx(-52 * math.exp(-40), rel=1e-4, abs=0)
 
 
 def check_special_values(shard):
@@ -179,6 +217,7 @@ def work(device):
     shard = Shard(device)
     checks = [
         check_values_and_gradients,
+        check_token_statistics,
         check_special_values,
         check_modules_in_rank_order,
         check_costs_and_repeats,

@@ -17,6 +17,7 @@ from compare import (
     ran_in_the_core,
     reductions,
     value_and_gradients,
+    widened,
 )
 from heads import (
     CROSS_ENTROPY,
@@ -149,7 +150,6 @@ def test_gradients_of_a_divisor_and_of_a_soft_targets_weight(device):
         ("x", "mean", 2),
         ("w", "mean", 2),
         ("", "mean", 1),
-        ("xw", "none", 4),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -250,13 +250,14 @@ def test_the_result_does_not_depend_on_the_guess(guess, device):
     assert_accurate(CROSS_ENTROPY, [*head(device=device), labels(device=device)], expect_grad=guess)
 
 
-def test_a_right_guess_rounds_as_the_whole_logits_do(device):
-    inputs = [*head((64,), 8, 16, torch.bfloat16, device)[:2], labels((64,), 16, device)]
-    got = value_and_gradients(G.linear_cross_entropy, inputs, expect_grad=1.75)
-    want = value_and_gradients(
-        lambda x, w, target: G.cross_entropy(F.linear(x, w), target, expect_grad=1.75), inputs
-    )
-    assert all(error(a, b.double()) < 2**-11 for a, b in zip(got, want, strict=True))
+def test_a_right_guess_spares_a_rounding(device):
+    inputs = [*head((512,), 32, 300, torch.bfloat16, device)[:2], labels((512,), 300, device)]
+    wants = value_and_gradients(G.linear_cross_entropy, [widened(x) for x in inputs])
+    options = {"options": strips_of(512)}
+    guessed = value_and_gradients(G.linear_cross_entropy, inputs, expect_grad=1.75, **options)
+    scaled = value_and_gradients(G.linear_cross_entropy, inputs, **options)
+    for once, twice, want in zip(guessed[1:], scaled[1:], wants[1:], strict=True):
+        assert error(once, want) < error(twice, want) < 2**-8
 
 
 def test_tied_embedding_and_accumulation(device):

@@ -15,7 +15,7 @@ from compare import (
     reductions,
     value_and_gradients,
 )
-from heads import as_case, both_ways, head, in_strips, labels, products
+from heads import as_case, both_ways, head, in_strips, labels, products, transformed
 
 import gpuloss
 from gpuloss import functional as G
@@ -29,8 +29,10 @@ def fused_stats(input, weight, bias, target, **keywords):
     )
 
 
-def plain_stats(input, weight, bias, target, temperature=1.0, mask=True, skip_ignored=False):
-    logits = F.linear(input, weight, bias) / temperature
+def plain_stats(
+    input, weight, bias, target, temperature=1.0, mask=True, skip_ignored=False, **transform
+):
+    logits = transformed(F.linear(input, weight, bias), **transform) / temperature
     log_p = logits.log_softmax(-1)
     picked = log_p.gather(-1, target.clamp_min(0)[..., None])[..., 0]
     stats = torch.stack([picked, -(log_p.exp() * log_p).sum(-1), logits.logsumexp(-1)])
@@ -49,6 +51,15 @@ def test_token_stats(dtype, mode, tokens, skip, device):
     mask = (torch.arange(math.prod(tokens), device=device) % 3 != 2).reshape(tokens)
     with gpuloss.backend(mode):
         assert_accurate(STATS, inputs, temperature=0.7, mask=mask, skip_ignored=skip)
+
+
+@floats
+@modes
+@pytest.mark.parametrize("softcap", [None, 2.5])
+def test_scale_then_cap_then_temperature(dtype, mode, softcap, device):
+    inputs = [*head(dtype=dtype, device=device), labels(device=device)]
+    with gpuloss.backend(mode):
+        assert_accurate(STATS, inputs, temperature=0.7, logit_scale=1.5, softcap=softcap)
 
 
 @pytest.mark.parametrize("skip", [False, True])
@@ -81,7 +92,12 @@ def fused_distillation(x, w, b, teacher_x, teacher_w, teacher_b, **keywords):
 
 def plain_distillation(*tensors, kind="kl", temperature=1.0, beta=0.5, reduction="mean", **rest):
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
-    q, p = ((F.linear(*x).to(wide) / temperature).softmax(-1) for x in (tensors[:3], tensors[3:]))
+
+    def probabilities(side, parts):
+        scale, softcap = rest.get(f"{side}_logit_scale", 1.0), rest.get(f"{side}_softcap")
+        return (transformed(F.linear(*parts).to(wide), scale, softcap) / temperature).softmax(-1)
+
+    q, p = probabilities("student", tensors[:3]), probabilities("teacher", tensors[3:])
     terms = divergence(p, q, kind, beta)
     mask = rest.get("mask", torch.ones_like(terms))
     terms = terms * mask
@@ -111,6 +127,25 @@ def test_distillation(dtype, reduction, kind, device):
     assert_accurate(DISTILLATION, pair((3, 200), dtype, device), **keywords)
 
 
+@floats
+@reductions
+@pytest.mark.parametrize("kind", ["kl", "reverse_kl", "js"])
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        {"student_softcap": 2.0, "teacher_logit_scale": 0.5},
+        {"student_logit_scale": 1.5, "teacher_softcap": 3.0, "teacher_logit_scale": 2.0},
+    ],
+    ids=["student", "teacher"],
+)
+def test_each_sides_scale_and_cap(dtype, reduction, kind, transforms, device):
+    inputs, mask = pair((300,), dtype, device), torch.arange(300, device=device) % 5 != 0
+    keywords = {"kind": kind, "reduction": reduction, "temperature": 2.0, "mask": mask} | transforms
+    want = assert_accurate(DISTILLATION, inputs, **keywords)
+    inputs[0][~mask] = inputs[3][~mask] = math.nan
+    assert_same_bits(value_and_gradients(DISTILLATION, inputs, **keywords), want)
+
+
 @modes
 @reductions
 @pytest.mark.parametrize("skip", [False, True])
@@ -131,7 +166,7 @@ def test_a_frozen_teacher_costs_one_product(dtype, device):
         teacher = head(features=40, dtype=torch.bfloat16, device=device)[:2]
     assert products(lambda: G.linear_distillation_loss(x, w, *teacher).backward()) == 4
     exact = leaves([x.double(), w.double()])
-    logits = F.linear(*teacher).double()
+    logits = F.linear(*(x.double() for x in teacher))
     divergence(logits.softmax(-1), F.linear(*exact).softmax(-1), "kl").mean().backward()
     assert error(w.grad, exact[1].grad) < (2e-3 if dtype == torch.float16 else 1e-4)
 
@@ -142,7 +177,7 @@ def test_steep_float16_gradients_do_not_overflow(device):
     teacher = (teacher_x * 200, teacher_w)
     G.linear_distillation_loss(*inputs[:2], *teacher, "reverse_kl").backward()
     log_p, log_q = (
-        F.linear(*teacher).double().log_softmax(-1),
+        F.linear(*(x.double() for x in teacher)).log_softmax(-1),
         F.linear(*inputs[2:]).log_softmax(-1),
     )
     (log_q.exp() * (log_q - log_p)).sum(-1).mean().backward()
@@ -171,6 +206,11 @@ X, W = torch.ones(4, 3), torch.ones(5, 3)
             "teacher_input and teacher_weight",
         ),
         (lambda: G.linear_distillation_loss(X, W, X, W, "l2"), ValueError, "kind must be one of"),
+        (
+            lambda: G.linear_distillation_loss(X, W, X, W, teacher_softcap=0),
+            ValueError,
+            "teacher_softcap must be positive",
+        ),
         (
             lambda: G.linear_token_stats(X, W[:, None], X[:, 0].long()),
             ValueError,

@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpuloss
-from gpuloss import functional as G
 from gpuloss._runtime.heads import dispatch
 
 TOKENS, FEATURES, CLASSES = (46,), 7, 43
@@ -81,8 +80,8 @@ def test_each_autocast_dtype_is_followed(device):
     for dtype in (torch.bfloat16, torch.float16, None) * 2:
         with torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext():
             got, want = CROSS_ENTROPY(*inputs), CROSS_ENTROPY.expected(*inputs)
-            logits = torch.nn.functional.linear(*inputs[:3])
-            assert_same_bits([got], [G.cross_entropy(logits, inputs[3])])
+        rounded = [x.to(dtype or x.dtype).double() for x in inputs[:3]]
+        assert error(got, CROSS_ENTROPY.expected(*rounded, inputs[3])) < 1e-6
         assert got.dtype == want.dtype
 
 

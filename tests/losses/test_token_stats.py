@@ -7,14 +7,15 @@ import pickle
 import pytest
 import torch
 from compare import FLOOR, assert_same_bits, error, floats, modes, upstream_for
+from heads import transformed
 
 import gpuloss
 from gpuloss import functional as G
 
 
-def written_out(logits, target, temperature=1.0, mask=True):
+def written_out(logits, target, temperature=1.0, mask=True, **transform):
     kept = (target != -100) & mask
-    scaled = logits / temperature
+    scaled = transformed(logits, **transform) / temperature
     log_p = scaled.log_softmax(-1)
     stats = [
         log_p.gather(-1, (target * kept)[..., None])[..., 0],
@@ -184,3 +185,27 @@ X, Y = torch.ones(4, 3), torch.zeros(4, dtype=torch.int64)
 def test_bad_arguments(mode, call, exception, message):
     with gpuloss.backend(mode), pytest.raises(exception, match=message):
         call()
+
+
+@modes
+@floats
+@pytest.mark.parametrize("softcap", [None, 4.0])
+@pytest.mark.parametrize("shape", [(33, 50), (9, 1000)], ids=str)
+def test_scale_then_cap_then_temperature(mode, dtype, softcap, shape, device):
+    with gpuloss.backend(mode):
+        options = {"temperature": 0.7, "logit_scale": 0.5, "softcap": softcap}
+        assert_right(*tokens(shape, dtype, device), **options)
+
+
+@modes
+@pytest.mark.parametrize("classes", [2, 300, 4096, 50257])
+def test_a_confident_token_keeps_its_digits(mode, classes, device):
+    logits, target = tokens((40, classes), device=device)
+    target = target.clamp_min(0)
+    logits.scatter_(1, target[:, None], 40.0)
+    with gpuloss.backend(mode):
+        log_prob, *_, gradient = with_gradient(G.token_stats, logits, target, (1,))
+    others = (logits.double() - 40).exp().scatter(1, target[:, None], 0)
+    slopes = (-others).scatter(1, target[:, None], others.sum(1, keepdim=True))
+    assert error(log_prob, -others.sum(1)) < 1e-5
+    assert error(gradient, slopes * upstream_for(log_prob)[:, None]) < 1e-5

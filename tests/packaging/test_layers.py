@@ -33,7 +33,8 @@ BELOW = {
     "cuda/pointwise": ["cuda/device"],
     "cuda/rows": ["cuda/device"],
     "cuda/products": ["cuda/device", "core/products"],
-    "cuda": ["cuda/pointwise", "cuda/rows", "cuda/products"],
+    "cuda/hopper": ["cuda/products"],
+    "cuda": ["cuda/pointwise", "cuda/rows", "cuda/hopper"],
 }
 PYTHON_LAYERS = ["_version", "_C", "_build_record", "_runtime", "_distributed", "losses"]
 PYTHON_LAYERS += ["functional", "_patch", "models", "integrations", "__init__", "__main__"]

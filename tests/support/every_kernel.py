@@ -7,6 +7,7 @@ import contextlib
 import sys
 import warnings
 from functools import partial
+from unittest import mock
 
 import heads
 import torch
@@ -16,6 +17,7 @@ from two_passes import in_two_passes
 
 import gpuloss
 from gpuloss import functional as G
+from gpuloss._runtime.heads import dispatch
 
 HALF, BFLOAT, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 NONE, GUESS, WRONG_GUESS = {"reduction": "none"}, {"expect_grad": 1.0}, {"expect_grad": 2.0}
@@ -48,6 +50,8 @@ IMAGES = [
     ]
     for keywords in ({}, WRONG_GUESS)
 ]
+# Tokens, features, classes and a strip's rows.
+TILES = [(300, 72, 4001, 256), (4000, 64, 200, 4000), (4000, 896, 40, 4000), (4000, 1024, 40, 4000)]
 PAIRS = [
     ((21, 13), SINGLE, "transposed", NONE, True),
     ((21, 13), DOUBLE, "contiguous", {}, False),
@@ -100,6 +104,25 @@ def step_of_a_head(dtype, reduction, device):
     return step(lambda *x: 3 * heads.CROSS_ENTROPY(*x, **options), inputs, device)
 
 
+def step_of_many_tiles(dtype, tokens, features, classes, strip_rows, device):
+    """On Hopper, the sizes choose each width of tile, and products that are split."""
+    inputs = [*heads.head((tokens,), features, classes, dtype), heads.labels((tokens,), classes)]
+    return step(heads.CROSS_ENTROPY, inputs, device, options=heads.strips_of(strip_rows))
+
+
+def step_of_log_probs(dtype, listed, device):
+    inputs = [*heads.head((300,), dtype=dtype), heads.labels((300, *listed))]
+    return step(heads.LOG_PROBS, inputs, device, softcap=5.0)
+
+
+def step_of_capped_distillation(dtype, classes, device):
+    inputs = [x for _ in range(2) for x in heads.head(classes=classes, dtype=dtype)[:2]]
+    mask = torch.arange(37, device=device) % 4 > 0
+    call = partial(G.linear_distillation_loss, student_softcap=3.0, mask=mask)
+    with mock.patch.object(dispatch, "is_small", return_value=False):
+        return step(call, inputs, device)
+
+
 def variants_of(case):
     if case.engine != "rowwise":
         return PAIRS if case.engine == "strips" else INSTANCES
@@ -114,7 +137,10 @@ def calls():
     for case in CASES:
         for way in (partial, in_two_passes):
             yield from (partial(step_of_case, way, case, *variant) for variant in variants_of(case))
-    statistics = [(G.token_stats, (normal, classes_or_ignored))]
+    statistics = [
+        (partial(G.token_stats, softcap=softcap), (normal, classes_or_ignored))
+        for softcap in (None, 2.0)
+    ]
     makers = (normal, distributions, classes_or_ignored)
     statistics += [(partial(shard_sums, softcap), makers) for softcap in (0, 2)]
     for function, makers in statistics:
@@ -125,6 +151,11 @@ def calls():
         for shape in [(64, 64), (700, 12), (300, 1031)]:
             yield partial(step_of_summed_gradients, shape, dtype)
         yield from (partial(step_of_a_head, dtype, reduction) for reduction in ("mean", "none"))
+    for dtype in (HALF, BFLOAT):
+        yield from (partial(step_of_many_tiles, dtype, *sizes) for sizes in TILES)
+        yield from (partial(step_of_log_probs, dtype, listed) for listed in ((), (3,)))
+    for dtype, classes in [(HALF, 53), (BFLOAT, 64), (DOUBLE, 53)]:
+        yield partial(step_of_capped_distillation, dtype, classes)
 
 
 @contextlib.contextmanager

@@ -31,6 +31,24 @@ def labels(tokens=(37,), classes=53, device="cpu"):
     return target
 
 
+def transformed(logits, logit_scale=1.0, softcap=None):
+    logits = logits * logit_scale
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
+def plain_log_probs(
+    input, weight, bias, ids, *, temperature=1.0, mask=True, skip_ignored=False, **transform
+):
+    log_p = (transformed(F.linear(input, weight, bias), **transform) / temperature).log_softmax(-1)
+    listed = ids if ids.dim() == input.dim() else ids[..., None]
+    kept = (listed != -100) & torch.as_tensor(mask, device=ids.device)[..., None]
+    return torch.where(kept, log_p.gather(-1, listed.clamp_min(0)), 0).reshape(ids.shape)
+
+
+def fused_log_probs(input, weight, bias, ids, **keywords):
+    return G.linear_log_probs(input, weight, ids, linear_bias=bias, **keywords)
+
+
 def plain_cross_entropy(
     logits, target, *, softcap=None, logit_scale=1.0, z_loss=0.0, reduction="mean", **rest
 ):
@@ -38,9 +56,7 @@ def plain_cross_entropy(
     mask, divisor, weight = rest.pop("mask", None), rest.pop("divisor", None), rest.get("weight")
     rest = {"label_smoothing": rest.get("label_smoothing", 0.0)}
     rest["weight"] = None if weight is None else weight.to(logits.dtype)
-    logits = logits * logit_scale
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
+    logits = transformed(logits, logit_scale, softcap)
     soft, tokens = target.is_floating_point(), logits.shape[:-1]
     flat = target.reshape(-1, logits.shape[-1]).to(logits.dtype) if soft else target.reshape(-1)
     terms = F.cross_entropy(logits.reshape(-1, logits.shape[-1]), flat, reduction="none", **rest)
@@ -69,15 +85,25 @@ def as_case(fused, plain):
 CROSS_ENTROPY = as_case(
     fused_cross_entropy, lambda x, w, b, t, /, **k: plain_cross_entropy(F.linear(x, w, b), t, **k)
 )
+LOG_PROBS = as_case(fused_log_probs, plain_log_probs)
+
+
+def profiled(step):
+    """The step's events, the GPU's too."""
+    with torch.profiler.profile() as profile:
+        step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    return profile.events()
 
 
 def products(step):
-    """How many matrix products the step runs."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        step()
+    """How many matrix products the step runs, torch's or the library's own."""
     names = ("aten::mm", "aten::addmm")
     return sum(
-        e.name in names and getattr(e.cpu_parent, "name", "") not in names for e in profile.events()
+        "hopper_product" in e.name
+        or (e.name in names and getattr(e.cpu_parent, "name", "") not in names)
+        for e in profiled(step)
     )
 
 

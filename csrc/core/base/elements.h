@@ -33,6 +33,10 @@ GL_INLINE bool gl_is_floating(int dtype) {
   return dtype >= GPULOSS_FLOAT16 && dtype <= GPULOSS_FLOAT64;
 }
 
+GL_INLINE bool gl_is_half(int dtype) {
+  return dtype == GPULOSS_FLOAT16 || dtype == GPULOSS_BFLOAT16;
+}
+
 GL_INLINE int gl_real_dtype(bool wide) { return wide ? GPULOSS_FLOAT64 : GPULOSS_FLOAT32; }
 
 GL_INLINE int gl_dtype_bytes(int dtype) {

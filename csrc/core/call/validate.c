@@ -23,10 +23,12 @@ gpuloss_status gl_check_options(gl_job *job) {
     return INVALID("%s takes %d parameters", info->name, info->parameter_count);
   if (call->reduction < GPULOSS_NONE || call->reduction > GPULOSS_SUM)
     return INVALID("unknown reduction %d", call->reduction);
-  if (call->flags >= 2 * GPULOSS_SCALED_LATER)
+  if (call->flags >= 2 * GPULOSS_SAVES_SLOPES)
     return gl_fail(job->report, GPULOSS_UNSUPPORTED, "unknown flags %" PRIu32, call->flags);
   if (call->statistics && info->statistics == 0) return INVALID("%s has no statistics", info->name);
   if (call->on_strip && call->head_count == 0) return INVALID("on_strip needs heads");
+  if (call->flags & GPULOSS_SAVES_SLOPES && call->head_count == 0)
+    return INVALID("GPULOSS_SAVES_SLOPES needs a head");
   if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
     return INVALID("saved and workspace must be 16-byte aligned");
   return gl_check_parameters(job);

@@ -29,6 +29,7 @@ typedef struct gl_backend {
    * done nothing, if it has no kernel for the plan. NULL if it never has. */
   gpuloss_status (*step)(gl_plan *plan, const gl_context *context);
   const struct gl_pair_steps *pairs; /* see pairs.h */
+  const struct gl_head_steps *heads; /* see head_steps.h */
 } gl_backend;
 
 /* What a kernel and a GPU can hold. */

@@ -26,10 +26,8 @@ static int64_t size_along(const gl_product *product, gl_axis axis) {
   return axis == GL_ROW_AXIS ? product->a.sizes[0] : product->b.sizes[axis == GL_COLUMN_AXIS];
 }
 
-/* Hands a part of the product to the caller. A part of its depth that `follows` another is added.
- */
-static gpuloss_status multiply_part(const gl_job *job, gl_product part, gl_axis axis, gl_rows range,
-                                    bool follows) {
+/* A part of the depth that `follows` another is added to it. */
+static gl_product part_of(gl_product part, gl_axis axis, gl_rows range, bool follows) {
   if (axis == GL_ROW_AXIS) {
     part.a = gl_rows_of(part.a, range);
     part.out = gl_rows_of(part.out, range);
@@ -42,11 +40,15 @@ static gpuloss_status multiply_part(const gl_job *job, gl_product part, gl_axis 
     part.out = columns_of(part.out, range);
     part.bias = gl_rows_of(part.bias, range);
   }
-  const gpuloss_tensor a = gl_tensor_of(&part.a), b = gl_tensor_of(&part.b),
-                       out = gl_tensor_of(&part.out);
-  const gpuloss_tensor bias = {part.bias.data, part.bias.sizes, part.bias.strides, 1,
-                               part.bias.dtype};
-  const gpuloss_tensor *addend = part.accumulates               ? &out
+  return part;
+}
+
+static gpuloss_status call_back(const gl_job *job, gl_product product) {
+  const gpuloss_tensor a = gl_tensor_of(&product.a), b = gl_tensor_of(&product.b),
+                       out = gl_tensor_of(&product.out);
+  const gpuloss_tensor bias = {product.bias.data, product.bias.sizes, product.bias.strides, 1,
+                               product.bias.dtype};
+  const gpuloss_tensor *addend = product.accumulates            ? &out
                                  : bias.dtype != GPULOSS_ABSENT ? &bias
                                                                 : NULL;
   const int code = job->call->multiply(job->call->callback_context, &a, &b, addend, &out);
@@ -54,58 +56,81 @@ static gpuloss_status multiply_part(const gl_job *job, gl_product part, gl_axis 
   return gl_fail(job->report, GPULOSS_CALLBACK_FAILED, "multiply returned %d", code);
 }
 
-static gpuloss_status multiply(const gl_job *job, const gl_product *product) {
-  if (product->deepest > 0) {
-    const int64_t depth = size_along(product, GL_DEPTH_AXIS);
-    for (gl_rows piece = {0, 0}; piece.first < depth; piece.first += piece.count) {
-      piece.count = smaller(depth - piece.first, product->deepest);
-      GL_TRY(multiply_part(job, *product, GL_DEPTH_AXIS, piece, piece.first > 0));
-    }
-    return GPULOSS_OK;
+static gpuloss_status multiply_by_caller(const gl_job *job, gl_product product) {
+  if (product.kept.count && job->call->device == GPULOSS_HOST) {
+    const gl_axis tokens = product.role == GL_WEIGHT_GRADIENT ? GL_DEPTH_AXIS : GL_ROW_AXIS;
+    const int64_t covered = gl_rows_to_cover(product.kept, size_along(&product, tokens));
+    if (covered == 0 && product.kept.first > 0) return GPULOSS_OK;
+    product = part_of(product, tokens, (gl_rows){0, covered}, false);
   }
   /* A product that is not a multiple of 8 wide takes three times as long on tensor cores. So the
    * last few of many get a product of their own. */
-  const gl_axis axis = product->ragged;
-  const int64_t size = size_along(product, axis),
+  const gl_axis axis = product.ragged;
+  const int64_t size = size_along(&product, axis),
                 odd = axis != GL_NO_AXIS && size > 1024 ? size % 8 : 0;
-  if (odd > 0) GL_TRY(multiply_part(job, *product, axis, (gl_rows){size - odd, odd}, false));
+  if (odd > 0) GL_TRY(call_back(job, part_of(product, axis, (gl_rows){size - odd, odd}, false)));
   if (axis == GL_COLUMN_AXIS && size == 0) return GPULOSS_OK;
-  return multiply_part(job, *product, axis, (gl_rows){0, size - odd}, odd > 0);
+  return call_back(job, part_of(product, axis, (gl_rows){0, size - odd}, odd > 0));
 }
 
-static gpuloss_status multiply_all(const gl_strips *strips, const gl_products *products) {
-  if (strips->multiply && products->count > 0) {
-    const gl_context context = gl_context_of(strips->job);
-    return strips->multiply(products->at, products->count, &context);
+static gpuloss_status multiply_whole(const gl_job *job, gl_product product) {
+  const gl_context context = gl_context_of(job);
+  if (product.pairs > 0) return job->backend->heads->multiply(&product, &context);
+  if (!product.placed.order) return multiply_by_caller(job, product);
+  const gl_move placing = {.from = gl_dense(product.scratch, gl_at_least_float32(product.a.dtype),
+                                            product.a.sizes[0], product.b.sizes[1]),
+                           .to = product.out,
+                           .direction = GL_SCATTER,
+                           .map = product.placed};
+  product.out = placing.from;
+  GL_TRY(multiply_by_caller(job, product));
+  return job->backend->heads->move_rows(&placing, &context);
+}
+
+static gpuloss_status multiply(const gl_job *job, const gl_product *product) {
+  const int64_t depth = size_along(product, GL_DEPTH_AXIS);
+  if (product->deepest == 0 || depth <= product->deepest) return multiply_whole(job, *product);
+  for (gl_rows piece = {0, 0}; piece.first < depth; piece.first += piece.count) {
+    piece.count = smaller(depth - piece.first, product->deepest);
+    GL_TRY(multiply_whole(job, part_of(*product, GL_DEPTH_AXIS, piece, piece.first > 0)));
   }
-  for (int i = 0; i < products->count; i++) GL_TRY(multiply(strips->job, &products->at[i]));
   return GPULOSS_OK;
 }
 
-/* The seam: all that lies between a strip's factors and its scores' gradient. A kernel that runs
- * the epilogue on each tile of its own product takes the place of these two steps. */
-static gpuloss_status score(const gl_strips *strips, gl_rows rows, gl_epilogue epilogue) {
+static gpuloss_status multiply_listed(const gl_strips *strips, gl_lister list, gl_rows rows) {
   gl_products products;
   products.count = 0;
-  GL_TRY(strips->list_scores(strips->state, rows, &products));
-  GL_TRY(multiply_all(strips, &products));
-  return epilogue(strips->state, rows);
+  if (list) GL_TRY(list(strips->state, rows, &products));
+  if (strips->multiply && products.count > 0) {
+    const gl_context context = gl_context_of(strips->job);
+    return strips->multiply(products.at, products.count, &context);
+  }
+  for (int i = 0; i < products.count; i++) GL_TRY(multiply(strips->job, &products.at[i]));
+  return GPULOSS_OK;
 }
 
-static gl_rows strip_from(const gl_strips *strips, int64_t first) {
-  return (gl_rows){first, smaller(strips->height, strips->rows - first)};
+/* The rows from `done` on, but at most `most`. */
+static gl_rows next_of(gl_rows rows, int64_t done, int64_t most) {
+  return (gl_rows){rows.first + done, smaller(most, rows.count - done)};
+}
+
+static gpuloss_status score(const gl_strips *strips, gl_rows strip, gl_epilogue epilogue) {
+  const int64_t piece = strips->piece > 0 ? strips->piece : strips->height;
+  for (int64_t done = 0; done == 0 || done < strip.count; done += piece) {
+    GL_TRY(multiply_listed(strips, strips->list_scores, next_of(strip, done, piece)));
+    GL_TRY(epilogue(strips->state, next_of(strip, done, piece)));
+  }
+  return GPULOSS_OK;
 }
 
 gpuloss_status gl_run_strips(const gl_strips *strips) {
-  for (int64_t first = strips->height; strips->preview && first < strips->rows;
-       first += strips->height)
-    GL_TRY(score(strips, strip_from(strips, first), strips->preview));
-  for (int64_t first = 0; first == 0 || first < strips->rows; first += strips->height) {
-    GL_TRY(score(strips, strip_from(strips, first), strips->epilogue));
-    gl_products products;
-    products.count = 0;
-    strips->list_gradients(strips->state, strip_from(strips, first), &products);
-    GL_TRY(multiply_all(strips, &products));
+  const int64_t height = strips->height;
+  for (int64_t done = height; strips->preview && done < strips->rows.count; done += height)
+    GL_TRY(score(strips, next_of(strips->rows, done, height), strips->preview));
+  for (int64_t done = 0; done == 0 || done < strips->rows.count; done += height) {
+    const gl_rows strip = next_of(strips->rows, done, height);
+    GL_TRY(score(strips, strip, strips->epilogue));
+    GL_TRY(multiply_listed(strips, strips->list_gradients, strip));
   }
   return GPULOSS_OK;
 }

@@ -2,12 +2,13 @@
  *
  * For each strip of rows, the driver multiplies out the scores, has an epilogue turn them into
  * terms and into their own gradient, and multiplies that back into the factors' gradients. Heads
- * and pairs only describe those products and supply the epilogue. Every product is made here. */
+ * and pairs only describe those products and supply the epilogue. A product is the caller's, or on
+ * Hopper a head's may be the library's own, which can run the epilogue on each of its tiles. */
 #ifndef GL_CORE_PRODUCTS_DRIVER_H
 #define GL_CORE_PRODUCTS_DRIVER_H
 
 #include "core/plan/planning.h"
-#include "core/products/matrix.h"
+#include "core/products/head_steps.h"
 
 /* Hands out parts of the workspace. With a NULL base it only measures. */
 typedef struct gl_arena {
@@ -31,6 +32,11 @@ static inline gpuloss_tensor gl_tensor_of(const gl_matrix *m) {
 
 gl_matrix gl_rows_of(gl_matrix matrix, gl_rows rows);
 
+/* Of an input's gradient that the caller multiplies, and of logits. */
+static inline int gl_at_least_float32(int dtype) {
+  return dtype == GPULOSS_FLOAT64 ? dtype : GPULOSS_FLOAT32;
+}
+
 enum { GL_MOST_PRODUCTS = 6 };
 
 typedef struct gl_products {
@@ -45,20 +51,25 @@ static inline void gl_add_product(gl_products *products, gl_product product) {
 /* It finds the scores of `rows` where their products put them. */
 typedef gpuloss_status (*gl_epilogue)(const void *state, gl_rows rows);
 
+/* Lists products, and gets their factors ready. */
+typedef gpuloss_status (*gl_lister)(const void *state, gl_rows rows, gl_products *products);
+
 typedef struct gl_strips {
   const gl_job *job;
   const void *state;
-  int64_t rows, height;
+  gl_rows rows;
+  int64_t height;
+  int64_t piece; /* if not 0, a strip is scored this many rows at a time */
   /* Optional: takes the place of the caller's product. */
   gpuloss_status (*multiply)(const gl_product *products, int count, const gl_context *context);
 
-  /* Lists the products that give a strip's scores, and gets their factors ready. */
-  gpuloss_status (*list_scores)(const void *state, gl_rows rows, gl_products *products);
+  /* Those that give the scores. Without it the epilogue needs none, or has a product of its own. */
+  gl_lister list_scores;
   /* Optional: sees every strip but the first beforehand, for a loss that also sums down columns. */
   gl_epilogue preview;
   gl_epilogue epilogue;
-  /* Lists the products that take the scores' gradient to the factors'. */
-  void (*list_gradients)(const void *state, gl_rows rows, gl_products *products);
+  /* Those that take the scores' gradient to the factors'. */
+  gl_lister list_gradients;
 } gl_strips;
 
 /* Without rows there is still one strip, so that every gradient is written. */

@@ -1,206 +1,142 @@
-/* Runs a rowwise loss on the logits of linear heads, through the products driver. Every pass over
- * them is another engine's, so a head needs no kernel of its own. */
-#include "core/products/heads_passes.h"
+/* Runs a call with heads through the products driver: what comes before the strips, the products
+ * that turn a strip's slopes into gradients, and what comes after. */
+#include "core/plan/launch.h"
+#include "core/products/heads_operands.h"
 
-static bool exists(gl_matrix matrix) { return matrix.dtype != GPULOSS_ABSENT; }
-
-/* A matrix with one of the scalars everywhere. */
-static gl_matrix all_of(const gl_heads_work *work, int which, int64_t rows, int64_t columns) {
-  return (gl_matrix){work->plan.scalars[which], {rows, columns}, {0, 0}, gl_work_dtype(work)};
+static bool reads_saved(const gl_heads_work *work) {
+  return work->run.is_saved && work->job->backward;
 }
 
-/* Some rows of a tensor with at most two axes, of which the rows' is `from_end`. It may broadcast.
- */
-typedef struct window {
-  int64_t sizes[2];
-} window;
-
-static gpuloss_tensor cut(window *view, gpuloss_tensor tensor, int from_end, gl_rows rows) {
-  const int axis = tensor.ndim - from_end;
-  if (tensor.dtype == GPULOSS_ABSENT || axis < 0 || tensor.sizes[axis] == 1) return tensor;
-  for (int i = 0; i < tensor.ndim; i++) view->sizes[i] = i == axis ? rows.count : tensor.sizes[i];
-  if (tensor.data)
-    tensor.data =
-        (char *)tensor.data + rows.first * tensor.strides[axis] * gl_dtype_bytes(tensor.dtype);
-  tensor.sizes = view->sizes;
-  return tensor;
+/* In float16 the factors go on a copy of the slopes, since the input has no range for them. */
+static bool copies_saved(const gl_heads_work *work) {
+  return reads_saved(work) && work->plan.saved_slopes.dtype == GPULOSS_FLOAT16;
 }
 
-/* The part of the call on the logits that concerns some rows. */
-typedef struct strip_call {
-  gpuloss_call call;
-  gpuloss_tensor inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS];
-  window input_views[GL_MAX_INPUTS], gradient_views[GL_MAX_INPUTS], mask_view;
-} strip_call;
-
-static void cut_call(const gl_heads_work *work, gl_rows rows, strip_call *strip) {
-  const gpuloss_call *whole = work->job->call;
-  const int leading = gl_leading_inputs(work->job);
-  for (int i = 0; i < whole->input_count; i++) {
-    const int from_end = i < leading ? 2 : i == leading ? 1 : 3; /* a class weight has no rows */
-    strip->inputs[i] = cut(&strip->input_views[i], whole->inputs[i], from_end, rows);
-    strip->gradients[i] = cut(&strip->gradient_views[i], whole->gradients[i], from_end, rows);
-  }
-  strip->call = (gpuloss_call){.struct_size = sizeof(gpuloss_call),
-                               .loss = whole->loss,
-                               .device = whole->device,
-                               .stream = whole->stream,
-                               .inputs = strip->inputs,
-                               .parameters = whole->parameters,
-                               .input_count = whole->input_count,
-                               .parameter_count = whole->parameter_count,
-                               .dim = -1,
-                               .mask = cut(&strip->mask_view, whole->mask, 1, rows),
-                               .gradients = strip->gradients,
-                               .workspace = work->context.workspace,
-                               .workspace_bytes = work->context.workspace_bytes};
-}
-
-/* Runs the rowwise engine on a strip's call. */
-static gpuloss_status run_rows(const gl_heads_work *work, const gpuloss_call *call, bool backward) {
-  const gl_job *whole = work->job;
-  gl_job job = {.call = call,
-                .report = whole->report,
-                .backward = backward,
-                .backend = whole->backend,
-                .loss = whole->loss,
-                .weighted = whole->weighted};
-  GL_TRY(gl_validate(&job));
-  return gl_run_job(&job);
-}
-
-static gl_matrix top(gl_matrix matrix, gl_rows rows) {
-  return gl_rows_of(matrix, (gl_rows){0, rows.count});
-}
-
-static gl_matrix left_factor(const gl_head_plan *head, gl_rows rows) {
-  return exists(head->left) ? top(head->left, rows) : gl_rows_of(head->input, rows);
-}
-
-static gpuloss_status list_scores(const void *state, gl_rows rows, gl_products *products) {
+/* In place of an epilogue: the upstream gradient joins the saved factors. */
+static gpuloss_status read_saved(const void *state, gl_rows rows) {
   const gl_heads_work *work = state;
-  const gl_matrix kept = gl_dense(work->plan.kept, gl_work_dtype(work), rows.count, 1);
-  bool marked = false;
+  const gl_heads_plan *plan = &work->plan;
+  GL_TRY(gl_gather(work, rows, gl_by_token(&work->call->output),
+                   gl_rows_of(plan->saved_factors, rows), plan->factors));
+  if (!copies_saved(work) || !plan->heads[0].has_slopes) return GPULOSS_OK;
+  const gl_move copy = {.from = gl_slopes_of(work, 0, rows),
+                        .to = gl_top(plan->heads[0].slopes, rows),
+                        .direction = GL_IN_PLACE,
+                        .map = gl_map_of(work, rows, plan->factors)};
+  return work->job->backend->heads->move_rows(&copy, &work->context);
+}
+
+static gl_matrix factors_of(const gl_heads_work *work) {
+  const bool has_factors =
+      reads_saved(work) ? !copies_saved(work) : work->plan.fuses || work->plan.defers;
+  return has_factors ? work->plan.factors : (gl_matrix){0};
+}
+
+static gl_product product_of_slopes(const gl_heads_work *work, int head, gl_rows rows,
+                                    gl_scratch scratch) {
+  return (gl_product){.a = copies_saved(work) ? gl_top(work->plan.heads[head].slopes, rows)
+                                              : gl_slopes_of(work, head, rows),
+                      .kept = {work->plan.listing.count, rows.first},
+                      .pairs = work->plan.pairs,
+                      .scratch = scratch.data,
+                      .scratch_bytes = scratch.bytes};
+}
+
+/* Adds the transposed slopes, times `from` as it is gathered into `left`, to `sums`. */
+static gpuloss_status list_sum(const gl_heads_work *work, int head, gl_rows rows, gl_matrix from,
+                               gl_matrix left, gl_matrix sums, gl_products *products) {
+  if (!gl_exists(sums)) return GPULOSS_OK;
+  gl_product product = product_of_slopes(work, head, rows, work->plan.scratch);
+  product.a = gl_transposed(product.a);
+  product.b = gl_top(left, rows);
+  product.out = sums;
+  product.accumulates = rows.first > 0;
+  product.ragged = GL_ROW_AXIS;
+  product.role = GL_WEIGHT_GRADIENT;
+  gl_add_product(products, product);
+  return gl_gather(work, rows, from, factors_of(work), left);
+}
+
+static gpuloss_status list_gradients(const void *state, gl_rows rows, gl_products *products) {
+  const gl_heads_work *work = state;
+  const gl_head_plan *heads = work->plan.heads;
+  const gl_matrix ones = {.data = work->plan.scalars[GL_ONE], .dtype = gl_work_dtype(work)};
   for (int i = 0; i < work->call->head_count; i++) {
-    const gl_head_plan *head = &work->plan.heads[i];
-    const gl_matrix left = left_factor(head, rows);
-    if (exists(head->left)) {
-      if (!marked) GL_TRY(gl_mark_kept_rows(work, rows));
-      marked = true;
-      const gpuloss_call copy = {.mask = gl_tensor_of(&kept), .output = gl_tensor_of(&left)};
-      GL_TRY(gl_pass_forward(work, copy, gl_rows_of(head->input, rows)));
-    }
-    gl_add_product(products, (gl_product){.a = left,
-                                          .b = gl_transposed(head->right),
-                                          .out = top(head->logits, rows),
-                                          .bias = head->bias,
-                                          .ragged = GL_COLUMN_AXIS});
+    const gl_head_plan *head = &heads[i];
+    GL_TRY(list_sum(work, i, rows, head->input, head->left, head->weight_gradient.sums, products));
+    GL_TRY(list_sum(work, i, rows, ones, head->ones, head->bias_gradient.sums, products));
+  }
+  for (int i = 0; i < work->call->head_count; i++) {
+    if (!gl_exists(heads[i].input_gradient)) continue;
+    gl_product product = product_of_slopes(work, i, rows, work->plan.all_scratch);
+    product.b = heads[i].right;
+    product.out = heads[i].input_gradient;
+    product.ragged = GL_DEPTH_AXIS;
+    product.role = GL_INPUT_GRADIENT;
+    product.placed = gl_map_of(work, rows, factors_of(work));
+    gl_add_product(products, product);
   }
   return GPULOSS_OK;
-}
-
-/* One pass gives the strip's sum and its gradient. */
-static gpuloss_status reduce_strip(const gl_heads_work *work, gl_rows rows, gpuloss_call *call) {
-  const int64_t index = rows.first / work->plan.height;
-  const double unit = gl_sum_unit(work);
-  call->reduction = work->call->reduction;
-  if (call->reduction == GPULOSS_MEAN) call->host_divisor = &unit;
-  call->output = (gpuloss_tensor){
-      .data = (char *)work->plan.strip_sums + index * gl_dtype_bytes(gl_work_dtype(work)),
-      .dtype = gl_work_dtype(work)};
-  if (work->differentiates) call->expected = gl_scalar(work, GL_PER_TERM);
-  return run_rows(work, call, false);
-}
-
-static gpuloss_status keep_strip_terms(const gl_heads_work *work, gl_rows rows,
-                                       gpuloss_call *call) {
-  const gpuloss_call *whole = work->call;
-  const int outputs = work->job->loss->info.outputs, ndim = 1 + (outputs > 1);
-  const gl_matrix terms = gl_dense(work->plan.terms, gl_work_dtype(work), outputs, rows.count);
-  const gpuloss_tensor unread = {terms.data, terms.sizes + 2 - ndim, terms.strides + 2 - ndim, ndim,
-                                 terms.dtype};
-  window view;
-  call->output = work->job->backward ? unread : cut(&view, whole->output, 1, rows);
-  GL_TRY(run_rows(work, call, false));
-  if (!work->differentiates) return GPULOSS_OK;
-  const int code =
-      whole->on_strip ? whole->on_strip(whole->callback_context, rows.first, rows.count) : 0;
-  if (code != 0)
-    return gl_fail(work->job->report, GPULOSS_CALLBACK_FAILED, "on_strip returned %d", code);
-  call->output = cut(&view, whole->on_strip ? whole->expected : whole->output, 1, rows);
-  return run_rows(work, call, true);
-}
-
-static gpuloss_status epilogue(const void *state, gl_rows rows) {
-  const gl_heads_work *work = state;
-  strip_call strip;
-  cut_call(work, rows, &strip);
-  gl_matrix logits[GL_MAX_HEADS];
-  for (int i = 0; i < work->call->head_count; i++) {
-    logits[i] = top(work->plan.heads[i].logits, rows);
-    strip.inputs[i] = gl_tensor_of(&logits[i]);
-    if (work->plan.heads[i].differentiates) strip.gradients[i] = strip.inputs[i];
-  }
-  if (work->differentiates) {
-    strip.call.saved = work->plan.saved;
-    strip.call.saved_bytes = work->plan.saved_bytes;
-  }
-  return work->call->reduction == GPULOSS_NONE ? keep_strip_terms(work, rows, &strip.call)
-                                               : reduce_strip(work, rows, &strip.call);
-}
-
-static void list_gradients(const void *state, gl_rows rows, gl_products *products) {
-  const gl_heads_work *work = state;
-  for (const gl_head_plan *head = work->plan.heads;
-       head < work->plan.heads + work->call->head_count; head++) {
-    const gl_matrix slopes = top(head->logits, rows);
-    if (exists(head->input_gradient))
-      gl_add_product(products, (gl_product){.a = slopes,
-                                            .b = head->right,
-                                            .out = gl_rows_of(head->input_gradient, rows),
-                                            .ragged = GL_DEPTH_AXIS});
-    const gl_matrix factors[] = {left_factor(head, rows), top(head->ones, rows)};
-    const gl_matrix sums[] = {head->weight_gradient.sums, head->bias_gradient.sums};
-    for (int i = 0; i < 2; i++) {
-      if (exists(sums[i]))
-        gl_add_product(products, (gl_product){.a = gl_transposed(slopes),
-                                              .b = factors[i],
-                                              .out = sums[i],
-                                              .accumulates = rows.first > 0,
-                                              .ragged = GL_ROW_AXIS});
-    }
-  }
 }
 
 /* Kernels copy only a row's own bytes of its last packet, but initcheck counts the whole packet. */
 static gpuloss_status fill_last_packets(const gl_heads_work *work, gl_matrix logits) {
   const gl_rows rest = {logits.sizes[1], gl_round_up(logits.sizes[1], 8) - logits.sizes[1]};
-  if (rest.count == 0) return GPULOSS_OK;
-  return gl_convert(work, all_of(work, GL_ONE, logits.sizes[0], rest.count),
-                    gl_transposed(gl_rows_of(gl_transposed(logits), rest)));
+  return gl_fill(work, gl_transposed(gl_rows_of(gl_transposed(logits), rest)), 0);
+}
+
+static gpuloss_status prepare_head(const gl_heads_work *work, int index) {
+  const gl_head_plan *head = &work->plan.heads[index];
+  GL_TRY(gl_convert(work, gl_matrix_of(&work->call->heads[index].weight), head->right));
+  GL_TRY(gl_convert(work, gl_matrix_of(&work->call->heads[index].bias), head->rounded_bias));
+  GL_TRY(gl_convert(work, head->rounded_bias, head->bias));
+  if (gl_exists(head->ones)) GL_TRY(gl_set_scalar(work, GL_ONE, NULL, 1));
+  return fill_last_packets(work, head->seen);
+}
+
+/* Where only the first output has an upstream gradient, or one that is the same for all tokens. */
+static gpuloss_status prepare_deferring(const gl_heads_work *work) {
+  const gl_heads_plan *plan = &work->plan;
+  if (!plan->defers && !(work->call->flags & GPULOSS_SAVES_SLOPES)) return GPULOSS_OK;
+  gl_matrix first = plan->upstream;
+  first.sizes[1] = 1;
+  if (!plan->fuses && plan->upstream.sizes[1] > 1) GL_TRY(gl_fill(work, plan->upstream, 0));
+  if (!plan->defers) return GPULOSS_OK;
+  GL_TRY(gl_fill(work, first, plan->magnifier));
+  if (plan->fuses) return GPULOSS_OK;
+  return gl_fill(work, plan->differentiates ? plan->factors : plan->saved_factors,
+                 1 / plan->magnifier);
 }
 
 static gpuloss_status prepare(gl_heads_work *work) {
   const gpuloss_call *call = work->call;
-  GL_TRY(gl_set_scalar(work, GL_ONE, NULL, 1));
-  for (int i = 0; i < call->head_count; i++) {
-    const gl_head_plan *head = &work->plan.heads[i];
-    GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].weight), head->right));
-    GL_TRY(gl_convert(work, gl_matrix_of(&call->heads[i].bias), head->bias));
-    const gl_matrix ones = head->ones;
-    GL_TRY(gl_convert(work, all_of(work, GL_ONE, ones.sizes[0], ones.sizes[1]), ones));
-    GL_TRY(fill_last_packets(work, head->logits));
-  }
   gl_job forward = *work->job;
   forward.backward = forward.expects = false;
   GL_TRY(gl_make_plan(&forward, &work->whole));
-  if (call->reduction == GPULOSS_NONE) return GPULOSS_OK;
+  GL_TRY(gl_list_tokens(work));
+  for (int i = 0; i < call->head_count; i++) GL_TRY(prepare_head(work, i));
+  if (call->reduction == GPULOSS_NONE) return prepare_deferring(work);
   GL_TRY(gl_set_scalar(work, GL_UNIT, NULL, gl_sum_unit(work)));
   if (work->whole.counts_terms || work->whole.divides_by_count) GL_TRY(gl_count_kept_rows(work));
-  if (!work->differentiates) return GPULOSS_OK;
+  if (!work->plan.differentiates) return GPULOSS_OK;
   GL_TRY(work->job->backward ? gl_set_guess(work, &call->output, NULL)
                              : gl_set_guess(work, &call->expected, call->host_expected));
   return gl_divide_scalar(work, GL_GUESS, gl_scalar(work, GL_PER_TERM));
+}
+
+static gpuloss_status run_strips(gl_heads_work *work, gl_run run) {
+  work->run = run;
+  const bool is_rowwise = !reads_saved(work) && !work->plan.fuses;
+  return gl_run_strips(&(gl_strips){.job = work->job,
+                                    .state = work,
+                                    .rows = run.rows,
+                                    .height = run.height,
+                                    .piece = run.piece,
+                                    .list_scores = is_rowwise ? gl_list_logits : NULL,
+                                    .epilogue = is_rowwise          ? gl_rowwise_epilogue
+                                                : reads_saved(work) ? read_saved
+                                                                    : gl_fused_epilogue,
+                                    .list_gradients = list_gradients});
 }
 
 static gpuloss_status finish(const gl_heads_work *work) {
@@ -212,9 +148,10 @@ static gpuloss_status finish(const gl_heads_work *work) {
     GL_TRY(gl_convert(work, first_column, head->bias_gradient.gradient));
   }
   if (work->job->backward || work->call->reduction == GPULOSS_NONE) return GPULOSS_OK;
+  const int64_t rows = work->run.rows.count;
+  const int64_t sums = work->plan.fuses ? rows : larger(1, gl_pieces_before(work, rows));
   const gpuloss_call sum = {.reduction = GPULOSS_SUM, .output = gl_scalar(work, GL_TOTAL)};
-  GL_TRY(gl_pass_forward(
-      work, sum, gl_dense(work->plan.strip_sums, gl_work_dtype(work), 1, work->plan.strips)));
+  GL_TRY(gl_pass_forward(work, sum, gl_dense(work->plan.sums, gl_work_dtype(work), 1, sums)));
   return gl_divide_scalar(work, GL_TOTAL, work->call->output);
 }
 
@@ -224,19 +161,18 @@ gpuloss_status gl_run_heads(gl_job *job) {
   GL_TRY(gl_validate_heads(call, &logits, job));
   if (call->flags & GPULOSS_GRADIENTS_WRITTEN) return gl_rescale_gradients(job, call);
   const gl_context given = gl_context_of(job);
-  gl_heads_work work = {.call = call, .job = job, .differentiates = logits.differentiates};
+  int32_t pairs = 0;
+  if (job->backend->heads->count_pairs) GL_TRY(job->backend->heads->count_pairs(&given, &pairs));
+  gl_heads_work work = {.call = call, .job = job};
+  gl_heads_plan *plan = &work.plan;
   GL_TRY(gl_require_workspace(&given,
-                              gl_plan_heads(call, job, work.differentiates, NULL, &work.plan)));
-  gl_plan_heads(call, job, work.differentiates, call->workspace, &work.plan);
+                              gl_plan_heads(call, job, logits.differentiates, pairs, NULL, plan)));
+  gl_plan_heads(call, job, logits.differentiates, pairs, call->workspace, plan);
   work.context =
-      (gl_context){call->stream, work.plan.row_workspace, GL_ROW_WORKSPACE_BYTES, job->report};
+      (gl_context){call->stream, plan->row_workspace.data, plan->row_workspace.bytes, job->report};
   GL_TRY(prepare(&work));
-  GL_TRY(gl_run_strips(&(gl_strips){.job = job,
-                                    .state = &work,
-                                    .rows = logits.sizes[0],
-                                    .height = work.plan.height,
-                                    .list_scores = list_scores,
-                                    .epilogue = epilogue,
-                                    .list_gradients = list_gradients}));
+  const bool has_saved = plan->saved_run.rows.count > 0;
+  if (has_saved) GL_TRY(run_strips(&work, plan->saved_run));
+  if (!has_saved || plan->other_run.rows.count > 0) GL_TRY(run_strips(&work, plan->other_run));
   return finish(&work);
 }

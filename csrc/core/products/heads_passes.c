@@ -28,6 +28,16 @@ gpuloss_status gl_convert(const gl_heads_work *work, gl_matrix from, gl_matrix t
   return gl_pass_forward(work, (gpuloss_call){.output = gl_tensor_of(&to)}, from);
 }
 
+gpuloss_status gl_fill(const gl_heads_work *work, gl_matrix matrix, double number) {
+  if (!gl_exists(matrix) || matrix.sizes[0] * matrix.sizes[1] == 0) return GPULOSS_OK;
+  GL_TRY(gl_set_scalar(work, GL_FILLER, NULL, number));
+  const gl_matrix everywhere = {work->plan.scalars[GL_FILLER],
+                                {matrix.sizes[0], matrix.sizes[1]},
+                                {0, 0},
+                                gl_work_dtype(work)};
+  return gl_convert(work, everywhere, matrix);
+}
+
 double gl_sum_unit(const gl_heads_work *work) {
   return work->call->reduction == GPULOSS_MEAN ? gl_term_unit(work->job) : 1;
 }
@@ -57,18 +67,18 @@ static gl_plan plan_for_counting(const gl_heads_work *work, void *output) {
   return plan;
 }
 
-static void skip_rows(gl_operand *operand, int64_t rows) {
-  if (operand->data)
-    operand->data = (char *)operand->data + rows * operand->row_strides[0] * operand->bytes;
-}
-
-gpuloss_status gl_mark_kept_rows(const gl_heads_work *work, gl_rows rows) {
-  gl_plan plan = plan_for_counting(work, work->plan.kept);
-  plan.reduction = GPULOSS_NONE;
-  plan.rows = rows.count;
-  skip_rows(&plan.mask, rows.first);
-  skip_rows(&plan.label, rows.first);
-  return work->job->backend->count_rows(&plan, &work->context);
+gpuloss_status gl_list_tokens(const gl_heads_work *work) {
+  gl_listing listing = work->plan.listing;
+  const gl_operand *label = &work->whole.label;
+  listing.labels =
+      (gl_matrix){label->data, {listing.rows, 1}, {label->row_strides[0], 0}, label->dtype};
+  listing.ignore_index = work->whole.ignore_index;
+  if (gl_exists(listing.kept)) {
+    gl_plan plan = plan_for_counting(work, listing.kept.data);
+    plan.reduction = GPULOSS_NONE;
+    GL_TRY(work->job->backend->count_rows(&plan, &work->context));
+  }
+  return work->job->backend->heads->list_tokens(&listing, &work->context);
 }
 
 gpuloss_status gl_count_kept_rows(const gl_heads_work *work) {

@@ -8,8 +8,8 @@
 typedef struct gl_heads_work {
   const gpuloss_call *call;
   const gl_job *job; /* on the logits */
-  bool differentiates;
   gl_heads_plan plan;
+  gl_run run; /* the one at hand */
   gl_context context;
   gl_plan whole; /* knows the denominator */
 } gl_heads_work;
@@ -38,8 +38,10 @@ double gl_sum_unit(const gl_heads_work *work);
 /* Multiplies a scalar by the unit, and divides it as the reduction divides the sum of the terms. */
 gpuloss_status gl_divide_scalar(const gl_heads_work *work, int which, gpuloss_tensor to);
 
-/* The first writes the plan's `kept`, and the second GL_COUNT. */
-gpuloss_status gl_mark_kept_rows(const gl_heads_work *work, gl_rows rows);
+gpuloss_status gl_fill(const gl_heads_work *work, gl_matrix matrix, double number);
+
+/* The first fills in the plan's listing, and the second GL_COUNT. */
+gpuloss_status gl_list_tokens(const gl_heads_work *work);
 gpuloss_status gl_count_kept_rows(const gl_heads_work *work);
 
 /* From the expected upstream gradient to the real one. */

@@ -6,6 +6,9 @@
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
+/* The slopes are found before their upstream gradient is known. */
+enum { DEFERRING = GPULOSS_SCALED_LATER | GPULOSS_SAVES_SLOPES };
+
 static gpuloss_status check_factor(const gl_job *job, const gpuloss_tensor *tensor,
                                    const char *name, gl_shape shape) {
   GL_TRY(gl_check_tensor(job, tensor, name, true));
@@ -32,6 +35,41 @@ static gpuloss_status check_matrix(const gl_job *job, const gpuloss_tensor *tens
   return tensor->ndim == 2 ? GPULOSS_OK : INVALID("%s has %d axes, not 2", name, tensor->ndim);
 }
 
+static gpuloss_status check_transform(const gl_job *job, const char *name, double value) {
+  if (value == 0 || (value >= 0x1p-64 && value <= 0x1p64)) return GPULOSS_OK;
+  return INVALID("a head's %s must be 0, or from 2^-64 to 2^64, not %g", name, value);
+}
+
+static gpuloss_status check_statistics(const gl_job *job, const gpuloss_head *head,
+                                       const gl_logits_call *logits) {
+  if (head->statistics.dtype == GPULOSS_ABSENT || job->backward) return GPULOSS_OK;
+  if (!job->loss->declared->statistics_by)
+    return INVALID("a head of %s has no statistics", job->call->loss);
+  const gl_shape shape = {2, {GL_CLASS_STATISTICS, logits->sizes[0]}};
+  GL_TRY(check_factor(job, &head->statistics, "a head's statistics", shape));
+  if (head->statistics.dtype < GPULOSS_FLOAT32 ||
+      (logits->sizes[1] > 1 << 24 && job->call->output.dtype != GPULOSS_FLOAT64))
+    return INVALID("a head's statistics cannot count %" PRId64 " classes", logits->sizes[1]);
+  return gl_check_writable(job, &head->statistics, "a head's statistics");
+}
+
+static gpuloss_status check_ids(const gl_job *job, const gpuloss_head *head,
+                                const gl_logits_call *logits) {
+  const gpuloss_tensor *ids = &head->ids;
+  if (ids->dtype == GPULOSS_ABSENT) return GPULOSS_OK;
+  const gpuloss_call *call = job->call;
+  if (call->reduction != GPULOSS_NONE || call->on_strip || call->flags & DEFERRING)
+    return INVALID("ids are for an unreduced loss whose gradients are found in backward");
+  GL_TRY(gl_check_tensor(job, ids, "ids", false));
+  if (ids->ndim != 2 || ids->dtype != GPULOSS_INT64)
+    return INVALID("ids must be int64 with 2 axes, but have dtype %d and %d", ids->dtype,
+                   ids->ndim);
+  const gl_shape shape = {2, {logits->sizes[0], ids->sizes[1]}};
+  GL_TRY(gl_check_shape(job, ids, "ids", &shape, false));
+  GL_TRY(check_factor(job, &head->picked, "picked", shape));
+  return job->backward ? GPULOSS_OK : gl_check_writable(job, &head->picked, "picked");
+}
+
 static gpuloss_status check_head(const gl_job *job, int index, const gl_logits_call *logits) {
   const gpuloss_head *head = &job->call->heads[index];
   const gpuloss_tensor *input = &job->call->inputs[index];
@@ -44,7 +82,14 @@ static gpuloss_status check_head(const gl_job *job, int index, const gl_logits_c
   GL_TRY(check_factor(job, &head->weight, "a head's weight", weight));
   if (head->bias.dtype != GPULOSS_ABSENT)
     GL_TRY(check_factor(job, &head->bias, "a head's bias", bias));
+  GL_TRY(check_transform(job, "logit_scale", head->logit_scale));
+  GL_TRY(check_transform(job, "softcap", head->softcap));
+  GL_TRY(check_statistics(job, head, logits));
+  GL_TRY(check_ids(job, head, logits));
   if (!logits->differentiates) return GPULOSS_OK;
+  if (gl_scales_later(job) && (head->weight_gradient.dtype != GPULOSS_ABSENT ||
+                               head->bias_gradient.dtype != GPULOSS_ABSENT))
+    return INVALID("the upstream gradient does not factor out of a weight's or a bias's gradient");
   GL_TRY(
       check_gradient(job, &job->call->gradients[index], "an input's gradient", rows, head->dtype));
   GL_TRY(check_gradient(job, &head->weight_gradient, "a weight's gradient", weight, head->dtype));
@@ -57,14 +102,33 @@ static gpuloss_status check_options(const gl_job *job) {
     return gl_fail(job->report, GPULOSS_UNSUPPORTED, "%s takes no heads", call->loss);
   if (call->head_count > gl_leading_inputs(job))
     return INVALID("head_count %d does not fit %s", call->head_count, call->loss);
-  if (gl_scales_later(job))
-    return INVALID("heads take an expected gradient, not GPULOSS_SCALED_LATER");
+  if (gl_scales_later(job) && call->reduction != GPULOSS_NONE)
+    return INVALID("reduced heads take an expected gradient, not GPULOSS_SCALED_LATER");
   if (!call->multiply) return INVALID("heads need multiply");
   if (call->dim != 1 && call->dim != -1) return INVALID("heads need dim -1, not %d", call->dim);
   if (call->strip_rows < 0) return INVALID("strip_rows is %" PRId64, call->strip_rows);
   if (call->on_strip && (job->backward || call->reduction != GPULOSS_NONE || call->host_expected))
     return INVALID("on_strip is for an unreduced forward pass, without host_expected");
   return GPULOSS_OK;
+}
+
+static gpuloss_status check_deferring(const gl_job *job, const gpuloss_call *call) {
+  const uint32_t flags = call->flags & DEFERRING;
+  if (flags == 0) return GPULOSS_OK;
+  if (flags == DEFERRING || call->reduction != GPULOSS_NONE || call->on_strip ||
+      call->flags & GPULOSS_GRADIENTS_WRITTEN)
+    return INVALID("GPULOSS_SCALED_LATER and GPULOSS_SAVES_SLOPES each need unreduced heads alone");
+  if (flags == GPULOSS_SCALED_LATER && job->backward)
+    return INVALID("GPULOSS_SCALED_LATER is for forward");
+  if (flags == GPULOSS_SAVES_SLOPES && call->head_count != 1)
+    return INVALID("GPULOSS_SAVES_SLOPES is for one head, not %d", call->head_count);
+  const bool has_gradients = job->backward || flags == GPULOSS_SCALED_LATER;
+  for (int i = call->head_count; has_gradients && i < call->input_count; i++) {
+    if (call->gradients[i].dtype != GPULOSS_ABSENT)
+      return INVALID("input %d has no head, so its gradient cannot wait for the upstream one", i);
+  }
+  if (gl_deferred_magnifier(call, job) != 0) return GPULOSS_OK;
+  return INVALID("nothing bounds the slopes of %s, so float16 cannot hold them", call->loss);
 }
 
 /* Scaling divides by it. */
@@ -92,11 +156,11 @@ gpuloss_status gl_validate_heads(const gpuloss_call *call, gl_logits_call *logit
   GL_TRY(check_options(job));
   GL_TRY(check_matrix(job, &call->inputs[0], "a head's input"));
   GL_TRY(check_matrix(job, &call->heads[0].weight, "a head's weight"));
-  *logits =
-      (gl_logits_call){.call = *call,
-                       .sizes = {call->inputs[0].sizes[0], call->heads[0].weight.sizes[0]},
-                       .differentiates = job->backward || call->on_strip || call->host_expected ||
-                                         call->expected.dtype != GPULOSS_ABSENT};
+  *logits = (gl_logits_call){
+      .call = *call,
+      .sizes = {call->inputs[0].sizes[0], call->heads[0].weight.sizes[0]},
+      .differentiates = job->backward || call->on_strip || call->host_expected ||
+                        call->expected.dtype != GPULOSS_ABSENT || gl_scales_later(job)};
   if (logits->differentiates && !call->gradients) return INVALID("gradients is NULL");
   for (int i = 0; i < call->input_count; i++) {
     if (i < call->head_count) {
@@ -108,6 +172,7 @@ gpuloss_status gl_validate_heads(const gpuloss_call *call, gl_logits_call *logit
       if (logits->differentiates) logits->gradients[i] = call->gradients[i];
     }
   }
+  logits->call.flags &= ~(uint32_t)DEFERRING;
   logits->call.inputs = logits->inputs;
   logits->call.gradients = logits->gradients;
   logits->call.saved = nowhere;
@@ -122,5 +187,6 @@ gpuloss_status gl_validate_heads(const gpuloss_call *call, gl_logits_call *logit
       shape->sizes[1] != logits->sizes[1])
     return INVALID("an input does not broadcast to the logits");
   if (call->on_strip) GL_TRY(gl_check_gradients(job));
+  GL_TRY(check_deferring(job, call));
   return check_expected(job, call);
 }

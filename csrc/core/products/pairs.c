@@ -39,8 +39,9 @@ static gpuloss_status epilogue(const void *state, gl_rows rows) {
   return work->steps->close(pairs, rows, work->context);
 }
 
-static void list_gradients(const void *state, gl_rows rows, gl_products *products) {
+static gpuloss_status list_gradients(const void *state, gl_rows rows, gl_products *products) {
   gl_list_pair_gradients(((const pair_work *)state)->pairs, rows, products);
+  return GPULOSS_OK;
 }
 
 static gpuloss_status run_strips(const pair_work *work) {
@@ -49,7 +50,7 @@ static gpuloss_status run_strips(const pair_work *work) {
   return gl_run_strips(
       &(gl_strips){.job = work->job,
                    .state = work,
-                   .rows = pairs->sides[GL_LEFT].padded_rows,
+                   .rows = {0, pairs->sides[GL_LEFT].padded_rows},
                    .height = work->height,
                    .multiply = pairs->small ? work->steps->multiply_small : NULL,
                    .list_scores = list_scores,

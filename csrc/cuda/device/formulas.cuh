@@ -51,7 +51,8 @@ struct OfElements {
                        APART = GL_TRAIT(apart), FLOATS = GL_TRAIT(is_long) ? GL_TILE / 2 : GL_TILE;
   static constexpr bool WEIGHTED = gl_weight_of(&GL_DECLARED(float, loss)) != GL_NO_WEIGHT,
                         CHECKED = GL_HAS(element.fault), LONG = GL_TRAIT(is_long),
-                        SUMS_GRADIENTS = GL_TRAIT(sums_gradients), IDENTITY = GL_TRAIT(is_identity);
+                        SUMS_GRADIENTS = GL_TRAIT(sums_gradients), IDENTITY = GL_TRAIT(is_identity),
+                        INTERNAL = GL_TRAIT(is_internal);
 
   GL_FORWARD_TO(element, term)
   GL_FORWARD_TO(element, derivative)

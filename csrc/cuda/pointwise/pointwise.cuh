@@ -364,8 +364,9 @@ struct Unweighted : Formula {
 
 template <class Formula, class Plain>
 static gpuloss_status launch_step(gl_plan *plan, gl_gpu gpu, const gl_context *context) {
-  /* Arithmetic is a long formula's bound, so a read saved gains nothing. A copy takes no step. */
-  if constexpr (Formula::LONG || Formula::SUMS_GRADIENTS || Formula::IDENTITY) {
+  /* Arithmetic is a long formula's bound, so a read saved gains nothing. The core's own passes
+   * take no step. */
+  if constexpr (Formula::LONG || Formula::SUMS_GRADIENTS || Formula::INTERNAL) {
     return GPULOSS_UNSUPPORTED;
   } else {
     /* The gradient of the weights that a mean divides by needs that mean. */

@@ -8,6 +8,7 @@
 #ifndef GL_CUDA_ROWS_CLUSTERS_CUH
 #define GL_CUDA_ROWS_CLUSTERS_CUH
 
+#include "cuda/device/barriers.cuh"
 #include "cuda/rows/merging.cuh"
 #include "cuda/rows/staging.cuh"
 
@@ -24,46 +25,11 @@ GL_INLINE Inbox &own_inbox(const gl_plan &plan) {
   return *(Inbox *)((char *)staged + plan.launch.staged_bytes);
 }
 
-GL_INLINE uint32_t shared_address(const void *place) {
-  return (uint32_t)__cvta_generic_to_shared(place);
-}
-
-/* The same place in another block of the cluster. */
-GL_INLINE uint32_t address_in(unsigned block, const void *place) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address)
-      : "r"(shared_address(place)), "r"(block));
-  return address;
-}
-
 /* The whole block calls this before its first merge. */
 GL_INLINE void open_inbox(const gl_plan &plan) {
   if (gridDim.y == 1) return;
-  if (threadIdx.x < BOXES) {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(
-                     shared_address(&own_inbox(plan).filled[threadIdx.x]))
-                 : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
-}
-
-GL_INLINE void await_bytes(const uint64_t *barrier, uint32_t bytes, unsigned round) {
-  if (threadIdx.x == 0)
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
-                 "r"(bytes)
-                 : "memory");
-  __syncwarp();
-  for (uint32_t complete = 0; !complete;) {
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(complete)
-        : "r"(shared_address(barrier)), "r"(round % 2)
-        : "memory");
-  }
+  if (threadIdx.x < BOXES) open_barrier(&own_inbox(plan).filled[threadIdx.x], 1);
+  sync_cluster();
 }
 
 /* For the first warp of each block, whose `merge` counts from 0. It leaves the row's sums in all
@@ -88,7 +54,9 @@ GL_INLINE void merge_cluster(const gl_plan &plan, unsigned merge, bool for_all,
           : "memory");
   }
   if (!for_all && !records_rows()) return;
-  await_bytes(filled, gridDim.y * sizeof(Message), merge / BOXES);
+  if (threadIdx.x == 0) expect_bytes(filled, gridDim.y * sizeof(Message));
+  __syncwarp();
+  await_round(filled, merge / BOXES % 2);
   merge_parts(box, gridDim.y, sums);
 }
 

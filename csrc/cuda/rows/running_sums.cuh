@@ -91,8 +91,12 @@ struct RunningSums {
   __device__ __forceinline__ void add_tile(const real (*tiles)[COUNT], Span<COUNT, PLAIN> span,
                                            bool whole, unsigned at_label) {
     const auto places = places_in(span, at_label);
-    const real highest = whole ? add(tiles, WHOLE<COUNT>, places)
-                               : add<1, PLAIN>(tiles, opaque(span.inside), places);
+    /* Those that locate also sum the class apart, which most tiles need not test for. */
+    const bool is_usual =
+        whole && !(LOCATES<Formula> && (span.team < WARP || __any_sync(~0u, at_label)));
+    const real highest =
+        is_usual ? add(tiles, WHOLE<COUNT>, places_in(span, LOCATES<Formula> ? 0 : at_label))
+                 : add<1, PLAIN>(tiles, opaque(span.inside), places);
     if constexpr (LOCATES<Formula>) {
       /* Most tiles stay below the peak of their warp, if that has one row. */
       real to_reach = row.state.peak[0];

@@ -69,6 +69,7 @@ PLANNING double cross_entropy_steepest(int input, const double *parameter) {
 
 LOSS(cross_entropy) = {
     .loss = {OF_CROSS_ENTROPY(LABEL_WEIGHT(weight)), .takes_images = true, .takes_heads = true,
+             .softmax = GL_SURPRISE_OF_CLASS, .statistics_by = "capped_token_stats",
              .choose = special_cross_entropy, .steepest = cross_entropy_steepest},
     .row = {.peaks = largest_logit,
             .rebase = cross_entropy_rebase,

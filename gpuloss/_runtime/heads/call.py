@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from gpuloss._runtime import dispatch, dtypes
+from gpuloss._runtime.formulas import reject, squashed
 from gpuloss._runtime.keywords import Keywords
-from gpuloss._runtime.loss import BY_NAME
+from gpuloss._runtime.loss import BY_NAME, NONE
+
+BAD_ID = "a class index in ids is out of bounds"  # as the core says it
 
 
 class Head(NamedTuple):
@@ -31,9 +34,10 @@ class Head(NamedTuple):
 class Call(NamedTuple):
     name: str
     # The loss's inputs, with a head's input in place of its logits. Then each head's weight, and
-    # its bias if it is `biased`.
+    # its bias if it is `biased`. Last, any ids, whose logits follow the loss's outputs.
     tensors: list[Tensor]
     biased: list[bool]
+    # The loss's. A scale and a softcap for each head may follow.
     parameters: list[float]
     reduction: int
     mask: Tensor | None
@@ -42,8 +46,19 @@ class Call(NamedTuple):
     autocast: torch.dtype | None
     strip_rows: int
 
+    def ids(self) -> Tensor | None:
+        return None if self.tensors[-1].is_floating_point() else self.tensors[-1]
+
     def input_count(self) -> int:
-        return len(self.tensors) - len(self.biased) - sum(self.biased)
+        return len(self.tensors) - len(self.biased) - sum(self.biased) - (self.ids() is not None)
+
+    def own_parameters(self) -> list[float]:
+        return self.parameters[: len(BY_NAME[self.name].parameters)]
+
+    def transform(self, head: int) -> tuple[float, float]:
+        """That head's scale and softcap."""
+        rest = self.parameters[len(BY_NAME[self.name].parameters) :]
+        return (rest[2 * head], rest[2 * head + 1]) if rest else (1.0, 0.0)
 
     def places(self) -> list[list[int]]:
         """Where each head's input, weight and any bias are in `tensors`."""
@@ -76,25 +91,50 @@ class Call(NamedTuple):
 
 
 def whole_logits(head: Head, autocast: torch.dtype | None, kept: Tensor | None) -> Tensor:
+    """Of factors that are rounded to the products' dtype, but at least in float32."""
     input, weight, bias = head
     if kept is not None:  # a gradient of 0 would not cancel a NaN on the way to the weight's
         input = torch.where(kept.unsqueeze(-1), input, 0.0)
-    if autocast or weight.dtype != input.dtype or (bias is not None and bias.dtype != input.dtype):
-        dtype = head.dtype(autocast)
-        input, weight, bias = (
-            input.to(dtype),
-            weight.to(dtype),
-            None if bias is None else bias.to(dtype),
-        )
-    return torch.nn.functional.linear(input, weight, bias)
+    dtype = head.dtype(autocast)
+    wide = dtypes.arithmetic(dtype)
+    factors = [x.to(dtype).to(wide) for x in (input, weight, bias) if x is not None]
+    if autocast is None:
+        return torch.nn.functional.linear(*factors)
+    with torch.autocast(input.device.type, enabled=False):
+        return torch.nn.functional.linear(*factors)
 
 
-def evaluate_whole(call: Call) -> Tensor:
-    """Holds all the logits, and so has every derivative."""
-    heads, loss = call.heads(), BY_NAME[call.name]
+def transformed(logits: Tensor, scale: float, softcap: float) -> Tensor:
+    values, unit = squashed(logits, scale, softcap)
+    return values if unit == 1 else values * unit
+
+
+def _picked(logits: Tensor, ids: Tensor, kept: Tensor | None) -> Tensor:
+    if kept is not None:
+        ids = torch.where(kept.unsqueeze(-1), ids, 0)
+    reject((ids < 0) | (ids >= logits.shape[-1]), IndexError, BAD_ID)
+    picked = logits.gather(-1, ids).T
+    return picked if kept is None else torch.where(kept, picked, 0.0)
+
+
+def evaluate_whole(call: Call, statistics: list[Tensor] | None = None) -> Tensor:
+    """Holds all the logits, and so has every derivative. Appends each token's `statistics`."""
+    heads, loss, ids = call.heads(), BY_NAME[call.name], call.ids()
     kept = call.kept() if any(head.is_trained() for head in heads) else None
-    inputs = (*[whole_logits(head, call.autocast, kept) for head in heads], *call.others())
+    logits = [
+        transformed(whole_logits(head, call.autocast, kept), *call.transform(index))
+        for index, head in enumerate(heads)
+    ]
+    inputs, parameters = (*logits, *call.others()), tuple(call.own_parameters())
+    if statistics is not None:
+        of_tokens = (logits[0].detach(), inputs[1]), (parameters[0], *parameters[-2:])
+        statistics.append(
+            dispatch.run(BY_NAME["capped_token_stats"], *of_tokens, NONE, {"mask": call.mask})
+        )
     usual = call.dtype == dispatch.result_dtype(loss, inputs, inputs[0])
     out_dtype = None if usual else call.dtype
     keywords: Keywords = {"mask": call.mask, "divisor": call.divisor, "out_dtype": out_dtype}
-    return dispatch.run(loss, inputs, tuple(call.parameters), call.reduction, keywords)
+    result = dispatch.run(loss, inputs, parameters, call.reduction, keywords)
+    if ids is None:
+        return result
+    return torch.cat([result, _picked(logits[0], ids, call.kept()).to(call.dtype)])

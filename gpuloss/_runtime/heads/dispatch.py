@@ -1,6 +1,5 @@
 """The one path from every function with heads to the products driver, or to whole logits."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,9 +15,14 @@ from gpuloss._runtime.heads.call import Call, Head, evaluate_whole
 from gpuloss._runtime.keywords import Keywords
 from gpuloss._runtime.loss import NONE, Loss
 
+NAMES = ("input", "linear_weight", "linear_bias")
+Evaluator = Callable[[Call], list[Tensor]]
+
 # Logits up to these counts are computed whole. On a GPU one strip would hold them all, and on the
 # CPU, ATen's loops are faster than the host engines.
 _MOST_WHOLE_CUDA_LOGITS, _MOST_WHOLE_CPU_LOGITS = 2**26, 2**27
+# Halves multiply so fast that passes over float32 logits soon cost more than the launches saved.
+_MOST_WHOLE_CUDA_HALVES = 2**24
 
 
 def _check_factor(name: str, tensor: Tensor, least_axes: int) -> None:
@@ -52,6 +56,16 @@ def check_head(names: Sequence[str], head: Head) -> None:
     checks.same_device(names[2], bias, names[0], input)
 
 
+def checked_head(names: Sequence[str], input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    head = Head(input, weight, bias)
+    check_head(names, head)
+    if weight.dim() != 2:
+        raise ValueError(
+            f"{names[1]} must be [classes, features], but has shape {list(weight.shape)}"
+        )
+    return head
+
+
 def autocast_dtype(lead: Tensor) -> torch.dtype | None:
     device = lead.device.type
     return torch.get_autocast_dtype(device) if dtypes.autocast_is_on(device) else None
@@ -77,6 +91,8 @@ def make_call(
     lead = heads[0].input
     terms, autocast = lead.shape[:-1], autocast_dtype(lead)
     mask, divisor = checks.flat_mask(keywords.get("mask"), terms, lead), keywords.get("divisor")
+    if keywords.get("expect_grad") is not None:
+        checks.expect_grad(keywords["expect_grad"], lead)
     if divisor is not None:
         checks.divisor(divisor, code)
         if not isinstance(divisor, Tensor):
@@ -116,17 +132,30 @@ def can_use_the_core(call: Call, on_cpu: bool = True) -> bool:
     return dispatch.uses_core(call.name, lead, gap, on_cpu) and not _is_transformed()
 
 
+def has_halves(head: Head) -> bool:
+    return head.dtype(autocast_dtype(head.input)).itemsize == 2
+
+
 def is_small(head: Head, strip_rows: int) -> bool:
     input, weight, _ = head
     if strip_rows or (input.is_cpu and state.mode == "native"):
         return False
-    most = _MOST_WHOLE_CPU_LOGITS if input.is_cpu else _MOST_WHOLE_CUDA_LOGITS
+    halves = has_halves(head)
+    on_gpu = _MOST_WHOLE_CUDA_HALVES if halves else _MOST_WHOLE_CUDA_LOGITS
+    most = _MOST_WHOLE_CPU_LOGITS if input.is_cpu else on_gpu
     small = input.shape[0] * weight.shape[0] <= most
+    if halves and input.is_cpu:  # the weight is copied to float32
+        small = small & (weight.shape[0] * weight.shape[1] <= most)
     if not is_compiling():
         return small
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # loads SymPy
 
     return statically_known_true(small)
+
+
+def suits_torch_ops(head: Head) -> bool:
+    """Their float32 product of halves would be slow on a GPU."""
+    return not (head.input.is_cuda and has_halves(head))
 
 
 def logits_for_the_core(loss: Loss, head: Head, others: Sequence[Tensor]) -> Tensor | None:
@@ -141,27 +170,49 @@ def logits_for_the_core(loss: Loss, head: Head, others: Sequence[Tensor]) -> Ten
     return logits
 
 
-def evaluate_with_ops(call: Call, expect_grad: Tensor | float | None = None) -> Tensor:
+def evaluate_with_ops(
+    call: Call, expect_grad: Tensor | float | None = None, statistics: list[Tensor] | None = None
+) -> Tensor:
     divisor = call.divisor
     if divisor is not None and divisor.requires_grad:
         wide = dtypes.arithmetic(call.dtype)
-        return dispatch.divide_outside(
-            lambda constant: evaluate_with_ops(call._replace(divisor=constant, dtype=wide)),
-            divisor,
-            wide,
-        ).to(call.dtype)
+
+        def mean_with(constant: Tensor) -> Tensor:
+            return evaluate_with_ops(call._replace(divisor=constant, dtype=wide), None, statistics)
+
+        return dispatch.divide_outside(mean_with, divisor, wide).to(call.dtype)
     wanted = 0 if call.reduction == NONE else call.wanted()
     expected = guess.expected_upstream(call, wanted, expect_grad) if wanted else None
-    output: Tensor = torch.ops.gpuloss.heads_loss(
-        *call, expected, 0 if expected is None else wanted
-    )[0]
-    return output
+    results: list[Tensor] = torch.ops.gpuloss.heads_loss(
+        *call, expected, 0 if expected is None else wanted, False, statistics is not None
+    )
+    if statistics is not None:
+        statistics.append(results[1])
+    return results[0]
 
 
-def evaluate(call: Call, expect_grad: Tensor | float | None = None) -> Tensor:
-    if is_small(call.heads()[0], call.strip_rows) or not can_use_the_core(call):
-        return evaluate_whole(call)
-    return evaluate_with_ops(call, expect_grad)
+def _is_whole(call: Call) -> bool:
+    head = call.heads()[0]
+    return (is_small(head, call.strip_rows) and suits_torch_ops(head)) or not can_use_the_core(call)
+
+
+def evaluate(
+    call: Call, expect_grad: Tensor | float | None = None, statistics: list[Tensor] | None = None
+) -> list[Tensor]:
+    """Returns the loss alone. Appends each token's `statistics`."""
+    if _is_whole(call):
+        return [evaluate_whole(call, statistics)]
+    return [evaluate_with_ops(call, expect_grad, statistics)]
+
+
+def evaluate_with_first(call: Call) -> list[Tensor]:
+    """Of a loss with several outputs: all of them, then the first. Backward takes a product less if
+    only the latter gets a gradient."""
+    if not _is_whole(call):
+        results: list[Tensor] = torch.ops.gpuloss.heads_loss(*call, None, 0, True)
+        return results
+    outputs = evaluate_whole(call)
+    return [outputs, outputs[0].clone()]
 
 
 def _can_wait_for(lead: Tensor) -> bool:
@@ -170,7 +221,7 @@ def _can_wait_for(lead: Tensor) -> bool:
     return not (lead.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _on_kept_rows(call: Call, function: Callable[[Call], Tensor]) -> Tensor:
+def _on_kept_rows(call: Call, function: Evaluator) -> list[Tensor]:
     kept = call.kept()
     if kept is None or not _can_wait_for(call.tensors[0]):
         return function(call)
@@ -179,26 +230,20 @@ def _on_kept_rows(call: Call, function: Callable[[Call], Tensor]) -> Tensor:
         return function(call)
     by_row = min(len(call.biased) + 1, call.input_count())
     tensors = [x.index_select(0, rows) for x in call.tensors[:by_row]] + call.tensors[by_row:]
-    result = function(
+    if call.ids() is not None:
+        tensors[-1] = tensors[-1][rows]
+    results = function(
         call._replace(tensors=tensors, mask=None if call.mask is None else call.mask[rows])
     )
-    if call.reduction != NONE:
-        return result
-    return result.new_zeros(*result.shape[:-1], len(kept)).index_copy(-1, rows, result)
+    return [
+        x.new_zeros(*x.shape[:-1], len(kept)).index_copy(-1, rows, x) if x.dim() else x
+        for x in results
+    ]
 
 
-def run(
-    call: Call,
-    terms: Sequence[int],
-    skip_ignored: bool,
-    expect_grad: Tensor | float | None = None,
-    instead: Callable[[Call], Tensor] | None = None,
-) -> Tensor:
-    """`instead` replaces `evaluate`."""
-    if expect_grad is not None:
-        checks.expect_grad(expect_grad, call.tensors[0])
-    function = instead or functools.partial(evaluate, expect_grad=expect_grad)
-    result = _on_kept_rows(call, function) if skip_ignored else function(call)
-    if call.reduction != NONE or len(terms) == 1:
-        return result
-    return result.reshape((*result.shape[:-1], *terms))
+def run(call: Call, terms: Sequence[int], skip_ignored: bool, function: Evaluator) -> list[Tensor]:
+    """Gives the last axis of each result that has one the shape of the terms."""
+    results = _on_kept_rows(call, function) if skip_ignored else function(call)
+    if len(terms) == 1:
+        return results
+    return [x.reshape((*x.shape[:-1], *terms)) if x.dim() else x for x in results]

@@ -51,7 +51,12 @@ def _steepest_slope(call: Call, wanted: int) -> Tensor | float | None:
         from torch.fx.experimental.symbolic_shapes import guard_scalar  # loads SymPy
 
         parameters = [guard_scalar(value) for value in parameters]
-    slope = max([_declared_slope(loss.name, head, *parameters) for head in trained])
+    slope = max(
+        [
+            _declared_slope(loss.name, head, *parameters) * call.transform(head)[0]
+            for head in trained
+        ]
+    )
     return slope if slope < math.inf else None
 
 

@@ -1,0 +1,11 @@
+/* Hopper's own steps for heads; head_steps.h says what each does. */
+#ifndef GL_CUDA_HOPPER_PRODUCTS_CUH
+#define GL_CUDA_HOPPER_PRODUCTS_CUH
+
+#include "cuda/products/head_steps.cuh"
+
+gpuloss_status gl_hopper_count_pairs(const gl_context *context, int32_t *pairs);
+gpuloss_status gl_hopper_multiply(const gl_product *product, const gl_context *context);
+gpuloss_status gl_hopper_softmax(const gl_softmax *softmax, const gl_context *context);
+
+#endif

@@ -1,0 +1,195 @@
+"""What post-training asks of a language model's head: log-probabilities and distillation."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from gpuloss._distributed import sharded_tokens, shards
+from gpuloss._runtime import checks
+from gpuloss._runtime.heads import dispatch
+from gpuloss._runtime.heads.call import Head, transformed
+from gpuloss._runtime.keywords import Keywords, Unpack
+from gpuloss._runtime.loss import NONE, Loss
+from gpuloss._runtime.public import public
+from gpuloss.losses.classes import ignoring
+from gpuloss.losses.divergences import BETA, EPS, formula, needs_float64
+from gpuloss.losses.tokens import (
+    TOKEN_STATS,
+    TokenStats,
+    checked_target,
+    result_dtypes,
+    statistics_of,
+    unstacked,
+)
+
+__all__ = ["linear_distillation_loss", "linear_log_probs", "linear_token_stats"]
+
+
+def _statistics(
+    loss: Loss,
+    parameters: tuple[float, ...],
+    head: Head,
+    target: Tensor,
+    keywords: Keywords,
+    skip_ignored: bool,
+    shard: shards.Vocabulary | None,
+    ids: Tensor | None = None,
+) -> list[Tensor]:
+    """The stacked statistics with the logits of `ids` after them, and the log-probabilities."""
+    terms = head.input.shape[:-1]
+    call = dispatch.make_call(loss, [head], [target], parameters, NONE, keywords)
+    if ids is not None:
+        call.tensors.append(dispatch.as_rows(ids, terms))
+    if shard is None:
+        return dispatch.run(call, terms, skip_ignored, dispatch.evaluate_with_first)
+    return dispatch.run(call, terms, skip_ignored, functools.partial(sharded_tokens.of_head, shard))
+
+
+@public
+def linear_token_stats(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    skip_ignored: bool = False,
+    mask: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+) -> TokenStats:
+    """`token_stats` of linear(input, linear_weight, linear_bias), without holding those logits.
+
+    See `linear_cross_entropy` for the shapes, `skip_ignored` and `vocab_group`.
+    """
+    head = dispatch.checked_head(dispatch.NAMES, input, linear_weight, linear_bias)
+    checks.tensors(TOKEN_STATS, input, target)
+    classes, shard = linear_weight.shape[0], shards.vocabulary(vocab_group, vocab_start)
+    target, ignored = checked_target((*input.shape[:-1], classes), target, ignore_index)
+    loss, parameters = statistics_of(ignored, temperature, logit_scale, softcap)
+    dtype, stacked_dtype = result_dtypes(head.dtype(None), classes, out_dtype)
+    keywords: Keywords = {"mask": mask, "out_dtype": stacked_dtype}
+    stacked, log_prob = _statistics(loss, parameters, head, target, keywords, skip_ignored, shard)
+    return TokenStats(log_prob.to(dtype), *unstacked(stacked, dtype)[1:])
+
+
+@public
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    ids: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    skip_ignored: bool = False,
+    mask: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    vocab_group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+) -> Tensor:
+    """The log-probabilities of `ids`, which is [...] or [..., K] for an `input` of [..., H].
+
+    A token may name a class several times. An id that is `ignore_index` gives 0, and so do those of
+    a token that `mask`, which is [...], drops. The rest is as in `linear_token_stats`.
+    """
+    head = dispatch.checked_head(dispatch.NAMES, input, linear_weight, linear_bias)
+    checks.require_tensor("ids", ids)
+    terms, classes = input.shape[:-1], linear_weight.shape[0]
+    if ids.dim() > input.dim() or not checks.same_shape(ids.shape[: len(terms)], terms):
+        raise ValueError(
+            f"ids must have shape {list(terms)}, with one more axis at most, for input "
+            f"{list(input.shape)}, but has shape {list(ids.shape)}"
+        )
+    checks.same_device("ids", ids, "the rest", input)
+    ids, ignored = ignoring(ids, checks.integer("ignore_index", ignore_index))
+    loss, parameters = statistics_of(ignored, temperature, logit_scale, softcap)
+    dtype, stacked_dtype = result_dtypes(head.dtype(None), classes, out_dtype)
+    keywords: Keywords = {"mask": mask, "out_dtype": stacked_dtype}
+    rest = (keywords, skip_ignored, shards.vocabulary(vocab_group, vocab_start))
+    if ids.dim() == len(terms) or ids.shape[-1] == 1:
+        target = checked_target((*terms, classes), ids.reshape(terms), int(ignored))[0]
+        return _statistics(loss, parameters, head, target, *rest)[1].reshape(ids.shape).to(dtype)
+    # A token's first id that counts serves as its class. Without one, the token is dropped.
+    ids = ids.long()
+    named = ids != int(ignored)
+    padded = torch.nn.functional.pad(ids, (0, 1), value=int(ignored))
+    first = padded.gather(-1, (named.cumsum(-1) == 0).sum(-1, keepdim=True))
+    target = checked_target((*terms, classes), first.squeeze(-1), int(ignored))[0]
+    stacked = _statistics(loss, parameters, head, target, *rest, torch.where(named, ids, 0))[0]
+    stacked = stacked.movedim(0, -1)
+    logits = transformed(stacked[..., 4:], parameters[1], 0.0 if softcap is None else parameters[2])
+    log_probs = torch.where(ids == first, stacked[..., :1], logits - stacked[..., 2:3])
+    return torch.where(named, log_probs, 0.0).to(dtype)
+
+
+def _transform(side: str, scale: float, softcap: float | None) -> tuple[float, ...]:
+    cap = 0.0 if softcap is None else checks.positive(f"{side}_softcap", softcap)
+    return checks.positive(f"{side}_logit_scale", scale), cap
+
+
+@public
+def linear_distillation_loss(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    kind: str = "kl",
+    *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    beta: float = BETA,
+    eps: float = EPS,
+    reduction: str = "mean",
+    skip_ignored: bool = False,
+    student_softcap: float | None = None,
+    student_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """`distillation_loss` of two linear layers' logits, without holding either's.
+
+    The inputs are [..., H] and the weights [C, H], where student and teacher may differ in H.
+    Each side's logits are multiplied by its scale and capped before `temperature` divides them. See
+    `linear_cross_entropy` for `skip_ignored`.
+    """
+    code = checks.reduction(reduction)
+    loss, own, swapped = formula(kind, beta, eps)
+    student = dispatch.checked_head(
+        ("student_input", "student_weight", "student_bias"),
+        student_input,
+        student_weight,
+        student_bias,
+    )
+    teacher = dispatch.checked_head(
+        ("teacher_input", "teacher_weight", "teacher_bias"),
+        teacher_input,
+        teacher_weight,
+        teacher_bias,
+    )
+    terms = student_input.shape[:-1]
+    shapes = [[*head.input.shape[:-1], head.weight.shape[0]] for head in (student, teacher)]
+    if not checks.same_shape(shapes[0], shapes[1]):
+        raise RuntimeError(
+            f"student and teacher must have the same tokens and classes, but their logits would "
+            f"have shapes {shapes[0]} and {shapes[1]}"
+        )
+    checks.same_device("teacher_input", teacher_input, "student_input", student_input)
+    parameters = (1 / checks.positive("temperature", temperature), *own)
+    heads = [student, teacher] if swapped else [teacher, student]
+    of_student = _transform("student", student_logit_scale, student_softcap)
+    of_teacher = _transform("teacher", teacher_logit_scale, teacher_softcap)
+    parameters += of_student + of_teacher if swapped else of_teacher + of_student
+    call = dispatch.make_call(loss, heads, [], parameters, code, keywords)
+    dtype = torch.float64 if needs_float64(kind, own) else call.dtype
+    evaluate = functools.partial(dispatch.evaluate, expect_grad=keywords.get("expect_grad"))
+    return dispatch.run(call._replace(dtype=dtype), terms, skip_ignored, evaluate)[0].to(call.dtype)
