@@ -275,7 +275,9 @@ WITH_HEADS = {
     "log-probabilities, frozen head": replace(_LOG_PROBS, trained=(0,)),
     "linear token statistics": replace(
         _LINEAR,
-        fused=partial(_fused_token_stats, function=G.linear_token_stats),
+        fused=partial(
+            _fused_token_stats, function=partial(G.linear_token_stats, expect_entropy_grad=True)
+        ),
         plain=lambda input, weight, target: _token_stats(F.linear(input, weight), target),
         peers={},
     ),

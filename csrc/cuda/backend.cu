@@ -32,11 +32,11 @@ static gpuloss_status step(gl_plan *plan, const gl_context *context) {
   return launch_formula(plan, GL_STEP, context);
 }
 
-static constexpr gl_head_steps head_steps = {gl_cuda_list_tokens,   gl_cuda_move_rows,
-                                             gl_cuda_pick,
+static constexpr gl_head_steps head_steps = {
+    gl_cuda_list_tokens,   gl_cuda_move_rows,  gl_cuda_pick,
 #if GL_WITH_HOPPER
-                                             gl_hopper_count_pairs, gl_hopper_multiply,
-                                             gl_hopper_softmax
+    gl_hopper_count_pairs, gl_hopper_multiply, gl_hopper_softmax,
+    gl_hopper_divergence
 #endif
 };
 

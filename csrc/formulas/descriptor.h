@@ -120,7 +120,8 @@ enum { GL_CLASS_STATISTICS = 4 };
 typedef enum gl_softmax_kind {
   GL_OTHER_LOSS,
   GL_SURPRISE_OF_CLASS, /* minus its log-probability, times its weight */
-  GL_STATISTICS_OF_CLASS
+  GL_STATISTICS_OF_CLASS,
+  GL_RELATIVE_ENTROPY /* of the first input's softmax to the second's */
 } gl_softmax_kind;
 
 /* A declaration gives its fields in this order, as C++ demands. */

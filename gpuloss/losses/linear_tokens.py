@@ -35,6 +35,7 @@ def _statistics(
     skip_ignored: bool,
     shard: shards.Vocabulary | None,
     ids: Tensor | None = None,
+    prepares: bool = True,
 ) -> list[Tensor]:
     """The stacked statistics with the logits of `ids` after them, and the log-probabilities."""
     terms = head.input.shape[:-1]
@@ -42,7 +43,8 @@ def _statistics(
     if ids is not None:
         call.tensors.append(dispatch.as_rows(ids, terms))
     if shard is None:
-        return dispatch.run(call, terms, skip_ignored, dispatch.evaluate_with_first)
+        evaluate = functools.partial(dispatch.evaluate_with_first, prepares=prepares)
+        return dispatch.run(call, terms, skip_ignored, evaluate)
     return dispatch.run(call, terms, skip_ignored, functools.partial(sharded_tokens.of_head, shard))
 
 
@@ -62,8 +64,12 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     vocab_group: "torch.distributed.ProcessGroup | None" = None,
     vocab_start: int | None = None,
+    expect_entropy_grad: bool = False,
 ) -> TokenStats:
     """`token_stats` of linear(input, linear_weight, linear_bias), without holding those logits.
+
+    Forward prepares the gradient of `log_prob` alone. If `entropy` or `logsumexp` will get one too,
+    `expect_entropy_grad` spares that work and its memory. The results are the same either way.
 
     See `linear_cross_entropy` for the shapes, `skip_ignored` and `vocab_group`.
     """
@@ -74,7 +80,16 @@ def linear_token_stats(
     loss, parameters = statistics_of(ignored, temperature, logit_scale, softcap)
     dtype, stacked_dtype = result_dtypes(head.dtype(None), classes, out_dtype)
     keywords: Keywords = {"mask": mask, "out_dtype": stacked_dtype}
-    stacked, log_prob = _statistics(loss, parameters, head, target, keywords, skip_ignored, shard)
+    stacked, log_prob = _statistics(
+        loss,
+        parameters,
+        head,
+        target,
+        keywords,
+        skip_ignored,
+        shard,
+        prepares=not expect_entropy_grad,
+    )
     return TokenStats(log_prob.to(dtype), *unstacked(stacked, dtype)[1:])
 
 

@@ -32,8 +32,9 @@ def test_auto_takes_strips_once_logits_are_many(device, monkeypatch):
 
 @pytest.mark.cuda
 @floats
-@pytest.mark.parametrize(("tokens", "in_strips"), [(2048, False), (2049, True)])
-def test_both_sides_of_the_real_limit(tokens, in_strips, dtype):
+@pytest.mark.parametrize("in_strips", [False, True])
+def test_both_sides_of_the_real_limit(in_strips, dtype):
+    tokens = (512 if dtype.itemsize == 2 else 2048) + in_strips
     inputs = [*head((tokens,), 16, 2**15, dtype, "cuda"), labels((tokens,), 2**15, "cuda")]
     with gpuloss.backend("auto"):
         assert ran_in_strips(inputs) == in_strips

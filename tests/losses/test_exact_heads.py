@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_same_bits, error, leaves, modes, value_and_gradients, widened
-from heads import CROSS_ENTROPY, LOG_PROBS, both_ways, head, labels, strips_of
+from heads import CROSS_ENTROPY, LOG_PROBS, both_ways, head, in_strips, labels, strips_of
 
 import gpuloss
 from gpuloss import functional as G
@@ -70,6 +70,15 @@ def test_bfloat16_gradients_are_within_4e_3_for_any_upstream(strips, reduction, 
     got = value_and_gradients(CROSS_ENTROPY, inputs, **keywords, **options)
     want = value_and_gradients(CROSS_ENTROPY.expected, list(map(widened, inputs)), **keywords)
     assert max(map(error, got, want)) < 4e-3
+
+
+@in_strips
+@pytest.mark.parametrize("divisor", [3, 1.99, 1 / 0.5019])
+def test_an_untrained_heads_slopes_are_not_all_rounded_one_way(divisor, device):
+    inputs = [*head((300,), 64, 3000, torch.bfloat16, device), labels((300,), 3000, device)]
+    got = value_and_gradients(CROSS_ENTROPY, inputs, divisor=divisor)
+    want = value_and_gradients(CROSS_ENTROPY.expected, list(map(widened, inputs)), divisor=divisor)
+    assert max(map(error, got[1:3], want[1:3])) < 4e-3
 
 
 @halves

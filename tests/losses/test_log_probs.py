@@ -75,15 +75,22 @@ def test_number_of_products(function, dtype, trained, count, device):
 
 
 @in_strips
-def test_another_statistics_gradient_costs_the_logits_again(device):
-    input, weight, _ = leaves(head(device=device))
-    target = labels(device=device)
+@pytest.mark.parametrize(
+    ("frozen", "expected", "count"),
+    [(False, False, 4), (False, True, 4), (True, False, 4), (True, True, 3)],
+)
+def test_another_statistics_gradient_costs_the_logits_again(frozen, expected, count, device):
+    input, weight, _ = head(device=device)
+    inputs = [input.requires_grad_(), weight.requires_grad_(not frozen), labels(device=device)]
 
-    def step():
-        stats = G.linear_token_stats(input, weight, target)
-        (stats.log_prob + stats.entropy).sum().backward()
+    def gradient(**hint):
+        stats = G.linear_token_stats(*inputs, **hint)
+        return [
+            torch.autograd.grad((stats.log_prob + stats.entropy).sum(), inputs[: 2 - frozen])[0]
+        ]
 
-    assert products(step) == 4
+    assert products(lambda: gradient(expect_entropy_grad=expected)) == count
+    assert_same_bits(gradient(expect_entropy_grad=expected), gradient())
 
 
 @floats

@@ -10,6 +10,7 @@ from compare import (
     error,
     leaves,
     poison_free_memory,
+    upstream_for,
     value_and_gradients,
     widened,
 )
@@ -51,12 +52,13 @@ def inputs_of(tokens, features, classes, dtype, share_kept):
 @halves
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("share_kept", [1, 0.4, 0.01, 0])
-@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("fused", [True, False])
 def test_sizes(dtype, sizes, share_kept, reduction, fused):
     """A cap with smoothing takes the rowwise engine between the same products."""
     inputs = inputs_of(*sizes[:3], dtype, share_kept)
     keywords = {"reduction": reduction} | ({} if fused else {"softcap": 9, "label_smoothing": 0.1})
+    keywords |= {"divisor": 3} if reduction == "mean" else {}
     want = value_and_gradients(CROSS_ENTROPY.expected, list(map(widened, inputs)), **keywords)
     inputs[0][inputs[3] < 0] = math.nan
     keywords |= {"options": strips_of(sizes[3]), "out_dtype": torch.float32}
@@ -65,8 +67,40 @@ def test_sizes(dtype, sizes, share_kept, reduction, fused):
     assert error(got[0], want[0]) < 1e-5
     # A few numbers' roundings do not average out.
     slack = 1 if (inputs[3] >= 0).sum() >= 20 else 2
-    assert max(map(error, got[1:], want[1:])) < slack * BOUNDS[dtype]
+    assert max(map(error, got[1:3], want[1:3])) < slack * BOUNDS[dtype]
+    assert error(got[3], want[3]) < 2 * BOUNDS[dtype]  # most classes' have one term, all alike
     assert_same_bits(value_and_gradients(CROSS_ENTROPY, inputs, **keywords), got)
+
+
+@halves
+@pytest.mark.parametrize("sizes", [(1, 8, 2), (300, 72, 193), (1100, 64, 150001)], ids=str)
+@pytest.mark.parametrize("share_kept", [1, 0.4, 0])
+@pytest.mark.parametrize("trained", [(0, 1, 2), (0,)], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("distance", [1, 0.02])
+def test_distillation_from_a_frozen_teacher(dtype, sizes, share_kept, trained, reduction, distance):
+    *student, target = inputs_of(*sizes, dtype, share_kept)
+    teacher = [student[0] + distance * torch.randn_like(student[0]), *student[1:]]
+    if sizes[2] > 2:
+        student[2] = teacher[2] = student[2].index_fill(0, target.new_tensor([1]), -math.inf)
+
+    def loss(*given, widen=lambda x: x):
+        x, w, b = (*given, *map(widen, student[len(given) :]))
+        keywords = {"student_bias": b, "teacher_bias": widen(teacher[2]), "temperature": 0.8}
+        keywords |= {"mask": target >= 0, "reduction": reduction}
+        keywords |= {"divisor": 0.01} if reduction == "mean" else {}
+        return G.linear_distillation_loss(x, w, *map(widen, teacher[:2]), **keywords)
+
+    def upstream(value):
+        return upstream_for(value) * (64 if value.dim() else 1)  # a loss scale, for float16
+
+    given = student[: len(trained)]
+    want = value_and_gradients(loss, list(map(widened, given)), upstream, widen=widened)
+    student[0][target < 0] = math.nan
+    poison_free_memory("cuda", [torch.empty(2**27, device="meta")])
+    got = value_and_gradients(loss, given, upstream)
+    assert error(got[0], want[0]) < 2e-4
+    assert max(map(error, got[1:], want[1:])) < 2 * BOUNDS[dtype]
 
 
 @halves

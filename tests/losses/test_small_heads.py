@@ -37,7 +37,8 @@ def test_a_repeated_call_reads_its_own_tensors(dtype, reduction, device, monkeyp
         weight = torch.rand(CLASSES, device=device).to(dtype) + 0.5
         options = {"weight": weight, "label_smoothing": 0.1, "reduction": reduction}
         assert_accurate(CROSS_ENTROPY, inputs_on(device, dtype), **options)
-        if turn > 0:
+        takes_strips = device.type == "cuda" and dtype.itemsize == 2 and reduction == "none"
+        if turn > 0 and not takes_strips:
             monkeypatch.setattr(dispatch, "check_head", None)
 
 

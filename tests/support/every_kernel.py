@@ -115,12 +115,12 @@ def step_of_log_probs(dtype, listed, device):
     return step(heads.LOG_PROBS, inputs, device, softcap=5.0)
 
 
-def step_of_capped_distillation(dtype, classes, device):
-    inputs = [x for _ in range(2) for x in heads.head(classes=classes, dtype=dtype)[:2]]
-    mask = torch.arange(37, device=device) % 4 > 0
-    call = partial(G.linear_distillation_loss, student_softcap=3.0, mask=mask)
+def step_of_distillation(dtype, classes, softcap, device):
+    student, teacher = (heads.head(classes=classes, dtype=dtype)[:2] for _ in range(2))
+    keywords = {"student_softcap": softcap, "mask": torch.arange(37, device=device) % 4 > 0}
+    frozen = [x.to(device) for x in teacher]
     with mock.patch.object(dispatch, "is_small", return_value=False):
-        return step(call, inputs, device)
+        return step(lambda *x: G.linear_distillation_loss(*x, *frozen, **keywords), student, device)
 
 
 def variants_of(case):
@@ -155,7 +155,7 @@ def calls():
         yield from (partial(step_of_many_tiles, dtype, *sizes) for sizes in TILES)
         yield from (partial(step_of_log_probs, dtype, listed) for listed in ((), (3,)))
     for dtype, classes in [(HALF, 53), (BFLOAT, 64), (DOUBLE, 53)]:
-        yield partial(step_of_capped_distillation, dtype, classes)
+        yield from (partial(step_of_distillation, dtype, classes, cap) for cap in (None, 3.0))
 
 
 @contextlib.contextmanager

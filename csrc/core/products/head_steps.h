@@ -14,8 +14,9 @@ typedef struct gl_listing {
   bool compacts; /* the kept ones come first. Otherwise none moves, and all count */
 
   int64_t *order, *count;
-  int64_t *classes; /* in that order, with `ignore_index` for the dropped ones */
-  uint8_t *mask;    /* likewise */
+  int64_t *classes;  /* in that order, with `ignore_index` for the dropped ones */
+  uint8_t *mask;     /* likewise */
+  uint32_t *tickets; /* for the library's own products, which need it cleared */
 } gl_listing;
 
 /* `earlier` of the tokens before this one are kept. Dropped ones fill the order from its end. */
@@ -131,27 +132,44 @@ GL_INLINE void gl_add_to_pick(const gl_picking *picking, gl_pick pick, double up
            gl_load(logits->data, logits->dtype, pick.logit) + upstream);
 }
 
-/* The scores of a strip, and the softmax of each row against its class, without a pass between.
- * Optional outputs are NULL. */
+/* A strip's terms, for the epilogues in the library's own product. */
+typedef struct gl_terms {
+  const int64_t *order;
+  float *losses;         /* or NULL */
+  const float *upstream; /* if there are slopes */
+  int32_t upstream_step;
+  double unit; /* divides the losses, and the upstream gradients */
+} gl_terms;
+
+GL_INLINE double gl_upstream_of(const gl_terms *terms, int64_t row) {
+  return (double)terms->upstream[row * terms->upstream_step] / terms->unit;
+}
+
+/* The scores of a strip, and the softmax of each row against its class, without a pass between. */
 typedef struct gl_softmax {
   gl_product scores; /* `out` is optional, and gets the slopes */
-  const int64_t *order, *classes;
+  gl_terms terms;
+  const int64_t *classes;
   gl_matrix class_weights;
   float scale, softcap, smoothing, z_loss;
   bool polishes; /* the results are read one by one, so each must be exact */
 
-  float *losses;
-  double loss_unit;  /* which divides them */
-  float *statistics; /* rows of the log-probability, the entropy, logsumexp and the argmax */
+  float *statistics; /* optional: rows of the log-probability, entropy, logsumexp and argmax */
   int64_t statistics_stride;
 
   /* A row of slopes times its factor is the gradient of its loss by the scores, times `sign` and
    * its upstream gradient, over the `magnifier`. */
-  const float *upstream;
-  int32_t upstream_step;
   float sign, magnifier;
   float *factors;
 } gl_softmax;
+
+/* Two heads' float32 scores, and KL(p || q) of their softmaxes with one pass after them. */
+typedef struct gl_divergence {
+  gl_product scores[2];
+  gl_terms terms;
+  gl_matrix slopes; /* optional: the second head's, with the scores' strides */
+  float scale;
+} gl_divergence;
 
 typedef struct gl_head_steps {
   gpuloss_status (*list_tokens)(const gl_listing *listing, const gl_context *context);
@@ -163,6 +181,7 @@ typedef struct gl_head_steps {
   gpuloss_status (*count_pairs)(const gl_context *context, int32_t *pairs);
   gpuloss_status (*multiply)(const gl_product *product, const gl_context *context);
   gpuloss_status (*softmax)(const gl_softmax *softmax, const gl_context *context);
+  gpuloss_status (*divergence)(const gl_divergence *divergence, const gl_context *context);
 } gl_head_steps;
 
 #endif

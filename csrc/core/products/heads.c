@@ -27,8 +27,7 @@ static gpuloss_status read_saved(const void *state, gl_rows rows) {
 }
 
 static gl_matrix factors_of(const gl_heads_work *work) {
-  const bool has_factors =
-      reads_saved(work) ? !copies_saved(work) : work->plan.fuses || work->plan.defers;
+  const bool has_factors = reads_saved(work) ? !copies_saved(work) : work->plan.has_factors;
   return has_factors ? work->plan.factors : (gl_matrix){0};
 }
 
@@ -38,6 +37,7 @@ static gl_product product_of_slopes(const gl_heads_work *work, int head, gl_rows
                                               : gl_slopes_of(work, head, rows),
                       .kept = {work->plan.listing.count, rows.first},
                       .pairs = work->plan.pairs,
+                      .tickets = work->plan.listing.tickets,
                       .scratch = scratch.data,
                       .scratch_bytes = scratch.bytes};
 }
@@ -100,10 +100,11 @@ static gpuloss_status prepare_deferring(const gl_heads_work *work) {
   if (!plan->defers && !(work->call->flags & GPULOSS_SAVES_SLOPES)) return GPULOSS_OK;
   gl_matrix first = plan->upstream;
   first.sizes[1] = 1;
-  if (!plan->fuses && plan->upstream.sizes[1] > 1) GL_TRY(gl_fill(work, plan->upstream, 0));
+  if (plan->way != GL_BY_SOFTMAX && plan->upstream.sizes[1] > 1)
+    GL_TRY(gl_fill(work, plan->upstream, 0));
   if (!plan->defers) return GPULOSS_OK;
   GL_TRY(gl_fill(work, first, plan->magnifier));
-  if (plan->fuses) return GPULOSS_OK;
+  if (plan->way == GL_BY_SOFTMAX) return GPULOSS_OK;
   return gl_fill(work, plan->differentiates ? plan->factors : plan->saved_factors,
                  1 / plan->magnifier);
 }
@@ -121,22 +122,26 @@ static gpuloss_status prepare(gl_heads_work *work) {
   if (!work->plan.differentiates) return GPULOSS_OK;
   GL_TRY(work->job->backward ? gl_set_guess(work, &call->output, NULL)
                              : gl_set_guess(work, &call->expected, call->host_expected));
-  return gl_divide_scalar(work, GL_GUESS, gl_scalar(work, GL_PER_TERM));
+  GL_TRY(gl_divide_scalar(work, GL_GUESS, gl_scalar(work, GL_PER_TERM)));
+  const bool by_rows = work->plan.way == GL_BY_ROWS;
+  return by_rows && work->plan.has_factors ? gl_fill_with_upstream(work, work->plan.factors)
+                                           : GPULOSS_OK;
 }
 
 static gpuloss_status run_strips(gl_heads_work *work, gl_run run) {
   work->run = run;
-  const bool is_rowwise = !reads_saved(work) && !work->plan.fuses;
-  return gl_run_strips(&(gl_strips){.job = work->job,
-                                    .state = work,
-                                    .rows = run.rows,
-                                    .height = run.height,
-                                    .piece = run.piece,
-                                    .list_scores = is_rowwise ? gl_list_logits : NULL,
-                                    .epilogue = is_rowwise          ? gl_rowwise_epilogue
-                                                : reads_saved(work) ? read_saved
-                                                                    : gl_fused_epilogue,
-                                    .list_gradients = list_gradients});
+  static const gl_epilogue epilogues[] = {gl_rowwise_epilogue, gl_softmax_epilogue,
+                                          gl_divergence_epilogue};
+  const bool is_rowwise = !reads_saved(work) && work->plan.way == GL_BY_ROWS;
+  return gl_run_strips(
+      &(gl_strips){.job = work->job,
+                   .state = work,
+                   .rows = run.rows,
+                   .height = run.height,
+                   .piece = run.piece,
+                   .list_scores = is_rowwise ? gl_list_logits : NULL,
+                   .epilogue = reads_saved(work) ? read_saved : epilogues[work->plan.way],
+                   .list_gradients = list_gradients});
 }
 
 static gpuloss_status finish(const gl_heads_work *work) {
@@ -149,7 +154,8 @@ static gpuloss_status finish(const gl_heads_work *work) {
   }
   if (work->job->backward || work->call->reduction == GPULOSS_NONE) return GPULOSS_OK;
   const int64_t rows = work->run.rows.count;
-  const int64_t sums = work->plan.fuses ? rows : larger(1, gl_pieces_before(work, rows));
+  const int64_t sums =
+      work->plan.way == GL_BY_ROWS ? larger(1, gl_pieces_before(work, rows)) : rows;
   const gpuloss_call sum = {.reduction = GPULOSS_SUM, .output = gl_scalar(work, GL_TOTAL)};
   GL_TRY(gl_pass_forward(work, sum, gl_dense(work->plan.sums, gl_work_dtype(work), 1, sums)));
   return gl_divide_scalar(work, GL_TOTAL, work->call->output);

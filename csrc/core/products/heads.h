@@ -52,19 +52,27 @@ typedef struct gl_scratch {
   size_t bytes;
 } gl_scratch;
 
+/* From the factors to the slopes. */
+typedef enum gl_way {
+  GL_BY_ROWS,    /* float32 logits, then the rowwise engine */
+  GL_BY_SOFTMAX, /* no logits, and slopes with factors: see gl_softmax */
+  GL_BY_DIVERGENCE
+} gl_way;
+
 typedef struct gl_heads_plan {
   int32_t pairs; /* of blocks of the library's own products, or 0 for the caller's */
-  bool fuses;    /* those run the epilogue too */
+  gl_way way;
   bool differentiates;
   bool defers;      /* the slopes are for an upstream gradient of `magnifier` on the first output */
   double magnifier; /* 1, but in float16 as much as fits */
+  bool has_factors; /* the epilogue's slopes need them */
   gl_run saved_run, other_run;
   gl_head_plan heads[GL_MAX_HEADS];
   gl_matrix saved_slopes, saved_factors;
 
   gl_listing listing;
   void *scalars[GL_SCALARS];
-  void *sums; /* of each piece, or if it fuses of each token */
+  void *sums; /* of each piece by rows, and otherwise of each token */
   /* These have a row for each token of a strip, and a column for each output. */
   gl_matrix terms, statistics, upstream, factors;
   gl_scratch row_saved, row_workspace;

@@ -51,6 +51,7 @@ gpuloss_status gl_prepare_scores(const gl_heads_work *work, int head, gl_rows ro
                          .role = GL_SCORES,
                          .kept = {work->plan.listing.count, rows.first},
                          .pairs = work->plan.pairs,
+                         .tickets = work->plan.listing.tickets,
                          .scratch = work->plan.scratch.data,
                          .scratch_bytes = work->plan.scratch.bytes};
   return gl_gather(work, rows, own->input, (gl_matrix){0}, own->left);

@@ -28,11 +28,11 @@ gl_matrix gl_slopes_of(const gl_heads_work *work, int head, gl_rows rows);
 gpuloss_status gl_prepare_scores(const gl_heads_work *work, int head, gl_rows rows,
                                  gl_product *scores);
 
-/* The two epilogues. One is the rowwise engine, on float32 logits that `gl_list_logits` gives. The
- * other is a part of the library's own product. */
+/* The epilogues, by gl_way. The rowwise one runs on the logits that `gl_list_logits` gives. */
 gpuloss_status gl_list_logits(const void *work, gl_rows rows, gl_products *products);
 gpuloss_status gl_rowwise_epilogue(const void *work, gl_rows rows);
-gpuloss_status gl_fused_epilogue(const void *work, gl_rows rows);
+gpuloss_status gl_softmax_epilogue(const void *work, gl_rows rows);
+gpuloss_status gl_divergence_epilogue(const void *work, gl_rows rows);
 /* How many of the plan's `sums` the rowwise one has written before these rows. */
 int64_t gl_pieces_before(const gl_heads_work *work, int64_t row);
 

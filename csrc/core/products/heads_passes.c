@@ -28,14 +28,27 @@ gpuloss_status gl_convert(const gl_heads_work *work, gl_matrix from, gl_matrix t
   return gl_pass_forward(work, (gpuloss_call){.output = gl_tensor_of(&to)}, from);
 }
 
+static gpuloss_status spread_filler(const gl_heads_work *work, gl_matrix matrix) {
+  gl_matrix filler = matrix;
+  filler.data = work->plan.scalars[GL_FILLER];
+  filler.strides[0] = filler.strides[1] = 0;
+  filler.dtype = gl_work_dtype(work);
+  return gl_convert(work, filler, matrix);
+}
+
 gpuloss_status gl_fill(const gl_heads_work *work, gl_matrix matrix, double number) {
   if (!gl_exists(matrix) || matrix.sizes[0] * matrix.sizes[1] == 0) return GPULOSS_OK;
   GL_TRY(gl_set_scalar(work, GL_FILLER, NULL, number));
-  const gl_matrix everywhere = {work->plan.scalars[GL_FILLER],
-                                {matrix.sizes[0], matrix.sizes[1]},
-                                {0, 0},
-                                gl_work_dtype(work)};
-  return gl_convert(work, everywhere, matrix);
+  return spread_filler(work, matrix);
+}
+
+gpuloss_status gl_fill_with_upstream(const gl_heads_work *work, gl_matrix matrix) {
+  const double unit = gl_sum_unit(work);
+  const gpuloss_call divide = {
+      .reduction = GPULOSS_MEAN, .host_divisor = &unit, .output = gl_scalar(work, GL_FILLER)};
+  GL_TRY(gl_pass_forward(work, divide,
+                         gl_dense(work->plan.scalars[GL_PER_TERM], gl_work_dtype(work), 1, 1)));
+  return spread_filler(work, matrix);
 }
 
 double gl_sum_unit(const gl_heads_work *work) {

@@ -39,6 +39,8 @@ double gl_sum_unit(const gl_heads_work *work);
 gpuloss_status gl_divide_scalar(const gl_heads_work *work, int which, gpuloss_tensor to);
 
 gpuloss_status gl_fill(const gl_heads_work *work, gl_matrix matrix, double number);
+/* With that of each term of a reduced loss. */
+gpuloss_status gl_fill_with_upstream(const gl_heads_work *work, gl_matrix matrix);
 
 /* The first fills in the plan's listing, and the second GL_COUNT. */
 gpuloss_status gl_list_tokens(const gl_heads_work *work);

@@ -56,15 +56,38 @@ static bool suits_own_products(const gpuloss_call *call, int index, bool differe
           (is_aligned(&call->gradients[index]) && is_aligned(&head->weight_gradient)));
 }
 
+static bool are_plain(const gpuloss_call *call) {
+  for (const gpuloss_head *head = call->heads; head < call->heads + call->head_count; head++) {
+    if (gl_head_transforms(head) || head->ids.dtype != GPULOSS_ABSENT) return false;
+  }
+  return !call->on_strip;
+}
+
 /* Whether the slopes are exponentials up to a factor, or a pass can make the slopes from those. */
 static bool suits_the_softmax(const gpuloss_call *call, const gl_job *job, bool differentiates) {
-  const gpuloss_head *head = &call->heads[0];
+  const gl_softmax_kind kind = job->loss->declared->softmax;
   const bool smooths = gl_parameter_named(job, "smoothing", 0) != 0;
-  const bool of_first_output = job->loss->info.outputs == 1 || !differentiates ||
-                               call->flags & (GPULOSS_SAVES_SLOPES | GPULOSS_SCALED_LATER);
-  return job->loss->declared->softmax != GL_OTHER_LOSS && of_first_output && !call->on_strip &&
-         !gl_head_transforms(head) && head->ids.dtype == GPULOSS_ABSENT &&
+  const bool of_first_output =
+      !differentiates || call->flags & (GPULOSS_SAVES_SLOPES | GPULOSS_SCALED_LATER);
+  return (kind == GL_SURPRISE_OF_CLASS || (kind == GL_STATISTICS_OF_CLASS && of_first_output)) &&
+         are_plain(call) &&
          !(smooths && (job->weighted || gl_parameter_named(job, "softcap", 0) != 0));
+}
+
+static bool suits_the_divergence(const gpuloss_call *call, const gl_job *job,
+                                 const gl_heads_plan *plan) {
+  return job->loss->declared->softmax == GL_RELATIVE_ENTROPY && call->head_count == 2 &&
+         are_plain(call) && !plan->heads[0].has_slopes;
+}
+
+/* Early in training every class's slope is about minus the upstream gradient of a term. bfloat16
+ * would round them all the same way, by up to 4e-3, so that number becomes a factor. */
+static bool rounds_alike(const gpuloss_call *call, const gl_job *job, const gl_heads_plan *plan) {
+  if (!plan->differentiates || call->reduction == GPULOSS_NONE) return false;
+  for (int i = 1; i < call->input_count; i++) {
+    if (call->gradients[i].dtype != GPULOSS_ABSENT) return false;
+  }
+  return call->head_count == 1 && call->heads[0].dtype == GPULOSS_BFLOAT16 && !job->weighted;
 }
 
 static void choose_way(const gpuloss_call *call, const gl_job *job, int pairs,
@@ -76,9 +99,12 @@ static void choose_way(const gpuloss_call *call, const gl_job *job, int pairs,
     if (!suits_own_products(call, i, plan->differentiates)) plan->pairs = 0;
     plan->heads[i].has_slopes = saves || (plan->differentiates && wants_gradients(call, i));
   }
-  plan->fuses = plan->pairs > 0 && suits_the_softmax(call, job, plan->differentiates);
+  if (plan->pairs > 0 && suits_the_softmax(call, job, plan->differentiates))
+    plan->way = GL_BY_SOFTMAX;
+  if (plan->pairs > 0 && suits_the_divergence(call, job, plan)) plan->way = GL_BY_DIVERGENCE;
   plan->defers = saves || call->flags & GPULOSS_SCALED_LATER;
   plan->magnifier = plan->defers ? gl_deferred_magnifier(call, job) : 1;
+  plan->has_factors = plan->way == GL_BY_SOFTMAX || plan->defers || rounds_alike(call, job, plan);
 }
 
 static gl_matrix take_matrix(gl_arena *arena, int dtype, int64_t rows, int64_t columns) {
@@ -135,7 +161,7 @@ static void plan_logits(const gpuloss_head *head, const gl_job *job, const gl_he
   const int wide = gl_at_least_float32(head->dtype);
   const bool has_others = other.rows.count > 0 || saved.rows.count == 0;
   const int64_t piece = larger(job->backward ? 0 : saved.piece, has_others ? other.piece : 0);
-  if (!plan->fuses && piece > 0) {
+  if (plan->way != GL_BY_SOFTMAX && piece > 0) {
     own->logits = own->seen = take_logits(job, wide, piece, arena);
     if (gl_head_transforms(head)) own->seen = take_logits(job, wide, piece, arena);
   }
@@ -196,12 +222,15 @@ static void plan_scratch(const gpuloss_call *call, const gl_job *job, int64_t he
                   : (size_t)(height * depth * gl_dtype_bytes(gl_at_least_float32(dtype))));
   }
   const int64_t scored = job->backward ? plan->other_run.height : height;
-  if (plan->fuses) {
+  if (plan->way == GL_BY_SOFTMAX) {
     const bool locates = !job->backward && (call->reduction == GPULOSS_NONE ||
                                             call->heads[0].statistics.dtype != GPULOSS_ABSENT);
     const bool smooths = gl_parameter_named(job, "smoothing", 0) != 0;
     beside = most_of(beside, gl_softmax_scratch_bytes(scored, classes, locates, smooths));
   }
+  if (plan->way == GL_BY_DIVERGENCE)
+    beside =
+        most_of(beside, 2 * gl_softmax_scratch_bytes(plan->other_run.piece, classes, false, false));
   const size_t lefts = arena->used - start;
   plan->scratch = take_scratch(arena, most_of(lefts + beside, over) - lefts);
   plan->all_scratch =
@@ -218,6 +247,7 @@ static void plan_listing(const gpuloss_call *call, const gl_job *job, gl_listing
   listing->compacts = drops && gl_leading_inputs(job) == call->head_count && !call->on_strip;
   listing->order = gl_take(arena, rows, sizeof(int64_t));
   listing->count = gl_take(arena, 1, sizeof(int64_t));
+  listing->tickets = gl_take(arena, 1, sizeof(uint32_t));
   listing->classes = gl_take(arena, labelled ? rows : 0, sizeof(int64_t));
   listing->mask = gl_take(arena, rows, 1);
 }
@@ -241,7 +271,7 @@ size_t gl_plan_heads(const gpuloss_call *call, const gl_job *job, bool different
   for (int i = 0; i < GL_SCALARS; i++) plan->scalars[i] = gl_take(&arena, 1, real_bytes);
   plan_listing(call, job, &plan->listing, &arena);
   const int64_t pieces = larger(1, strips_of(other)) * divide_up(other.height, other.piece);
-  plan->sums = gl_take(&arena, plan->fuses ? other.rows.count : pieces, real_bytes);
+  plan->sums = gl_take(&arena, plan->way == GL_BY_ROWS ? pieces : other.rows.count, real_bytes);
   plan->terms = take_outputs(&arena, real, height, outputs);
   plan->upstream = take_outputs(&arena, real, height, outputs);
   if (call->heads[0].statistics.dtype != GPULOSS_ABSENT)
@@ -249,8 +279,8 @@ size_t gl_plan_heads(const gpuloss_call *call, const gl_job *job, bool different
   plan->factors = take_matrix(&arena, real, height, 1);
   plan->row_saved =
       take_scratch(&arena, (size_t)(height * job->loss->info.saved_per_row + 2) * real_bytes);
-  plan->row_workspace =
-      take_scratch(&arena, plan->fuses ? GL_SUM_WORKSPACE_BYTES : GL_ROW_WORKSPACE_BYTES);
+  plan->row_workspace = take_scratch(
+      &arena, plan->way == GL_BY_ROWS ? GL_ROW_WORKSPACE_BYTES : GL_SUM_WORKSPACE_BYTES);
   for (int i = 0; i < call->head_count; i++) plan_head(call, job, i, plan, &arena);
   plan_scratch(call, job, height, plan, &arena);
   return arena.used;

@@ -169,7 +169,8 @@ static gpuloss_status reduce(const gl_heads_work *work, const piece_call *piece)
   call.output = (gpuloss_tensor){
       .data = (char *)work->plan.sums + index * gl_dtype_bytes(gl_work_dtype(work)),
       .dtype = gl_work_dtype(work)};
-  if (work->plan.differentiates) call.expected = gl_scalar(work, GL_PER_TERM);
+  if (work->plan.differentiates)
+    call.expected = gl_scalar(work, work->plan.has_factors ? GL_UNIT : GL_PER_TERM);
   return run(work, work->job->loss, &call, false);
 }
 

@@ -57,7 +57,7 @@ static int64_t strip_height(const gpuloss_call *call, const gl_job *job, const g
   for (int i = 0; i < call->head_count; i++) {
     const gpuloss_head *head = &call->heads[i];
     const int64_t depth = head->weight.sizes[1], bytes = gl_dtype_bytes(head->dtype);
-    const bool is_whole = plan->heads[i].has_slopes || plan->fuses || bytes > 2;
+    const bool is_whole = plan->heads[i].has_slopes || plan->way == GL_BY_SOFTMAX || bytes > 2;
     row_bytes += larger(1, is_whole ? larger(depth, stride) : depth) * bytes;
     if (plan->differentiates && gl_is_half(head->weight_gradient.dtype))
       float32_sum_bytes += job->shape.sizes[1] * depth * (int64_t)sizeof(float);
@@ -97,7 +97,7 @@ static gl_run plan_run(const gpuloss_call *call, const gl_job *job, const gl_hea
   bool has_halves = false;
   for (int i = 0; i < call->head_count; i++) has_halves |= gl_is_half(call->heads[i].dtype);
   /* Ranks that meet in on_strip must agree on its rows, whatever their widths. */
-  if (has_halves && !plan->fuses && !is_read_back && !call->on_strip)
+  if (has_halves && plan->way != GL_BY_SOFTMAX && !is_read_back && !call->on_strip)
     run.piece = smaller(run.height, piece_height(call, job));
   return run;
 }

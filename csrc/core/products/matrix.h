@@ -51,6 +51,7 @@ typedef struct gl_product {
   gl_kept_tokens kept; /* the others' rows of the scores may stay as they are */
   gl_row_map placed;   /* of an input's gradient: `out` is all the caller's rows */
   int32_t pairs;       /* of blocks, if the library's own kernel multiplies */
+  uint32_t *tickets;   /* by which those take their tiles. It is 0 between products */
   void *scratch;
   size_t scratch_bytes;
 } gl_product;

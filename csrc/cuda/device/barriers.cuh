@@ -45,6 +45,14 @@ GL_INLINE void arrive_in(unsigned block, const uint64_t *barrier) {
                : "memory");
 }
 
+/* Writes a word in a block of the cluster, whose barrier counts its bytes. */
+GL_INLINE void send_to(unsigned block, const void *place, uint32_t word, const uint64_t *barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   address_in(block, place)),
+               "r"(word), "r"(address_in(block, barrier))
+               : "memory");
+}
+
 /* Waits for the end of a round, of which only the parity counts. Round -1 has always ended. */
 GL_INLINE void await_round(const uint64_t *barrier, uint32_t parity) {
   asm volatile(

@@ -4,7 +4,9 @@
  *
  * A row's base is an estimate of its class's score, so all its tiles share one, and what they store
  * is already the gradient up to a factor. Only a tile that rises too far above that takes a base of
- * its own, as every tile does in float16. softmax.cu mends those rows. */
+ * its own, as every tile does in float16. softmax.cu mends those rows.
+ *
+ * Without classes it stores the scores themselves, and only sums their exponentials. */
 #ifndef GL_CUDA_HOPPER_EXPONENTIALS_CUH
 #define GL_CUDA_HOPPER_EXPONENTIALS_CUH
 
@@ -28,14 +30,15 @@ struct alignas(8) TileDetail {
 
 /* Under a softcap, a score stands for its tanh. */
 struct Exponentials {
-  void *slopes; /* or NULL */
+  void *slopes;  /* or NULL */
+  float *logits; /* or NULL */
   int64_t stride;
   int rows, tiles;
   const float *bias;
-  float rate;     /* of the tanh, or 0 */
-  float unit;     /* what makes a score an exponent to base 2 */
-  float headroom; /* how far a score may lie above its base */
-  RowStart *starts;
+  float rate;       /* of the tanh, or 0 */
+  float unit;       /* what makes a score an exponent to base 2 */
+  float headroom;   /* how far a score may lie above its base */
+  RowStart *starts; /* or NULL, without classes */
   float *picked;
   /* By row, then tile. The last two are optional. */
   TileSum *sums;
@@ -134,13 +137,26 @@ struct Exponentials {
     }
   }
 
+  /* Each lane takes one row of the warp's two slabs. */
+  __device__ __forceinline__ RowStart fetch(int first_row) const {
+    const int lane = threadIdx.x % WARP,
+              row = first_row + lane / WARP_ROWS * CREW_ROWS + lane % WARP_ROWS;
+    return !starts ? RowStart{-FLT_MAX, -1} : row < rows ? starts[row] : RowStart{INFINITY, -1};
+  }
+
   template <class T>
   __device__ __forceinline__ void finish(const typename T::Order &order, const Slab &slab,
-                                         float (&scores)[T::WIDTH / 2]) const {
+                                         RowStart fetched, float (&scores)[T::WIDTH / 2]) const {
     RowStart start[2];
-    for (int h = 0; h < 2; h++)
-      start[h] = own_row(slab, h) < rows ? starts[own_row(slab, h)] : RowStart{INFINITY, -1};
+    for (int h = 0; h < 2; h++) {
+      const int lane = slab.index * WARP_ROWS + own_row(slab, h) - slab.row;
+      start[h] = {__shfl_sync(~0u, fetched.base, lane), __shfl_sync(~0u, fetched.label, lane)};
+    }
     if (bias) add_bias(slab, bias, order.columns, scores);
+    if (logits) {
+      const Lines<float, T::WIDTH> lines(slab, logits, stride, rows, order.columns);
+      store_floats(slab, lines, false, scores);
+    }
     if (rate != 0) {
 #pragma unroll
       for (float &score : scores) score = tanhf(score * rate);
@@ -172,5 +188,22 @@ struct Exponentials {
   }
 #endif
 };
+
+gpuloss_status gl_launch_exponentials(const gl_product &scores, const Exponentials &epilogue,
+                                      const gl_context *context);
+
+constexpr float LOG_2 = 0.6931471805599453f, LOG2_E = 1.4426950408889634f;
+
+static inline int tiles_across(const gl_product &scores) {
+  return (int)(scores.b.sizes[1] + GL_TURNS_WIDTH - 1) / GL_TURNS_WIDTH;
+}
+
+/* For the kernels that merge a row's tiles, a block each. */
+template <Combine HOW, int COUNT, int THREADS_LOG2 = GL_BLOCK_LOG2>
+GL_INLINE void combine_block(float *values) {
+  __shared__ float exchange[COUNT][(1 << THREADS_LOG2) / WARP];
+  combine_team<HOW, COUNT>(values, THREADS_LOG2, exchange);
+  __syncthreads(); /* for the next use of `exchange` */
+}
 
 #endif

@@ -20,8 +20,10 @@ struct Store {
     if (parts) *parts = {splits > 1 ? splits : 0, step};
   }
 
+  GL_INLINE int fetch(int) { return 0; }
+
   template <class T>
-  __device__ __forceinline__ void finish(const typename T::Order &order, const Slab &slab,
+  __device__ __forceinline__ void finish(const typename T::Order &order, const Slab &slab, int,
                                          float (&sums)[T::WIDTH / 2]) const {
     using Half = typename T::Half;
     if (T::ROLE != GL_SCORES && order.splits > 1) {
@@ -72,7 +74,7 @@ struct Store {
     for (int box = 0; box < BOXES; box++) {
 #pragma unroll
       for (int later = box; later < BOXES; later++) {
-        if (box == (slab.has_room ? 0 : min(later, 1))) load_halves(lines, later, old[later]);
+        if (box == (slab.index > 0 ? 0 : min(later, 1))) load_halves(lines, later, old[later]);
       }
       add_halves<Half>(slab, old[box], box, sums);
       store_halves<Half>(slab, lines, box, sums);

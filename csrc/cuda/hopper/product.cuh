@@ -1,7 +1,7 @@
 /* A matrix product of halves on Hopper, which hands its float32 sums to an epilogue.
  *
- * Pairs of blocks stay on the GPU, and take the tiles of the result in turn. A pair's two tiles lie
- * above each other, so each block copies half of their right factor, for both.
+ * Pairs of blocks stay on the GPU, and draw the tiles of the result one by one. A pair's two tiles
+ * lie above each other, so each block copies half of their right factor, for both.
  *
  * In a block, one thread starts the copies into a ring of stages, each 64 deep. Two crews multiply
  * what has arrived, and free the stage when the tensor cores have read it. The crews either share
@@ -50,6 +50,7 @@ struct Ring {
   } stages[T::STAGES];
   Tray trays[CREWS * CREW / WARP];
   uint64_t filled[T::STAGES], freed[T::STAGES];
+  Tickets tickets;
 };
 
 struct Factors {
@@ -60,7 +61,7 @@ struct Factors {
 struct Slab {
   int row, column; /* the first of each */
   int split;
-  bool has_room; /* an earlier slab's registers are free */
+  int index; /* among the warp's slabs */
   Tray &tray;
 };
 
@@ -104,9 +105,11 @@ GL_INLINE void copy_stage(const Factors &factors, const Tile &tile, int depth,
 
 template <class T>
 GL_INLINE void copy_tiles(const Factors &factors, const typename T::Order &schedule,
-                          Ring<T> &ring) {
+                          uint32_t *counter, Ring<T> &ring) {
   RingPlace<T::STAGES> place;
-  for (int index = own_pair(); index < schedule.tiles; index += pair_count()) {
+  for (unsigned turn = 0;; turn++) {
+    const int index = ring.tickets.draw(turn, counter, schedule.tiles);
+    if (index >= schedule.tiles) return;
     const Tile tile = schedule.tile(index);
     for (int step = 0; step < tile.steps; step++, place.advance()) {
       await_round(&ring.freed[place.stage], place.parity ^ 1);
@@ -162,38 +165,47 @@ GL_INLINE void multiply_tiles(const typename T::Order &schedule, const Epilogue 
                               Ring<T> &ring, int warp) {
   const int crew = warp / (CREW / WARP), first_slab = T::TURNS ? 0 : crew;
   RingPlace<T::STAGES> place;
-  for (int index = own_pair(), turn = 0; index < schedule.tiles; index += pair_count(), turn++) {
+  for (unsigned turn = 0;; turn++) {
+    const int index = __shfl_sync(~0u, ring.tickets.read(turn), 0);
+    const bool is_own = !T::TURNS || turn % CREWS == crew, waits = T::TURNS && is_own && turn > 0;
+    if (index >= schedule.tiles) {
+      if (waits) await_turn(crew); /* the other has passed it all the same */
+      return;
+    }
     const Tile tile = schedule.tile(index);
-    if (T::TURNS && turn % CREWS != crew) {
+    if (!is_own) {
       place.skip(tile.steps);
       continue;
     }
+    const int row = tile.row + first_slab * CREW_ROWS + warp % (CREW / WARP) * WARP_ROWS;
+    const auto fetched = epilogue.fetch(row);
     float sums[T::SLABS][T::WIDTH / 2] = {};
     for (auto &slab : sums) pin(slab);
-    if (T::TURNS && turn > 0) await_turn(crew);
+    if (waits) await_turn(crew);
     const int last_stage = multiply_tile<T>(ring, place, tile.steps, first_slab, sums);
-    if (T::TURNS && index + pair_count() < schedule.tiles) pass_turn(crew);
+    if (T::TURNS) pass_turn(crew);
     await_batches<0>();
     free_stage(&ring.freed[last_stage]);
     for (auto &slab : sums) pin(slab);
-    const int row = tile.row + first_slab * CREW_ROWS + warp % (CREW / WARP) * WARP_ROWS;
 #pragma unroll
     for (int slab = 0; slab < T::SLABS; slab++) {
-      const Slab own = {row + slab * CREW_ROWS, tile.column, tile.split, slab > 0,
-                        ring.trays[warp]};
-      epilogue.template finish<T>(schedule, own, sums[slab]);
+      const Slab own = {row + slab * CREW_ROWS, tile.column, tile.split, slab, ring.trays[warp]};
+      epilogue.template finish<T>(schedule, own, fetched, sums[slab]);
     }
   }
 }
 
 #endif
 
+#define ONE_BLOCK_EACH __launch_bounds__(PRODUCT_THREADS, 1)
+
+/* An epilogue has three steps. One thread of the grid `announce`s the splits. Each warp can `fetch`
+ * something for its rows before a tile's product, and gets it back to `finish` each of its slabs.
+ */
 template <class T, class Epilogue>
-static __global__ __launch_bounds__(PRODUCT_THREADS,
-                                    1) void hopper_product(const __grid_constant__ Factors factors,
-                                                           const __grid_constant__ Extent extent,
-                                                           const
-                                                           __grid_constant__ Epilogue epilogue) {
+static __global__ void ONE_BLOCK_EACH hopper_product(const __grid_constant__ Factors factors,
+                                                     const __grid_constant__ Extent extent,
+                                                     const __grid_constant__ Epilogue epilogue) {
 #ifdef GL_HAS_WGMMA
   extern __shared__ __align__(1024) char ring_bytes[];
   Ring<T> &ring = *(Ring<T> *)ring_bytes;
@@ -204,11 +216,12 @@ static __global__ __launch_bounds__(PRODUCT_THREADS,
     open_barrier(&ring.filled[threadIdx.x], 1);
     open_barrier(&ring.freed[threadIdx.x], GL_PAIR * CREWS / T::SLABS * CREW / WARP);
   }
+  if (threadIdx.x < Tickets::SLOTS) open_barrier(&ring.tickets.posted[threadIdx.x], 1);
   sync_cluster();
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0); /* now known to be uniform */
   if (warp >= CREWS * CREW / WARP) {
     shrink_to<40>();
-    if (threadIdx.x == CREWS * CREW) copy_tiles<T>(factors, schedule, ring);
+    if (threadIdx.x == CREWS * CREW) copy_tiles<T>(factors, schedule, extent.tickets, ring);
     sync_cluster(); /* the other block may still signal to this one */
   } else {
     grow_to<232>();
@@ -245,6 +258,7 @@ static gpuloss_status launch_product(const gl_product &product, int band, size_t
                          (int)product.a.sizes[1],
                          band,
                          product.kept,
+                         product.tickets,
                          (int64_t)(part_bytes / sizeof(float))};
   cudaLaunchAttribute cluster;
   cudaLaunchConfig_t launch;

@@ -7,5 +7,6 @@
 gpuloss_status gl_hopper_count_pairs(const gl_context *context, int32_t *pairs);
 gpuloss_status gl_hopper_multiply(const gl_product *product, const gl_context *context);
 gpuloss_status gl_hopper_softmax(const gl_softmax *softmax, const gl_context *context);
+gpuloss_status gl_hopper_divergence(const gl_divergence *divergence, const gl_context *context);
 
 #endif

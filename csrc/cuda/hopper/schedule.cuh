@@ -3,12 +3,13 @@
 #define GL_CUDA_HOPPER_SCHEDULE_CUH
 
 #include "core/products/tiles.h"
-#include "cuda/device/runtime.cuh"
+#include "cuda/device/tensor_cores.cuh"
 
 struct Extent {
   int rows, columns, depth;
   int band;
   gl_kept_tokens kept;
+  uint32_t *tickets;
   int64_t part_floats; /* that the scratch holds */
 };
 
@@ -20,6 +21,34 @@ GL_INLINE int rank_in_pair() { return blockIdx.x % GL_PAIR; }
 struct Tile {
   int row, column;
   int split, first_step, steps;
+};
+
+/* Pairs draw their tiles from one counter. So tiles that share a factor start together, however the
+ * pairs' speeds differ, and a pair that starts late delays no tile. The first block's copying
+ * thread draws, and posts each ticket in both blocks. It is never more than a ring's length ahead.
+ */
+struct Tickets {
+  enum { SLOTS = 16 };
+  uint64_t posted[SLOTS];
+  uint32_t indices[SLOTS];
+
+#ifdef GL_HAS_WGMMA
+  __device__ __forceinline__ int read(unsigned turn) const {
+    await_round(&posted[turn % SLOTS], turn / SLOTS % 2);
+    return (int)indices[turn % SLOTS];
+  }
+
+  /* Each pair ends with a ticket past the tiles, and the last of those resets the counter. */
+  __device__ __forceinline__ int draw(unsigned turn, uint32_t *counter, int tiles) const {
+    expect_bytes(&posted[turn % SLOTS], sizeof(uint32_t));
+    if (rank_in_pair() == 0) {
+      const uint32_t index = atomicInc(counter, tiles + min(tiles, pair_count()) - 1);
+      for (int block = 0; block < GL_PAIR; block++)
+        send_to(block, &indices[turn % SLOTS], index, &posted[turn % SLOTS]);
+    }
+    return read(turn);
+  }
+#endif
 };
 
 template <gl_role ROLE, int WIDTH>

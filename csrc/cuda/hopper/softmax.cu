@@ -14,20 +14,10 @@
  * together. */
 enum { BFLOAT16_HEADROOM = 32, FLOAT16_HEADROOM = 14 };
 
-constexpr float LOG_2 = 0.6931471805599453f, LOG2_E = 1.4426950408889634f;
-
 struct Rows {
   gl_softmax softmax;
   Exponentials tiles;
 };
-
-/* Combines over the block, and passes a barrier before and after its use of shared memory. */
-template <Combine HOW, int COUNT>
-GL_INLINE void combine_block(float *values) {
-  __shared__ float exchange[COUNT][GL_BLOCK / WARP];
-  combine_team<HOW, COUNT>(values, GL_BLOCK_LOG2, exchange);
-  __syncthreads();
-}
 
 /* The block's row against one class, with every sum rounded to nearest. */
 GL_INLINE float exact_score(const Rows &rows, int column) {
@@ -46,7 +36,7 @@ GL_INLINE float exact_score(const Rows &rows, int column) {
 
 static __global__ __launch_bounds__(GL_BLOCK) void open_softmax(const __grid_constant__ Rows rows) {
   RowStart start = {INFINITY, -1};
-  if (rows.softmax.order[blockIdx.x] >= 0) {
+  if (rows.softmax.terms.order[blockIdx.x] >= 0) {
     start = {-FLT_MAX, (int)rows.softmax.classes[blockIdx.x]};
     if (rows.softmax.scores.a.dtype == GPULOSS_BFLOAT16) {
       /* Lowered by more than the product can differ, or a huge row would underflow. */
@@ -131,13 +121,13 @@ GL_INLINE void write_results(const gl_softmax &softmax, const Merged &row, float
   const float unit = logit_unit(softmax), rest = row.others / row.total;
   const float log_prob = (row.picked - row.top + rest * (lost.x - lost.y)) * unit - row.log_total;
   const float logsumexp = logsumexp_of(softmax, row) + (lost.x + rest * (lost.y - lost.x)) * unit;
-  if (softmax.losses) {
+  if (softmax.terms.losses) {
     const double mass = (1 - softmax.smoothing) * class_weight(softmax, row);
     double loss = mass == 0 && !isnan(log_prob) ? 0 : -mass * log_prob;
     if (softmax.smoothing != 0)
       loss += softmax.smoothing * ((row.top - row.mean) * unit + row.log_total);
     if (softmax.z_loss != 0) loss += (double)softmax.z_loss * logsumexp * logsumexp;
-    softmax.losses[blockIdx.x] = (float)(loss / softmax.loss_unit);
+    softmax.terms.losses[blockIdx.x] = (float)(loss / softmax.terms.unit);
   }
   if (!softmax.statistics) return;
   const float picked = fminf(row.picked, INFINITY);
@@ -156,8 +146,7 @@ struct Slopes {
 
 GL_INLINE Slopes slopes_of(const Rows &rows, const Merged &row) {
   const gl_softmax &softmax = rows.softmax;
-  const double pull =
-      (double)softmax.upstream[blockIdx.x * softmax.upstream_step] * softmax.sign * softmax.scale;
+  const double pull = gl_upstream_of(&softmax.terms, blockIdx.x) * softmax.sign * softmax.scale;
   const double mass = (1 - softmax.smoothing) * class_weight(softmax, row) + softmax.smoothing;
   const double z_mass = softmax.z_loss == 0 ? 0 : 2.0 * softmax.z_loss * logsumexp_of(softmax, row);
   const double spread = softmax.smoothing * rows.tiles.inverse_width;
@@ -186,6 +175,12 @@ GL_INLINE void rescale_row(const Rows &rows, const Merged &row, Slopes slopes) {
   }
 }
 
+/* The class's slope is the largest, so the row's factor makes up for its rounding. */
+GL_INLINE double rounding_of(double slope) {
+  const bool is_normal = fabs(slope) > 0x1p-120 && fabs(slope) < 0x1p120;
+  return is_normal ? slope / gl_round(slope, GPULOSS_BFLOAT16) : 1;
+}
+
 GL_INLINE void close_slopes(const Rows &rows, const Merged &row) {
   const gl_softmax &softmax = rows.softmax;
   const Exponentials &tiles = rows.tiles;
@@ -196,12 +191,11 @@ GL_INLINE void close_slopes(const Rows &rows, const Merged &row) {
   const bool shares_base = tiles.base_of(row.start.base, row.rival) == row.start.base;
   if (out.dtype == GPULOSS_FLOAT16 || softmax.smoothing != 0 || !shares_base ||
       !(fabs(own) < 0x1p60 && fabs(factor) > 0x1p-90 && fabs(factor) < 0x1p60)) {
-    rescale_row(rows, row, slopes);
-    factor = 1;
+    factor = out.dtype == GPULOSS_FLOAT16 ? 1 : rounding_of(slopes.own);
+    rescale_row(rows, row, {slopes.of_share / factor, slopes.spread / factor, slopes.own / factor});
   } else if (threadIdx.x == 0) {
     gl_store(out.data, out.dtype, blockIdx.x * out.strides[0] + row.start.label, own);
-    /* The class's slope is the largest, so the factor makes up for its rounding. */
-    if (fabs(own) > 0x1p-120) factor *= own / gl_round(own, out.dtype);
+    factor *= rounding_of(own);
   }
   if (threadIdx.x == 0) softmax.factors[blockIdx.x] = (float)(factor / softmax.magnifier);
 }
@@ -209,8 +203,8 @@ GL_INLINE void close_slopes(const Rows &rows, const Merged &row) {
 static __global__ __launch_bounds__(GL_BLOCK) void close_softmax(const
                                                                  __grid_constant__ Rows rows) {
   const gl_softmax &softmax = rows.softmax;
-  if (softmax.order[blockIdx.x] < 0) {
-    if (threadIdx.x == 0 && softmax.losses) softmax.losses[blockIdx.x] = 0;
+  if (softmax.terms.order[blockIdx.x] < 0) {
+    if (threadIdx.x == 0 && softmax.terms.losses) softmax.terms.losses[blockIdx.x] = 0;
     if (threadIdx.x == 0 && softmax.factors) softmax.factors[blockIdx.x] = 0;
     return;
   }
@@ -223,7 +217,7 @@ static __global__ __launch_bounds__(GL_BLOCK) void close_softmax(const
 static Exponentials lay_out(const gl_softmax &softmax) {
   const gl_product &scores = softmax.scores;
   const int rows = (int)scores.a.sizes[0], columns = (int)scores.b.sizes[1];
-  const int tiles = (columns + GL_TURNS_WIDTH - 1) / GL_TURNS_WIDTH;
+  const int tiles = tiles_across(scores);
   const float unit = (softmax.softcap != 0 ? softmax.softcap : softmax.scale) * LOG2_E;
   const int headroom = scores.a.dtype == GPULOSS_FLOAT16 ? FLOAT16_HEADROOM : BFLOAT16_HEADROOM;
   const int64_t cells = (int64_t)rows * tiles;
@@ -233,6 +227,7 @@ static Exponentials lay_out(const gl_softmax &softmax) {
   TileDetail *details = (TileDetail *)(sums + cells);
   float *picked = (float *)(details + (locates ? cells : 0));
   return {scores.out.data,
+          nullptr,
           scores.out.strides[0],
           rows,
           tiles,
@@ -248,16 +243,21 @@ static Exponentials lay_out(const gl_softmax &softmax) {
           1 / (float)columns};
 }
 
+gpuloss_status gl_launch_exponentials(const gl_product &scores, const Exponentials &epilogue,
+                                      const gl_context *context) {
+  const auto launch = scores.a.dtype == GPULOSS_FLOAT16
+                          ? launch_product<Tiling<__half, GL_SCORES>, Exponentials>
+                          : launch_product<Tiling<__nv_bfloat16, GL_SCORES>, Exponentials>;
+  return launch(scores, tiling_of(scores).band, 0, epilogue, context);
+}
+
 gpuloss_status gl_hopper_softmax(const gl_softmax *softmax, const gl_context *context) {
   const gl_product &scores = softmax->scores;
   const Rows rows = {*softmax, lay_out(*softmax)};
   void *arguments[] = {(void *)&rows};
-  const auto launch = scores.a.dtype == GPULOSS_FLOAT16
-                          ? launch_product<Tiling<__half, GL_SCORES>, Exponentials>
-                          : launch_product<Tiling<__nv_bfloat16, GL_SCORES>, Exponentials>;
   GL_TRY(gl_launch_kernel((const void *)open_softmax, rows.tiles.rows, GL_BLOCK, arguments, 0,
                           context));
-  GL_TRY(launch(scores, tiling_of(scores).band, 0, rows.tiles, context));
+  GL_TRY(gl_launch_exponentials(scores, rows.tiles, context));
   return gl_launch_kernel((const void *)close_softmax, rows.tiles.rows, GL_BLOCK, arguments, 0,
                           context);
 }

@@ -24,7 +24,9 @@ static __global__ __launch_bounds__(LISTING_THREADS) void list_tokens(
     earlier += (int)counts[1];
     __syncthreads();
   }
-  if (threadIdx.x == 0) *listing.count = listing.compacts ? earlier : listing.rows;
+  if (threadIdx.x != 0) return;
+  *listing.count = listing.compacts ? earlier : listing.rows;
+  *listing.tickets = 0;
 }
 
 gpuloss_status gl_cuda_list_tokens(const gl_listing *listing, const gl_context *context) {

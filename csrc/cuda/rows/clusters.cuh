@@ -44,14 +44,9 @@ GL_INLINE void merge_cluster(const gl_plan &plan, unsigned merge, bool for_all,
   if (const unsigned block = threadIdx.x; block < (for_all ? gridDim.y : 1)) {
     Message message;
     message.take(sums);
-    const uint32_t place = address_in(block, box + own_part());
 #pragma unroll
     for (int i = 0; i < Message::COUNT; i++)
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(place +
-                                                                                            4 * i),
-          "r"(__float_as_uint(message.at[i])), "r"(address_in(block, filled))
-          : "memory");
+      send_to(block, &box[own_part()].at[i], __float_as_uint(message.at[i]), filled);
   }
   if (!for_all && !records_rows()) return;
   if (threadIdx.x == 0) expect_bytes(filled, gridDim.y * sizeof(Message));

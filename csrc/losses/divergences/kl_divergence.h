@@ -106,7 +106,8 @@ PLANNING double kl_divergence_steepest(int input, const double *parameter) {
 
 LOSS(kl_divergence) = {
     .loss = {OF_SOFTMAXES, .parameters = {FACTOR(scale)}, .peaks = 2, .sums = 5, .saved = 6,
-             .takes_heads = true, .steepest = kl_divergence_steepest},
+             .takes_heads = true, .softmax = GL_RELATIVE_ENTROPY,
+             .steepest = kl_divergence_steepest},
     .row = {.peaks = softmaxes_peaks,
             .rebase = kl_divergence_rebase,
             .accumulate = kl_divergence_accumulate,

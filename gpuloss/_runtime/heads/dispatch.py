@@ -205,13 +205,13 @@ def evaluate(
     return [evaluate_with_ops(call, expect_grad, statistics)]
 
 
-def evaluate_with_first(call: Call) -> list[Tensor]:
-    """Of a loss with several outputs: all of them, then the first. Backward takes a product less if
-    only the latter gets a gradient."""
-    if not _is_whole(call):
+def evaluate_with_first(call: Call, prepares: bool) -> list[Tensor]:
+    """Of a loss with several outputs: all of them, then the first. If forward `prepares` for it,
+    backward takes a product less where only the latter gets a gradient."""
+    if prepares and not _is_whole(call):
         results: list[Tensor] = torch.ops.gpuloss.heads_loss(*call, None, 0, True)
         return results
-    outputs = evaluate_whole(call)
+    (outputs,) = evaluate(call)
     return [outputs, outputs[0].clone()]
 
 
