@@ -51,8 +51,8 @@ format: $(VENV)/.extras
 # Without torch's allocator each tensor has its exact size, so that memcheck sees any overrun.
 sanitize: $(VENV)/.built $(VENV)/.extras
 	for tool in memcheck racecheck initcheck synccheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python tests/support/every_kernel.py \
-	  || exit 1; done
+	  compute-sanitizer --tool $$tool --num-cuda-barriers 32 --error-exitcode 1 \
+	  $(BIN)/python tests/support/every_kernel.py || exit 1; done
 
 benchmark: $(VENV)/.built $(VENV)/.extras
 	$(BIN)/python -m benchmarks

@@ -167,7 +167,8 @@ def test_cuda_graph_without_synchronisation(case, dtype):
         got = value_and_gradients(case, inputs, skip_ignored=True)
     inputs[0].normal_()
     graph.replay()
-    assert_same_bits(got, value_and_gradients(case, inputs))
+    every = torch.ones(300, dtype=torch.bool, device="cuda")  # like skipping, it takes no shortcut
+    assert_same_bits(got, value_and_gradients(case, inputs, mask=every))
 
 
 @pytest.mark.cuda

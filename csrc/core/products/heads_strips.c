@@ -78,10 +78,12 @@ static int64_t strip_height(const gpuloss_call *call, const gl_job *job, const g
   return even_height(rows, strips);
 }
 
-/* Saved slopes are multiplied where they are, so only the copy of the input limits a strip. */
-static int64_t height_of_saved(const gpuloss_call *call, int64_t rows) {
-  const int64_t row_bytes = larger(1, call->heads[0].weight.sizes[1]) * (int64_t)sizeof(float);
-  return even_height(rows, divide_up(rows, whole_steps(MOST_STRIP_BYTES / 4 / row_bytes)));
+/* Saved slopes are multiplied where they are. The strip's input should stay in the cache, as far as
+ * the roundings allow, and its copy must not be large. */
+static int64_t height_of_saved(const gpuloss_call *call, int64_t rows, int64_t roundings) {
+  const int64_t elements = rows * larger(1, call->heads[0].weight.sizes[1]);
+  const int64_t cached = smaller(divide_up(2 * elements, GL_CACHED_BYTES), roundings);
+  return even_height(rows, larger(cached, divide_up(16 * elements, MOST_STRIP_BYTES)));
 }
 
 static gl_run plan_run(const gpuloss_call *call, const gl_job *job, const gl_heads_plan *plan,
@@ -89,9 +91,12 @@ static gl_run plan_run(const gpuloss_call *call, const gl_job *job, const gl_hea
   gl_run run = {rows, call->strip_rows > 0 ? call->strip_rows : HOST_ROWS, 0, is_saved};
   const bool is_read_back = is_saved && job->backward;
   if (call->strip_rows == 0 && call->device != GPULOSS_HOST && rows.count > 0) {
+    const int64_t roundings = rows.count == job->shape.sizes[0] ? MOST_ROUNDINGS
+                              : is_saved                        ? 1
+                                                                : MOST_ROUNDINGS - 1;
     run.height = is_read_back && call->heads[0].dtype != GPULOSS_FLOAT16
-                     ? height_of_saved(call, rows.count)
-                     : strip_height(call, job, plan, rows.count, MOST_ROUNDINGS - (rows.first > 0));
+                     ? height_of_saved(call, rows.count, roundings)
+                     : strip_height(call, job, plan, rows.count, roundings);
   }
   run.piece = run.height = larger(1, smaller(smaller(run.height, rows.count), INT32_MAX));
   bool has_halves = false;

@@ -4,8 +4,7 @@
 
 enum {
   MOST_PART_BYTES = 36 << 20,
-  CACHED_BYTES = 20 << 20, /* of a factor that stays in the L2 cache */
-  SQUARE_BAND = 8          /* the tiles that run together then form about a square */
+  SQUARE_BAND = 8 /* the tiles that run together then form about a square */
 };
 
 /* An input's gradient is deep and has few tiles, so their width must fit the hidden size and the
@@ -22,7 +21,7 @@ static const struct {
 };
 
 gl_tiling gl_choose_tiling(gl_role role, int64_t rows, int64_t columns, int64_t depth, int pairs) {
-  const bool keeps_right = role == GL_WEIGHT_GRADIENT && 2 * depth * columns <= CACHED_BYTES;
+  const bool keeps_right = role == GL_WEIGHT_GRADIENT && 2 * depth * columns <= GL_CACHED_BYTES;
   const int64_t part_bytes = rows * columns * (int64_t)sizeof(float);
   const int32_t steps = (int32_t)divide_up(depth, GL_STAGE_DEPTH);
   gl_tiling best = {.band = keeps_right ? 1 : SQUARE_BAND};

@@ -15,7 +15,8 @@ enum {
   GL_STAGE_DEPTH = 64,
   GL_TURNS_WIDTH = 192, /* of the tiles whose epilogue runs beside the next one's product */
   GL_MOST_SPLITS = 64,
-  GL_PARTS_OFFSET = 256 /* in the scratch, after a gl_parts */
+  GL_CACHED_BYTES = 20 << 20, /* of a factor that stays in the L2 cache */
+  GL_PARTS_OFFSET = 256       /* in the scratch, after a gl_parts */
 };
 
 typedef struct gl_tiling {

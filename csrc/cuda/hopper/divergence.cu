@@ -9,9 +9,32 @@
 
 enum { THREADS_LOG2 = 9, THREADS = 1 << THREADS_LOG2 };
 
+struct LogitsAndSums : Exponentials {
+  float *logits;
+
+#ifdef GL_HAS_WGMMA
+  GL_INLINE int fetch(int) { return 0; }
+
+  template <class T>
+  __device__ __forceinline__ void finish(const typename T::Order &order, const Slab &slab, int,
+                                         float (&scores)[T::WIDTH / 2]) const {
+    if (bias) add_bias(slab, bias, order.columns, scores);
+    const Lines<float, T::WIDTH> lines(slab, logits, stride, rows, order.columns);
+    store_floats(slab, lines, false, scores);
+    drop_past(slab, order.columns, scores);
+    float peak[2], totals[2] = {};
+    find_peaks(scores, peak);
+    const float base[] = {fmaxf(peak[0], -FLT_MAX), fmaxf(peak[1], -FLT_MAX)};
+    exponentiate<false, false>(base, scores, totals);
+    combine_lanes<ADD, 2, 2>(totals, 2);
+    for (int h = 0; h < 2; h++) record(slab, sums, h, TileSum{peak[h], totals[h]});
+  }
+#endif
+};
+
 struct Sides {
   gl_divergence divergence;
-  Exponentials tiles[2];
+  LogitsAndSums tiles[2];
 };
 
 /* Of p, then q. */
@@ -20,7 +43,7 @@ struct Softmaxes {
   float offset; /* log(q's sum / p's sum) */
 };
 
-GL_INLINE Softmaxes merge_tiles(const Exponentials *sides) {
+GL_INLINE Softmaxes merge_tiles(const LogitsAndSums *sides) {
   Softmaxes row = {{-FLT_MAX, -FLT_MAX}};
   float sums[2] = {};
   const int64_t first = (int64_t)blockIdx.x * sides->tiles;
@@ -101,13 +124,13 @@ gpuloss_status gl_hopper_divergence(const gl_divergence *divergence, const gl_co
   const int rows = (int)divergence->scores->a.sizes[0], tiles = tiles_across(divergence->scores[0]);
   for (int i = 0; i < 2; i++) {
     const gl_product &scores = divergence->scores[i];
-    Exponentials &own = sides.tiles[i];
+    LogitsAndSums &own = sides.tiles[i];
     own.logits = (float *)scores.out.data, own.stride = scores.out.strides[0];
     own.rows = rows, own.tiles = tiles;
     own.bias = (const float *)scores.bias.data;
     own.unit = divergence->scale * LOG2_E;
     own.sums = (TileSum *)scores.scratch + (int64_t)i * rows * tiles;
-    GL_TRY(gl_launch_exponentials(scores, own, context));
+    GL_TRY(launch_scores(scores, own, context));
   }
   void *arguments[] = {&sides};
   return gl_launch_kernel((const void *)close_divergence, rows, THREADS, arguments, 0, context);

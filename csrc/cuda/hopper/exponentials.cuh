@@ -4,9 +4,7 @@
  *
  * A row's base is an estimate of its class's score, so all its tiles share one, and what they store
  * is already the gradient up to a factor. Only a tile that rises too far above that takes a base of
- * its own, as every tile does in float16. softmax.cu mends those rows.
- *
- * Without classes it stores the scores themselves, and only sums their exponentials. */
+ * its own, as every tile does in float16. softmax.cu mends those rows. */
 #ifndef GL_CUDA_HOPPER_EXPONENTIALS_CUH
 #define GL_CUDA_HOPPER_EXPONENTIALS_CUH
 
@@ -30,15 +28,14 @@ struct alignas(8) TileDetail {
 
 /* Under a softcap, a score stands for its tanh. */
 struct Exponentials {
-  void *slopes;  /* or NULL */
-  float *logits; /* or NULL */
+  void *slopes; /* or NULL */
   int64_t stride;
   int rows, tiles;
   const float *bias;
-  float rate;       /* of the tanh, or 0 */
-  float unit;       /* what makes a score an exponent to base 2 */
-  float headroom;   /* how far a score may lie above its base */
-  RowStart *starts; /* or NULL, without classes */
+  float rate;     /* of the tanh, or 0 */
+  float unit;     /* what makes a score an exponent to base 2 */
+  float headroom; /* how far a score may lie above its base */
+  RowStart *starts;
   float *picked;
   /* By row, then tile. The last two are optional. */
   TileSum *sums;
@@ -77,20 +74,29 @@ struct Exponentials {
     for (int h = 0; h < 2; h++) record(slab, means, h, mean[h]);
   }
 
-  /* Takes out the rows' classes, and what lies past the last column. */
   template <int COUNT>
-  __device__ __forceinline__ void set_aside(const Slab &slab, int columns, const RowStart *start,
-                                            float (&scores)[COUNT]) const {
+  GL_INLINE void drop_past(const Slab &slab, int columns, float (&scores)[COUNT]) {
+    if (slab.column + 2 * COUNT <= columns) return;
     const int left = columns - own_column(slab);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) scores[i] = offset_of_sum(i) < left ? scores[i] : -INFINITY;
+  }
+
+  /* Takes out the rows' classes. */
+  template <int COUNT>
+  __device__ __forceinline__ void set_aside(const Slab &slab, const RowStart *start,
+                                            float (&scores)[COUNT]) const {
     const int label[] = {start[0].label - own_column(slab), start[1].label - own_column(slab)};
     const auto is_near = [](int offset) { return (unsigned)offset < 2 * COUNT; };
-    if (!__any_sync(~0u, left < 2 * COUNT || is_near(label[0]) || is_near(label[1]))) return;
+    if (!__any_sync(~0u, is_near(label[0]) | is_near(label[1]))) return;
     float own[2] = {};
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-      const bool is_label = offset_of_sum(i) == label[row_of_sum(i)];
-      if (is_label) own[row_of_sum(i)] = scores[i];
-      if (is_label || offset_of_sum(i) >= left) scores[i] = -INFINITY;
+      /* As assembly, since the compiler would make a branch of each. */
+      asm("{ .reg .pred hit; setp.eq.s32 hit, %2, %3;\n"
+          "selp.f32 %0, %1, %0, hit; selp.f32 %1, 0fff800000, %1, hit; }"
+          : "+f"(own[row_of_sum(i)]), "+f"(scores[i])
+          : "r"(label[row_of_sum(i)]), "r"(offset_of_sum(i)));
     }
     for (int h = 0; h < 2; h++) {
       if (is_near(label[h]) && label[h] % 8 < 2) picked[own_row(slab, h)] = own[h];
@@ -100,11 +106,12 @@ struct Exponentials {
   /* A NaN counts as the largest, as in torch's argmax. */
   template <int COUNT>
   GL_INLINE void find_peaks(const float (&scores)[COUNT], float *peak) {
-    peak[0] = peak[1] = -INFINITY;
+    float chains[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}; /* two a row, to overlap */
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak[row_of_sum(i)]) : "f"(scores[i]));
-    for (int h = 0; h < 2; h++) peak[h] = fminf(peak[h], INFINITY);
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(chains[i % 4]) : "f"(scores[i]));
+    for (int h = 0; h < 2; h++)
+      peak[h] = fmaxf(fminf(chains[2 * h], INFINITY), fminf(chains[2 * h + 1], INFINITY));
     combine_lanes<LARGEST, 2, 2>(peak, 2);
   }
 
@@ -114,7 +121,8 @@ struct Exponentials {
     column[0] = column[1] = 2 * COUNT;
 #pragma unroll
     for (int i = COUNT - 1; i >= 0; i--) {
-      if (!(scores[i] < peak[row_of_sum(i)])) column[row_of_sum(i)] = offset_of_sum(i);
+      int &own = column[row_of_sum(i)];
+      own = scores[i] < peak[row_of_sum(i)] ? own : offset_of_sum(i);
     }
     for (int h = 0; h < 2; h++) {
       column[h] += own_column(slab);
@@ -141,7 +149,7 @@ struct Exponentials {
   __device__ __forceinline__ RowStart fetch(int first_row) const {
     const int lane = threadIdx.x % WARP,
               row = first_row + lane / WARP_ROWS * CREW_ROWS + lane % WARP_ROWS;
-    return !starts ? RowStart{-FLT_MAX, -1} : row < rows ? starts[row] : RowStart{INFINITY, -1};
+    return row < rows ? starts[row] : RowStart{INFINITY, -1};
   }
 
   template <class T>
@@ -153,16 +161,13 @@ struct Exponentials {
       start[h] = {__shfl_sync(~0u, fetched.base, lane), __shfl_sync(~0u, fetched.label, lane)};
     }
     if (bias) add_bias(slab, bias, order.columns, scores);
-    if (logits) {
-      const Lines<float, T::WIDTH> lines(slab, logits, stride, rows, order.columns);
-      store_floats(slab, lines, false, scores);
-    }
     if (rate != 0) {
 #pragma unroll
       for (float &score : scores) score = tanhf(score * rate);
     }
     if (means) record_means(slab, scores);
-    set_aside(slab, order.columns, start, scores);
+    drop_past(slab, order.columns, scores);
+    set_aside(slab, start, scores);
     float peak[2], totals[4] = {};
     find_peaks(scores, peak);
     int column[2] = {};
@@ -183,14 +188,19 @@ struct Exponentials {
     if (!slopes) return;
     using Half = typename T::Half;
     const Lines<Half, T::WIDTH> lines(slab, slopes, stride, rows, order.columns);
-#pragma unroll
-    for (int box = 0; box < lines.BOXES; box++) store_halves<Half>(slab, lines, box, scores);
+    store_halves<Half>(slab, lines, scores);
   }
 #endif
 };
 
-gpuloss_status gl_launch_exponentials(const gl_product &scores, const Exponentials &epilogue,
-                                      const gl_context *context);
+template <class Epilogue>
+static gpuloss_status launch_scores(const gl_product &scores, const Epilogue &epilogue,
+                                    const gl_context *context) {
+  const auto launch = scores.a.dtype == GPULOSS_FLOAT16
+                          ? launch_product<Tiling<__half, GL_SCORES>, Epilogue>
+                          : launch_product<Tiling<__nv_bfloat16, GL_SCORES>, Epilogue>;
+  return launch(scores, tiling_of(scores).band, 0, epilogue, context);
+}
 
 constexpr float LOG_2 = 0.6931471805599453f, LOG2_E = 1.4426950408889634f;
 

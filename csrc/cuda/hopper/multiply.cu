@@ -39,8 +39,7 @@ struct Store {
     if constexpr (T::ROLE == GL_WEIGHT_GRADIENT) {
       if (accumulates) return add_and_store(slab, lines, sums);
     }
-#pragma unroll
-    for (int box = 0; box < lines.BOXES; box++) store_halves<Half>(slab, lines, box, sums);
+    store_halves<Half>(slab, lines, sums);
   }
 
   template <class T, class Element>
@@ -77,7 +76,8 @@ struct Store {
         if (box == (slab.index > 0 ? 0 : min(later, 1))) load_halves(lines, later, old[later]);
       }
       add_halves<Half>(slab, old[box], box, sums);
-      store_halves<Half>(slab, lines, box, sums);
+      to_pieces<Half>(slab, box, sums, old[box]);
+      store_pieces(lines, box, old[box]);
     }
   }
 #endif

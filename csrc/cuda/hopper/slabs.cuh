@@ -59,7 +59,7 @@ struct Lines {
   }
 
   __device__ __forceinline__ bool has(int k, int box) const {
-    return LANE_ROWS * k < rows && box * BOX < columns;
+    return (LANE_ROWS * k < rows) & (box * BOX < columns);
   }
   __device__ __forceinline__ uint4 *at(int k, int box) const {
     return (uint4 *)(first + LANE_ROWS * k * stride + box * BOX);
@@ -84,7 +84,7 @@ struct PlacedLines : Lines<Element, WIDTH> {
   }
 
   __device__ __forceinline__ bool has(int k, int box) const {
-    return kept[k] && Lines<Element, WIDTH>::has(k, box);
+    return kept[k] & Lines<Element, WIDTH>::has(k, box);
   }
   __device__ __forceinline__ uint4 *at(int k, int box) const {
     return (uint4 *)((char *)Lines<Element, WIDTH>::at(k, box) + shifts[k]);
@@ -100,9 +100,10 @@ GL_INLINE uint32_t matrix_row(const Slab &slab, int sixteen) {
   return shared_address(&slab.tray.pieces[lane % WARP_ROWS][(2 * sixteen + lane / 16) ^ lane % 8]);
 }
 
-template <class Half, class Target, int COUNT>
-GL_INLINE void store_halves(const Slab &slab, const Target &lines, int box,
-                            const float (&sums)[COUNT]) {
+/* Rounds a box's sums, and returns this lane's pieces of them. */
+template <class Half, int COUNT>
+GL_INLINE void to_pieces(const Slab &slab, int box, const float (&sums)[COUNT],
+                         uint4 (&pieces)[LANE_ROWS]) {
 #pragma unroll
   for (int sixteen = 0; sixteen < 4 && 32 * box + 8 * sixteen < COUNT; sixteen++) {
     const float *own = sums + 32 * box + 8 * sixteen;
@@ -114,10 +115,33 @@ GL_INLINE void store_halves(const Slab &slab, const Target &lines, int box,
   }
   __syncwarp();
 #pragma unroll
-  for (int k = 0; k < LANE_ROWS; k++) {
-    if (lines.has(k, box)) __stcs(lines.at(k, box), half_piece(slab, k));
-  }
+  for (int k = 0; k < LANE_ROWS; k++) pieces[k] = half_piece(slab, k);
   __syncwarp();
+}
+
+/* Without a branch, which would make each store wait for its own piece in turn. */
+GL_INLINE void store_if(bool is_wanted, uint4 *place, uint4 piece) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.cs.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"((int)is_wanted),
+      "l"(place), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w)
+      : "memory");
+}
+
+template <class Target>
+GL_INLINE void store_pieces(const Target &lines, int box, const uint4 (&pieces)[LANE_ROWS]) {
+#pragma unroll
+  for (int k = 0; k < LANE_ROWS; k++) store_if(lines.has(k, box), lines.at(k, box), pieces[k]);
+}
+
+/* All boxes pass the tray before the first is stored, so that the warp waits for it once. */
+template <class Half, class Target, int COUNT>
+GL_INLINE void store_halves(const Slab &slab, const Target &lines, const float (&sums)[COUNT]) {
+  uint4 pieces[Target::BOXES][LANE_ROWS];
+#pragma unroll
+  for (int box = 0; box < Target::BOXES; box++) to_pieces<Half>(slab, box, sums, pieces[box]);
+#pragma unroll
+  for (int box = 0; box < Target::BOXES; box++) store_pieces(lines, box, pieces[box]);
 }
 
 template <class Half, int WIDTH>
@@ -164,17 +188,17 @@ GL_INLINE void store_floats(const Slab &slab, const Target &lines, bool adds,
       ((float2 *)piece)[lane % 2] = make_float2(sums[16 * box + i], sums[16 * box + i + 1]);
     }
     __syncwarp();
+    uint4 pieces[LANE_ROWS];
+#pragma unroll
+    for (int k = 0; k < LANE_ROWS; k++) pieces[k] = *piece_at(line_of_lane(k), own_piece());
+    __syncwarp();
+    if (!adds) store_pieces(lines, box, pieces);
 #pragma unroll
     for (int k = 0; k < LANE_ROWS; k++) {
-      const float4 packet = *(const float4 *)piece_at(line_of_lane(k), own_piece());
-      if (!lines.has(k, box)) continue;
-      if (adds) {
-        atomicAdd((float4 *)lines.at(k, box), packet);
-      } else {
-        __stcs((float4 *)lines.at(k, box), packet);
-      }
+      float4 addend;
+      memcpy(&addend, &pieces[k], sizeof addend);
+      if (adds && lines.has(k, box)) atomicAdd((float4 *)lines.at(k, box), addend);
     }
-    __syncwarp();
   }
 }
 

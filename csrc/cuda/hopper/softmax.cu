@@ -227,7 +227,6 @@ static Exponentials lay_out(const gl_softmax &softmax) {
   TileDetail *details = (TileDetail *)(sums + cells);
   float *picked = (float *)(details + (locates ? cells : 0));
   return {scores.out.data,
-          nullptr,
           scores.out.strides[0],
           rows,
           tiles,
@@ -243,21 +242,13 @@ static Exponentials lay_out(const gl_softmax &softmax) {
           1 / (float)columns};
 }
 
-gpuloss_status gl_launch_exponentials(const gl_product &scores, const Exponentials &epilogue,
-                                      const gl_context *context) {
-  const auto launch = scores.a.dtype == GPULOSS_FLOAT16
-                          ? launch_product<Tiling<__half, GL_SCORES>, Exponentials>
-                          : launch_product<Tiling<__nv_bfloat16, GL_SCORES>, Exponentials>;
-  return launch(scores, tiling_of(scores).band, 0, epilogue, context);
-}
-
 gpuloss_status gl_hopper_softmax(const gl_softmax *softmax, const gl_context *context) {
   const gl_product &scores = softmax->scores;
   const Rows rows = {*softmax, lay_out(*softmax)};
   void *arguments[] = {(void *)&rows};
   GL_TRY(gl_launch_kernel((const void *)open_softmax, rows.tiles.rows, GL_BLOCK, arguments, 0,
                           context));
-  GL_TRY(gl_launch_exponentials(scores, rows.tiles, context));
+  GL_TRY(launch_scores(scores, rows.tiles, context));
   return gl_launch_kernel((const void *)close_softmax, rows.tiles.rows, GL_BLOCK, arguments, 0,
                           context);
 }
