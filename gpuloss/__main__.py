@@ -29,6 +29,10 @@ def linear_token_stats(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return torch.stack(functional.linear_token_stats(input, weight, target)[:3]).square().mean()
 
 
+def linear_log_probs(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return functional.linear_log_probs(input, weight, target).square().mean()
+
+
 def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     """Each loss with its inputs and the largest relative error that passes."""
     torch.manual_seed(0)
@@ -51,7 +55,7 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "multilabel_margin_loss": (x, lists),
         "cosine_embedding_loss": (x, y, z[:, 0].sign()),
         "triplet_margin_loss triplet_margin_with_distance_loss": (x, y, z),
-        "linear_cross_entropy linear_token_stats": (x[:, :64], head, classes),
+        "linear_cross_entropy linear_token_stats linear_log_probs": (x[:, :64], head, classes),
         "linear_distillation_loss": (x[:, :64], head, y[:, :64], head),
         "fast_ap_loss supcon_loss nt_xent_loss": (queries, classes[:256] % 32),
         "info_nce_loss": (queries, keys),
@@ -63,7 +67,8 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     pairwise = ("supcon_loss", "nt_xent_loss", "info_nce_loss", "siglip_loss")
     bounds |= dict.fromkeys(pairwise, 1e-4)
     adapted = {
-        function.__name__: function for function in (f_divergence, token_stats, linear_token_stats)
+        function.__name__: function
+        for function in (f_divergence, token_stats, linear_token_stats, linear_log_probs)
     }
     inputs = {name: tensors for names, tensors in calls.items() for name in names.split()}
     return [

@@ -142,11 +142,11 @@ typedef enum gpuloss_flag {
    * Heads must be unreduced, and get only their inputs' gradients. Those are of the first output,
    * for a guess of 1. A float16 head must have a bound on its slopes, as for `guess`. */
   GPULOSS_SCALED_LATER = 64,
-  /* For both passes of an unreduced loss with one head, bounded likewise. Only the first output has
-   * an upstream gradient, and only the head has gradients. Forward leaves the logits' gradient in
-   * `saved`, as far as it fits, and backward computes only the other tokens' logits again. A token
-   * takes 8 bytes, and its classes, rounded up to a positive multiple of 64, in the head's dtype.
-   */
+  /* For both passes of an unreduced loss with one head, bounded likewise, with the same
+   * `strip_rows`. Only the first output has an upstream gradient, and only the head has gradients,
+   * which are 16-byte aligned. Forward leaves the logits' gradient in `saved`, as far as it fits,
+   * and backward computes only the other tokens' logits again. A token takes 8 bytes, and its
+   * classes, rounded up to a positive multiple of 64, in the head's dtype. */
   GPULOSS_SAVES_SLOPES = 128
 } gpuloss_flag;
 

@@ -208,7 +208,8 @@ def ignoring(target: Tensor, ignore_index: int) -> tuple[Tensor, float]:
         raise not_indices(target)
     # As a parameter, a symbolic one would compile again for each value, and a huge one would round.
     if _is_symbolic(ignore_index) or abs(ignore_index) > 2**53:
-        return torch.where(target == ignore_index, _FAR_INDEX, target.long()), float(_FAR_INDEX)
+        target = target.long()  # or the index would wrap to a byte
+        return torch.where(target == ignore_index, _FAR_INDEX, target), float(_FAR_INDEX)
     return target, float(ignore_index)
 
 

@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpuloss._distributed import sharded_tokens, shards
 from gpuloss._runtime import checks
@@ -24,6 +25,8 @@ from gpuloss.losses.tokens import (
 )
 
 __all__ = ["linear_distillation_loss", "linear_log_probs", "linear_token_stats"]
+
+_HOPELESS = -50.0  # a log-probability
 
 
 def _statistics(
@@ -93,6 +96,18 @@ def linear_token_stats(
     return TokenStats(log_prob.to(dtype), *unstacked(stacked, dtype)[1:])
 
 
+def _of_each_id(
+    outputs: Tensor, place: Tensor, is_class: Tensor, parameters: tuple[float, ...]
+) -> Tensor:
+    """From a token's statistics and its ids' logits, of which the class's is at `place`."""
+    log_prob, logsumexp = outputs[..., :1], outputs[..., 2:3]
+    logits = transformed(outputs[..., 4:], *(*parameters, 0.0)[1:3])
+    leads = logits - pad(logits, (0, 1)).gather(-1, place)
+    # logsumexp has only the digits of a large logit, and a hopeless class has no more.
+    others = torch.where(log_prob > _HOPELESS, log_prob + leads, logits - logsumexp)
+    return torch.where(is_class, log_prob, others)
+
+
 @public
 def linear_log_probs(
     input: Tensor,
@@ -123,6 +138,8 @@ def linear_log_probs(
             f"ids must have shape {list(terms)}, with one more axis at most, for input "
             f"{list(input.shape)}, but has shape {list(ids.shape)}"
         )
+    if ids.dtype not in (torch.int64, torch.uint8):
+        raise TypeError(f"ids must be int64 or uint8, not {ids.dtype}")
     checks.same_device("ids", ids, "the rest", input)
     ids, ignored = ignoring(ids, checks.integer("ignore_index", ignore_index))
     loss, parameters = statistics_of(ignored, temperature, logit_scale, softcap)
@@ -133,15 +150,14 @@ def linear_log_probs(
         target = checked_target((*terms, classes), ids.reshape(terms), int(ignored))[0]
         return _statistics(loss, parameters, head, target, *rest)[1].reshape(ids.shape).to(dtype)
     # A token's first id that counts serves as its class. Without one, the token is dropped.
-    ids = ids.long()
-    named = ids != int(ignored)
-    padded = torch.nn.functional.pad(ids, (0, 1), value=int(ignored))
-    first = padded.gather(-1, (named.cumsum(-1) == 0).sum(-1, keepdim=True))
-    target = checked_target((*terms, classes), first.squeeze(-1), int(ignored))[0]
-    stacked = _statistics(loss, parameters, head, target, *rest, torch.where(named, ids, 0))[0]
-    stacked = stacked.movedim(0, -1)
-    logits = transformed(stacked[..., 4:], parameters[1], 0.0 if softcap is None else parameters[2])
-    log_probs = torch.where(ids == first, stacked[..., :1], logits - stacked[..., 2:3])
+    named = ids.long() != int(ignored)
+    place = (named.cumsum(-1) == 0).sum(-1, keepdim=True)
+    first = pad(ids.long(), (0, 1), value=int(ignored)).gather(-1, place).squeeze(-1)
+    target = checked_target((*terms, classes), first, int(ignored))[0]
+    stacked = _statistics(loss, parameters, head, target, *rest, torch.where(named, ids.long(), 0))
+    log_probs = _of_each_id(
+        stacked[0].movedim(0, -1), place, ids.long() == first[..., None], parameters
+    )
     return torch.where(named, log_probs, 0.0).to(dtype)
 
 

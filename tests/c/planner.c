@@ -143,8 +143,12 @@ static void test_heads(const fixture *f, const gl_job *job) {
     gpuloss_call call = f->call;
     call.strip_rows = chosen[i];
     gl_heads_plan plan;
-    const size_t bytes = gl_plan_heads(&call, job, job->backward, NULL, &plan);
-    CHECK(plan.height > 0 && plan.height * plan.strips >= f->with.rows && bytes < (size_t)1 << 62);
+    for (int pairs = 0; pairs <= 66; pairs += 66) {
+      const size_t bytes = gl_plan_heads(&call, job, job->backward, pairs, NULL, &plan);
+      const gl_run run = plan.other_run;
+      CHECK(run.rows.count == f->with.rows && run.height >= run.piece && run.piece > 0);
+      CHECK(bytes < (size_t)1 << 62);
+    }
   }
 }
 

@@ -125,6 +125,11 @@ def with_bad_temperature():
     return gpuloss.functional.supcon_loss(*inputs, torch.tensor(-0.1, device="cuda"))
 
 
+def with_bad_ids(*ids):
+    input, weight, _ = head((1,), dtype=torch.bfloat16, device="cuda")
+    return gpuloss.functional.linear_log_probs(input, weight, torch.tensor([ids]).cuda()).sum()
+
+
 @pytest.mark.cuda
 @pytest.mark.asserts
 @pytest.mark.parametrize(
@@ -146,6 +151,8 @@ def with_bad_temperature():
         ("with_bad_mask('ce', 2, torch.int64)", BAD_MASK),
         ("with_bad_mask('clip', 0.5, torch.float16)", BAD_MASK),
         ("with_bad_temperature()", "temperature must be positive"),
+        ("with_bad_ids(2**32 + 1)", BOUNDS),
+        ("with_bad_ids(0, 53)", BOUNDS),
     ],
 )
 def test_asserts_on_cuda(call, cause):
@@ -162,7 +169,7 @@ loss.item()
         [sys.executable, "-c", program], capture_output=True, text=True, check=False
     )
     # A call of several launches may meet its first one's assertion in a later one.
-    several = any(name in call for name in ("info_nce", "clip", "temperature"))
+    several = any(name in call for name in ("info_nce", "clip", "temperature", "ids"))
     assert "launched" in result.stdout or (several and "CUDA error" in result.stderr)
     assert "device-side assert" in result.stderr
     assert cause in result.stderr + result.stdout

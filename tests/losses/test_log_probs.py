@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from compare import assert_accurate, assert_same_bits, floats, leaves, modes, value_and_gradients
 from heads import (
     CROSS_ENTROPY,
@@ -50,6 +51,34 @@ def test_dropped_tokens_may_hold_anything(mode, listed, tokens, skip, device):
         inputs[0][~mask], ids[~mask] = math.nan, 1000
         got = value_and_gradients(LOG_PROBS, inputs, mask=mask, skip_ignored=skip)
     assert_same_bits(got, want)
+
+
+@modes
+def test_ids_of_large_logits_and_after_a_hopeless_one(mode, device):
+    weight = torch.tensor([[1.0], [0], [-1], [-1e30]], device=device)
+    input = torch.tensor([[1.0, 1e5], [1, 0]], device=device)
+    inputs = [input, F.pad(weight, (0, 1), value=1), weight.new_zeros(4)]
+    ids = torch.tensor([[0, 1, 2], [3, 2, 1]], device=device)
+    with gpuloss.backend(mode):
+        got = LOG_PROBS(*inputs, ids)
+    torch.testing.assert_close(got, LOG_PROBS.expected(*(x.double() for x in inputs), ids).float())
+
+
+@modes
+def test_an_ignore_index_does_not_wrap_to_a_byte(mode, device):
+    input, weight, _ = head((2,), device=device)
+    ids = torch.tensor([0, 1], dtype=torch.uint8, device=device)
+    with gpuloss.backend(mode):
+        assert G.linear_log_probs(input, weight, ids, ignore_index=-(2**63)).lt(0).all()
+        assert G.cross_entropy(input, ids, ignore_index=-(2**63), reduction="none").gt(0).all()
+
+
+def test_skipping_under_autocast_to_the_other_half(device):
+    inputs = [*head(device=device), labels(device=device)]
+    keywords = {"reduction": "none", "out_dtype": torch.bfloat16}
+    with torch.autocast(device.type, torch.float16):
+        got, want = (CROSS_ENTROPY(*inputs, skip_ignored=x, **keywords) for x in (True, False))
+    torch.testing.assert_close(got, want)
 
 
 def of_stats(input, weight, target):
@@ -183,7 +212,7 @@ def test_compiled(listed, frozen, device):
     [
         (torch.zeros(5, dtype=torch.int64), ValueError, r"ids must have shape \[4\]"),
         (torch.zeros(4, 2, 2, dtype=torch.int64), ValueError, "one more axis at most"),
-        (torch.zeros(4, 2), RuntimeError, "expected scalar type Long"),
+        (torch.zeros(4, 2), TypeError, "ids must be int64 or uint8"),
         (torch.tensor([[0, 5]] * 4), IndexError, "in ids is out of bounds"),
         (torch.tensor([[0, -1]] * 4), IndexError, "in ids is out of bounds"),
         ([0, 1, 2, 3], TypeError, "ids must be a Tensor"),

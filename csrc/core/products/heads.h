@@ -84,6 +84,10 @@ static inline bool gl_exists(gl_matrix matrix) { return matrix.dtype != GPULOSS_
 /* A vector becomes a column. */
 gl_matrix gl_matrix_of(const gpuloss_tensor *tensor);
 
+static inline bool gl_starts_on_16_bytes(const gpuloss_tensor *tensor) {
+  return tensor->dtype == GPULOSS_ABSENT || (uintptr_t)tensor->data % 16 == 0;
+}
+
 static inline bool gl_head_transforms(const gpuloss_head *head) {
   return head->softcap != 0 || (head->logit_scale != 0 && head->logit_scale != 1);
 }

@@ -38,22 +38,18 @@ double gl_deferred_magnifier(const gpuloss_call *call, const gl_job *job) {
   return steepest == 0 ? 1 : isinf(steepest) ? 0 : ldexp(1, FLOAT16_TOP - ilogb(steepest));
 }
 
-static bool is_aligned(const gpuloss_tensor *tensor) {
-  return tensor->dtype == GPULOSS_ABSENT || (uintptr_t)tensor->data % 16 == 0;
-}
-
 /* The copy engine takes rows that start on 16 bytes. A converted weight's do. */
 static bool suits_own_products(const gpuloss_call *call, int index, bool differentiates) {
   const gpuloss_head *head = &call->heads[index];
   const gpuloss_tensor *weight = &head->weight;
   const int64_t classes = weight->sizes[0], depth = weight->sizes[1], stride = weight->strides[0];
-  const bool is_readable = is_aligned(weight) && weight->strides[1] == 1 && stride % 8 == 0 &&
-                           depth <= stride && stride <= GPULOSS_MAX_SIDE;
+  const bool is_readable = gl_starts_on_16_bytes(weight) && weight->strides[1] == 1 &&
+                           stride % 8 == 0 && depth <= stride && stride <= GPULOSS_MAX_SIDE;
   return gl_is_half(head->dtype) && classes > 0 && classes <= GPULOSS_MAX_SIDE && depth > 0 &&
          depth <= GPULOSS_MAX_SIDE && depth % 8 == 0 &&
          (is_readable || weight->dtype != head->dtype) &&
-         (!differentiates ||
-          (is_aligned(&call->gradients[index]) && is_aligned(&head->weight_gradient)));
+         (!differentiates || (gl_starts_on_16_bytes(&call->gradients[index]) &&
+                              gl_starts_on_16_bytes(&head->weight_gradient)));
 }
 
 static bool are_plain(const gpuloss_call *call) {

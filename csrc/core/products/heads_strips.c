@@ -34,7 +34,8 @@ static int64_t whole_steps(int64_t rows) {
 
 /* At least `usual` rows and FEWEST_LOGITS logits, as far as MOST_STRIP_BYTES allow. */
 static int64_t most_rows(int64_t usual, int64_t stride, int64_t row_bytes) {
-  return whole_steps(smaller(larger(usual, FEWEST_LOGITS / stride), MOST_STRIP_BYTES / row_bytes));
+  return whole_steps(
+      smaller(larger(usual, FEWEST_LOGITS / stride), MOST_STRIP_BYTES / larger(1, row_bytes)));
 }
 
 /* Of float32 logits. A row of the input is copied too, which counts where classes are few. */
@@ -58,7 +59,7 @@ static int64_t strip_height(const gpuloss_call *call, const gl_job *job, const g
     const gpuloss_head *head = &call->heads[i];
     const int64_t depth = head->weight.sizes[1], bytes = gl_dtype_bytes(head->dtype);
     const bool is_whole = plan->heads[i].has_slopes || plan->way == GL_BY_SOFTMAX || bytes > 2;
-    row_bytes += larger(1, is_whole ? larger(depth, stride) : depth) * bytes;
+    row_bytes += (is_whole ? larger(depth, stride) : depth) * bytes;
     if (plan->differentiates && gl_is_half(head->weight_gradient.dtype))
       float32_sum_bytes += job->shape.sizes[1] * depth * (int64_t)sizeof(float);
   }
@@ -68,7 +69,8 @@ static int64_t strip_height(const gpuloss_call *call, const gl_job *job, const g
   if (strips > roundings && float32_sum_bytes > 0) {
     /* Fewer, taller strips are faster than float32 sums, so they are used while they are smaller.
      * After that the slopes lie in the gradient, and may fill it. */
-    const int64_t as_large = float32_sum_bytes / row_bytes, filling = whole_steps(as_large / 2);
+    const int64_t as_large = float32_sum_bytes / larger(1, row_bytes),
+                  filling = whole_steps(as_large / 2);
     if (divide_up(rows, roundings) <= as_large) {
       strips = roundings;
     } else if (filling > most && call->head_count == 1) {

@@ -122,6 +122,11 @@ static gpuloss_status check_deferring(const gl_job *job, const gpuloss_call *cal
     return INVALID("GPULOSS_SCALED_LATER is for forward");
   if (flags == GPULOSS_SAVES_SLOPES && call->head_count != 1)
     return INVALID("GPULOSS_SAVES_SLOPES is for one head, not %d", call->head_count);
+  /* The library's own product leaves dropped tokens' slopes unwritten, so it must read them too. */
+  if (flags == GPULOSS_SAVES_SLOPES && job->backward &&
+      !(gl_starts_on_16_bytes(call->gradients) &&
+        gl_starts_on_16_bytes(&call->heads->weight_gradient)))
+    return INVALID("with GPULOSS_SAVES_SLOPES, gradients must be 16-byte aligned");
   const bool has_gradients = job->backward || flags == GPULOSS_SCALED_LATER;
   for (int i = call->head_count; has_gradients && i < call->input_count; i++) {
     if (call->gradients[i].dtype != GPULOSS_ABSENT)

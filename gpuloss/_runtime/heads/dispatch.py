@@ -236,7 +236,7 @@ def _on_kept_rows(call: Call, function: Evaluator) -> list[Tensor]:
         call._replace(tensors=tensors, mask=None if call.mask is None else call.mask[rows])
     )
     return [
-        x.new_zeros(*x.shape[:-1], len(kept)).index_copy(-1, rows, x) if x.dim() else x
+        x.new_zeros(*x.shape[:-1], len(kept)).index_copy_(-1, rows, x) if x.dim() else x
         for x in results
     ]
 
