@@ -115,7 +115,7 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
         forwards["products"] = partial(torch.nn.functional.linear, *inputs[:2])
     # Products draw so much power that a short loop's clock rate depends on what ran before it.
     draws_power = workload.group in ("heads", "products") and workload.shape[0] >= 8192
-    loops = (11 if workload.group == "small" else 5, 0.4 if draws_power else 0.02)
+    loops = (11 if workload.group == "small" else 5, 0.25 if draws_power else 0.02)
     result = {
         "name": workload.name,
         "group": workload.group,

@@ -24,6 +24,7 @@ def test_the_table_covers_every_fused_loss():
         "ctc_loss",
         "linear_cross_entropy",
         "linear_distillation_loss",
+        "linear_log_probs",
         "linear_token_stats",
         "token_stats",
     }
