@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import gpuloss
 from gpuloss._runtime.heads import dispatch
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer
+
 HAS_GPU = torch.cuda.is_available()
 
 _SEEDED = settings(

@@ -51,6 +51,46 @@ def _statistics(
     return dispatch.run(call, terms, skip_ignored, functools.partial(sharded_tokens.of_head, shard))
 
 
+def _logits_of_ids(outputs: Tensor, parameters: tuple[float, ...]) -> Tensor:
+    """As the softmax sees them. `outputs` has the statistics and the logits in its last axis."""
+    return transformed(outputs[..., len(TokenStats._fields) :], *(*parameters, 0.0)[1:3])
+
+
+def stats_and_logits(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    ids: Tensor | None,
+    *,
+    linear_bias: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    logit_scale: float,
+    ignore_index: int = -100,
+    skip_ignored: bool = False,
+    mask: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    shard: shards.Vocabulary | None = None,
+    prepares: bool = True,
+) -> tuple[TokenStats, Tensor | None]:
+    """`linear_token_stats`, and the logits of any `ids`, which is [..., K] and int64."""
+    head = dispatch.checked_head(dispatch.NAMES, input, linear_weight, linear_bias)
+    checks.tensors(TOKEN_STATS, input, target)
+    classes = linear_weight.shape[0]
+    target, ignored = checked_target((*input.shape[:-1], classes), target, ignore_index)
+    loss, parameters = statistics_of(ignored, temperature, logit_scale, softcap)
+    dtype, stacked_dtype = result_dtypes(head.dtype(None), classes, out_dtype)
+    keywords: Keywords = {"mask": mask, "out_dtype": stacked_dtype}
+    stacked, log_prob = _statistics(
+        loss, parameters, head, target, keywords, skip_ignored, shard, ids, prepares
+    )
+    logits = None
+    if ids is not None:
+        logits = _logits_of_ids(stacked.movedim(0, -1), parameters).to(dtype)
+        stacked = stacked[: len(TokenStats._fields)]
+    return TokenStats(log_prob.to(dtype), *unstacked(stacked, dtype)[1:]), logits
+
+
 @public
 def linear_token_stats(
     input: Tensor,
@@ -76,24 +116,22 @@ def linear_token_stats(
 
     See `linear_cross_entropy` for the shapes, `skip_ignored` and `vocab_group`.
     """
-    head = dispatch.checked_head(dispatch.NAMES, input, linear_weight, linear_bias)
-    checks.tensors(TOKEN_STATS, input, target)
-    classes, shard = linear_weight.shape[0], shards.vocabulary(vocab_group, vocab_start)
-    target, ignored = checked_target((*input.shape[:-1], classes), target, ignore_index)
-    loss, parameters = statistics_of(ignored, temperature, logit_scale, softcap)
-    dtype, stacked_dtype = result_dtypes(head.dtype(None), classes, out_dtype)
-    keywords: Keywords = {"mask": mask, "out_dtype": stacked_dtype}
-    stacked, log_prob = _statistics(
-        loss,
-        parameters,
-        head,
+    return stats_and_logits(
+        input,
+        linear_weight,
         target,
-        keywords,
-        skip_ignored,
-        shard,
+        None,
+        linear_bias=linear_bias,
+        temperature=temperature,
+        softcap=softcap,
+        logit_scale=logit_scale,
+        ignore_index=ignore_index,
+        skip_ignored=skip_ignored,
+        mask=mask,
+        out_dtype=out_dtype,
+        shard=shards.vocabulary(vocab_group, vocab_start),
         prepares=not expect_entropy_grad,
-    )
-    return TokenStats(log_prob.to(dtype), *unstacked(stacked, dtype)[1:])
+    )[0]
 
 
 def _of_each_id(
@@ -101,7 +139,7 @@ def _of_each_id(
 ) -> Tensor:
     """From a token's statistics and its ids' logits, of which the class's is at `place`."""
     log_prob, logsumexp = outputs[..., :1], outputs[..., 2:3]
-    logits = transformed(outputs[..., 4:], *(*parameters, 0.0)[1:3])
+    logits = _logits_of_ids(outputs, parameters)
     leads = logits - pad(logits, (0, 1)).gather(-1, place)
     # logsumexp has only the digits of a large logit, and a hopeless class has no more.
     others = torch.where(log_prob > _HOPELESS, log_prob + leads, logits - logsumexp)

@@ -1,106 +1,49 @@
-"""gpuloss.integrations.transformers, on small models with random weights."""
+"""patch_model, on small models with random weights."""
 
 import copy
+import gc
 import inspect
 import pickle
 import subprocess
 import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
 import peft
 import pytest
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
-from compare import error, ran_in_the_core
+from compare import error
 from heads import both_ways
-from ranks import spawn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.loss.loss_utils import ForCausalLMLoss
+from language_models import (
+    CLASSES,
+    Outputs,
+    assert_same_step,
+    batch_of,
+    has_no_logits,
+    model_of,
+    our_warnings,
+    step,
+    with_lora,
+)
 
 import gpuloss
-from examples import finetune_language_model
-from gpuloss._runtime.heads import dispatch
-from gpuloss.integrations.transformers import causal_lm_loss, patch_loss, patch_model, unpatch_model
-from gpuloss.integrations.transformers._logits import PendingLogits
-from gpuloss.integrations.transformers._support import ARCHITECTURES
+from gpuloss.integrations.transformers import patch_loss, patch_model, unpatch_model
 
-CLASSES = 211
-SMALL = {
-    "vocab_size": CLASSES,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
-QWEN_EXPERTS = {
-    "num_experts": 4,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
-SETTINGS = {
-    "Gemma2": {"final_logit_softcapping": 2.0},
-    "Gemma3": {"final_logit_softcapping": 1.5},
-    "Granite": {"logits_scaling": 4.0},
-    "GraniteMoe": {"logits_scaling": 3.0, "num_local_experts": 4},
-    "Mixtral": {"num_local_experts": 4, **EXPERTS},
-    "Qwen2Moe": QWEN_EXPERTS | EXPERTS,
-    "Qwen3Moe": QWEN_EXPERTS | EXPERTS,
-    "Cohere": {"logit_scale": 0.3},
-    "Cohere2": {"logit_scale": 0.4},
-    "GPT2LMHeadModel": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-}
-
-
-def model_of(name="LlamaForCausalLM", device="cpu", **settings):
-    kind = getattr(transformers, name)
-    settings = SMALL | SETTINGS.get(name.removesuffix("ForCausalLM"), {}) | settings
-    if name.endswith("ForConditionalGeneration"):
-        vision = {
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 1,
-        }
-        settings = {"text_config": settings, "vision_config": vision}
-    return kind(kind.config_class(**settings)).to(device).train()
-
-
-def batch_of(device="cpu"):
-    tokens = torch.randint(3, CLASSES, (2, 13), device=device)
-    labels = tokens.clone()
-    labels[0, :5] = -100
-    return {"input_ids": tokens, "token_type_ids": torch.zeros_like(tokens), "labels": labels}
-
-
-def step(model, **batch):
-    model.zero_grad()
-    output = model(**batch)
-    output.loss.backward()
-    return output, [
-        output.loss,
-        *(p.grad.clone() for p in model.parameters() if p.grad is not None),
-    ]
-
-
-def assert_same_step(patched, model, **batch):
-    (output, got), (_, want) = step(patched, **batch), step(model, **batch)
-    assert output.logits is None
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+FAMILIES = ("Llama", "Gemma2", "Granite", "Mixtral", "Cohere", "Phi")
+MODELS = [
+    *(f"{x}ForCausalLM" for x in FAMILIES),
+    "Gemma3ForConditionalGeneration",
+    "GPT2LMHeadModel",
+]
 
 
 @both_ways
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", MODELS)
 def test_patched_model_trains_and_infers_alike(name, device):
     model, batch = model_of(name, device), batch_of(device)
     patched = patch_model(copy.deepcopy(model))
@@ -140,7 +83,7 @@ def test_other_ways_to_call(skip, device):
     loss, logits, *_ = patched(
         batch["input_ids"], None, None, None, None, batch["labels"], return_dict=False
     )
-    assert logits is None
+    assert type(logits) is not torch.Tensor
     torch.testing.assert_close(loss, model(**batch).loss)
     assert inspect.signature(patched.forward) == inspect.signature(model.forward)
     for each in (patched, model):
@@ -165,6 +108,18 @@ def test_compiled_model(name, device):
     compiled = torch.compile(patch_model(copy.deepcopy(model)), backend="aot_eager", fullgraph=True)
     assert_same_step(compiled, model, **batch)
     assert_same_step(compiled, model, **batch)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled.eval()(**batch).logits, model(**batch).logits)
+
+
+def test_a_compiled_model_that_cannot_be_fused_says_so():
+    torch.compiler.reset()
+    model, batch = model_of("BertForMaskedLM"), batch_of()
+    compiled = torch.compile(patch_model(copy.deepcopy(model)), backend="eager", fullgraph=True)
+    with our_warnings() as messages:
+        for _ in range(2):
+            assert_same_step(compiled, model, fused=False, **batch)
+    assert ["torch.compile hides" in message for message in messages] == [True]
 
 
 def test_copies_and_files(tmp_path):
@@ -179,7 +134,8 @@ def test_copies_and_files(tmp_path):
     ]
     for same in (*stored, unpatch_model(patched)):
         torch.testing.assert_close(same.train()(**batch).logits, model(**batch).logits)
-    assert "forward" not in vars(patched)
+    assert not {"forward", "train"} & set(vars(patched))
+    assert b"gpuloss." not in pickle.dumps(patch_model(patched))
 
 
 def test_lora_beside_the_head_and_a_device_map(device):
@@ -203,7 +159,7 @@ def test_accelerates_wrapper_survives(first):
         model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[2].dtype))
         model = accelerator.prepare(patch_model(model) if first == "patch" else model)
         for change, is_fused in ((patch_model, True), (unpatch_model, False), (patch_model, True)):
-            assert (change(model)(**batch).logits is None) == is_fused
+            assert has_no_logits(change(model)(**batch)) == is_fused
         assert seen == [torch.bfloat16] * 3
         assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch).loss.isfinite()
     finally:
@@ -218,10 +174,11 @@ def test_wrappers_and_replicas():
     replica.lm_head = torch.nn.Linear(32, CLASSES, bias=False)
     output = replica(**batch)
     output.loss.backward()
-    assert (output.logits, model.lm_head.weight.grad) == (None, None)
+    assert has_no_logits(output)
+    assert model.lm_head.weight.grad is None
     assert replica.lm_head.weight.grad is not None
     unpatch_model(compiled)
-    assert model(**batch).logits is not None
+    assert not has_no_logits(model(**batch))
 
 
 class Halving(ModelHook):
@@ -240,64 +197,135 @@ def test_refuses_a_global_hook_and_an_adapter_that_reads_the_logits():
         patch_model(peft.get_peft_model(model_of(), config))
 
 
-def with_lora_head(model):
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+def replace_forward(head):
+    head.forward = lambda x: F.linear(x, head.weight) / 2
 
 
-def with_trained_copy_of_head(model):
-    peft.get_peft_model(
-        model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
-    )
+def with_own_loss(model):
+    model.loss_function = lambda logits, **_: logits.square().mean()
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (with_lora_head, "lm_head is a peft.tuners.lora"),
-        (with_trained_copy_of_head, "ModulesToSaveWrapper"),
-        (lambda model: model.lm_head.register_forward_hook(lambda *x: x[2] * 2), "has a hook"),
-        (lambda model: add_hook_to_module(model.lm_head, Halving()), "has a hook"),
-        (lambda model: setattr(model.lm_head, "forward", torch.sin), "has been replaced"),
-        (lambda model: setattr(model, "loss_function", print), "loss_function of its own"),
+        (lambda m: with_lora(m, target_modules=["lm_head"], use_dora=True), "such as DoRA"),
+        (lambda m: m.lm_head.register_forward_hook(lambda *x: x[2] * 2), "lm_head has a hook"),
+        (lambda m: add_hook_to_module(m.lm_head, Halving()), "lm_head has a hook"),
+        (lambda m: replace_forward(m.lm_head), "has been replaced"),
+        (lambda m: setattr(m, "lm_head", torch.nn.Sequential(m.lm_head)), "is a torch.nn.modules"),
+        (with_own_loss, "loss_function of its own"),
     ],
 )
-def test_refuses_before_and_after_patching(change, message):
-    before, after = model_of(), patch_model(model_of())
-    change(before), change(after)
+def test_refuses_at_the_patch_and_warns_once_after_it(change, message):
+    model = model_of()
+    patched, batch = patch_model(copy.deepcopy(model)), batch_of()
+    for each in (model, patched):
+        torch.manual_seed(0)
+        change(each)
     with pytest.raises(gpuloss.UnsupportedError, match=message):
-        patch_model(before)
-    assert "forward" not in vars(before)
-    with pytest.raises(gpuloss.UnsupportedError, match=message):
-        after(**batch_of())
+        patch_model(model)
+    assert "forward" not in vars(model)
+    with our_warnings() as messages:
+        for _ in range(2):
+            assert_same_step(patched, model, fused=False, **batch)
+    assert [message in x for x in messages] == [True]
 
 
-def test_refuses_an_unknown_forward():
-    class LlamaForCausalLM(transformers.LlamaForCausalLM):
-        def forward(self, labels=None):
-            return labels
+def test_refuses_a_torchao_head_but_not_the_rest_quantised():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    for model in (
-        model_of("PhiForCausalLM"),
-        LlamaForCausalLM(model_of().config),
-        model_of().model,
-    ):
-        with pytest.raises(gpuloss.UnsupportedError, match="its forward is not that of Llama"):
+    model, batch = model_of(), batch_of()
+    quantize_(model.model, Int8WeightOnlyConfig())
+    with torch.no_grad():
+        want, output = model(**batch).loss, patch_model(model)(**batch)
+    assert has_no_logits(output)
+    torch.testing.assert_close(output.loss, want)
+    quantize_(model, Int8WeightOnlyConfig(), lambda _, name: name == "lm_head")
+    with pytest.raises(gpuloss.UnsupportedError, match=r"lm_head has a weight of type torchao\."):
+        patch_model(model)
+
+
+def test_refuses_a_model_without_a_head():
+    for model in (model_of().model, model_of("LlamaForSequenceClassification"), torch.nn.ReLU()):
+        with pytest.raises(gpuloss.UnsupportedError, match="finds no head"):
             patch_model(model)
 
 
+def test_refuses_a_head_inside_a_module_with_a_hook():
+    model = model_of("BertForMaskedLM")
+    model.cls.register_forward_hook(print)
+    with pytest.raises(gpuloss.UnsupportedError, match="inside a BertOnlyMLMHead that has a hook"):
+        patch_model(model)
+
+
+LORA_HEAD = {"target_modules": ["q_proj", "lm_head"], "lora_alpha": 2, "lora_dropout": 0.3}
+
+
+@both_ways
+@pytest.mark.parametrize("first", ["patch", "adapt"])
 @pytest.mark.parametrize(
-    "use",
-    [
-        lambda x: x[..., 1:],
-        lambda x: x.view(-1),
-        torch.sigmoid,
-        lambda x: x * -1,
-        lambda x: x.tanh().tanh(),
-    ],
+    "settings",
+    [{"modules_to_save": ["embed_tokens", "lm_head"]}, LORA_HEAD, LORA_HEAD | {"lora_bias": True}],
 )
-def test_refuses_any_other_use_of_the_logits(use):
-    with pytest.raises(gpuloss.UnsupportedError, match="to the logits"):
-        use(PendingLogits(torch.ones(2)))
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`", "ignore:Setting `save_embedding_layers`")
+def test_peft_on_the_head(settings, first, device):
+    base, batch = model_of("PhiForCausalLM", device), batch_of(device)
+    models = []
+    for each in (
+        patch_model(copy.deepcopy(base)) if first == "patch" else copy.deepcopy(base),
+        base,
+    ):
+        torch.manual_seed(0)
+        models.append(with_lora(each, **settings))
+        with torch.no_grad():  # or a trained copy would equal its original
+            for parameter in models[-1].parameters():
+                parameter += parameter.requires_grad * torch.randn_like(parameter) / 10
+    patched, model = patch_model(models[0]) if first == "adapt" else models[0], models[1]
+    assert_same_step(patched, model, **batch)
+    with torch.no_grad():
+        outputs = [each.eval()(**batch) for each in models]
+        with patched.disable_adapter(), model.disable_adapter():
+            outputs += [each(**batch) for each in models]
+    assert [has_no_logits(x) for x in outputs] == [True, False, True, False]
+    results = [(x.loss, x.logits) for x in outputs]
+    torch.testing.assert_close(results[::2], results[1::2], rtol=1e-4, atol=1e-5)
+
+
+def test_several_and_merged_adapters_on_the_head():
+    model, batch = with_lora(model_of(), **LORA_HEAD), batch_of()
+    model.add_adapter("other", peft.LoraConfig(r=8, init_lora_weights=False, **LORA_HEAD))
+    model.base_model.set_adapter(["default", "other"])
+    patched = patch_model(copy.deepcopy(model))
+    assert_same_step(patched, model, **batch)
+    for each in (patched, model):
+        each.merge_adapter()
+        each.lm_head.base_layer.requires_grad_()
+    assert_same_step(patched, model, **batch)
+
+
+def test_lora_on_a_bfloat16_head(device):
+    exact, batch = with_lora(model_of(device=device), target_modules=["lm_head"]), batch_of(device)
+    model = copy.deepcopy(exact)
+    for parameter in model.parameters():  # PEFT keeps adapters in float32
+        parameter.data = parameter.data if parameter.requires_grad else parameter.data.bfloat16()
+    steps = [step(each, **batch) for each in (patch_model(copy.deepcopy(model)), model, exact)]
+    assert has_no_logits(steps[0][0])
+    for got, eager, want in list(zip(*(x[1] for x in steps), strict=True))[1:]:
+        assert error(got, want) <= 2 * error(eager, want)
+
+
+@pytest.mark.usefixtures("_in_strips")
+def test_both_patches_and_torchs_functions_patched():
+    for name in ("LlamaForCausalLM", "BertForMaskedLM"):
+        model, batch = model_of(name), batch_of()
+        patched = patch_model(copy.deepcopy(model))
+        if "Causal" in name:
+            patch_loss(patched)
+        with gpuloss.patch(), Outputs() as outputs:
+            output, got = step(patched, **batch)
+        assert has_no_logits(output)
+        assert batch["labels"].numel() * CLASSES not in outputs.sizes()
+        torch.testing.assert_close(got, step(model, **batch)[1], rtol=1e-4, atol=1e-5)
 
 
 def test_an_error_leaves_the_model_whole():
@@ -307,176 +335,79 @@ def test_an_error_leaves_the_model_whole():
     assert model(input_ids=batch["input_ids"]).logits.shape == (2, 13, CLASSES)
 
 
-class Outputs(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        for x in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(x, torch.Tensor):
-                self.seen.add((x.numel(), x.dtype))
-        return result
-
-
-@pytest.mark.parametrize(
-    "keywords", [{}, {"num_items_in_batch": torch.tensor([40])}, {"shift": True, "other": 1}]
-)
-def test_causal_lm_loss(keywords, device):
-    labels = batch_of(device)["labels"]
-    logits = torch.randn(2, 13, CLASSES, device=device, dtype=torch.bfloat16, requires_grad=True)
-    if "shift" in keywords:
-        keywords = keywords | {"shift_labels": labels}
-    want = ForCausalLMLoss(logits, labels, CLASSES, **keywords).reshape(())
-    with Outputs() as outputs:
-        got = causal_lm_loss(logits, labels, CLASSES, **keywords)
-        gradient = torch.autograd.grad(got, logits)
-    torch.testing.assert_close([got, gradient], [want, torch.autograd.grad(want, logits)])
-    assert (logits.numel(), torch.bfloat16) in outputs.seen
-    assert (logits.numel(), torch.float32) not in outputs.seen
-
-
-def test_causal_lm_loss_assigned_to_a_causal_model(device):
-    model, batch = model_of("PhiForCausalLM", device), batch_of(device)
-    want = step(model, **batch)[1]
-    model.loss_function = causal_lm_loss
-    torch.testing.assert_close(step(pickle.loads(pickle.dumps(model)), **batch)[1], want)
-
-
-@pytest.mark.parametrize("name", ["PhiForCausalLM", "GPT2LMHeadModel"])
-@pytest.mark.parametrize("adapted", [False, True])
-def test_patch_loss(name, adapted, device):
-    model, batch = model_of(name, device), batch_of(device)
-    if adapted:
-        settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-        model = peft.get_peft_model(model, settings)
-    want = step(model, **batch)[1]
-    assert patch_loss(model) is model
-    got = step(model, **batch)[1]
-    assert ran_in_the_core(got[0])
-    torch.testing.assert_close(got, want)
-
-
-def unshifted_model(name):
-    if name != "T5Gemma2ForConditionalGeneration":
-        return model_of(name)
-    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    encoder = {"text_config": SMALL, "vision_config": vision | {"intermediate_size": 16}}
-    return getattr(transformers, name)(transformers.T5Gemma2Config(encoder=encoder, decoder=SMALL))
-
-
-@pytest.mark.parametrize(
-    "name", ["ModernBertForMaskedLM", "EuroBertForMaskedLM", "T5Gemma2ForConditionalGeneration"]
-)
-def test_a_model_that_does_not_shift_its_labels_is_refused(name):
-    model, batch = unshifted_model(name), batch_of()
-    with pytest.raises(gpuloss.UnsupportedError, match="its loss is ForMaskedLMLoss"):
-        patch_loss(model)
-    with pytest.raises(gpuloss.UnsupportedError) as refusal:
-        patch_model(model)
-    assert "patch_loss" not in str(refusal.value)
-    model.loss_function = causal_lm_loss
-    with pytest.raises(gpuloss.UnsupportedError, match=f"the loss of {name} is ForMaskedLMLoss"):
-        model(input_ids=batch["input_ids"], labels=batch["labels"])
-
-
-def test_patch_loss_is_advised_only_where_it_works():
-    with pytest.raises(gpuloss.UnsupportedError, match="patch_loss needs no fusion"):
-        patch_model(model_of("PhiForCausalLM"))
-    own = model_of("PhiForCausalLM")
-    own.loss_function = lambda *_, **__: None
-    for model, cause in [
-        (model_of("BartForCausalLM", decoder_layers=1), "does not call loss_function"),
-        (torch.nn.Linear(1, 1), "does not call loss_function"),
-        (own, "a loss_function of its own"),
-    ]:
-        with pytest.raises(gpuloss.UnsupportedError, match=cause):
-            patch_loss(model)
-        with pytest.raises(gpuloss.UnsupportedError) as refusal:
-            patch_model(model)
-        assert "patch_loss" not in str(refusal.value)
-
-
-def test_importing_needs_no_transformers():
-    code = "import sys, gpuloss.integrations.transformers; sys.exit('transformers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-def check_parallel(wrap, device, **settings):
-    model, size = model_of("GraniteForCausalLM", device, **settings), dist.get_world_size()
-    batches = [batch_of(device) for _ in range(size)]
-    parallel = wrap(copy.deepcopy(model))
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, parallel)]
-    for _ in range(2):
-        for batch in batches:
-            (model(**batch).loss / size).backward()
-        output = parallel(**batches[dist.get_rank()])
-        assert output.logits is None
-        output.loss.backward()
-        for ours, theirs in zip(parallel.parameters(), model.parameters(), strict=True):
-            whole = ours.grad.full_tensor() if hasattr(ours.grad, "full_tensor") else ours.grad
-            torch.testing.assert_close(whole, theirs.grad, rtol=1e-4, atol=1e-5)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-def work(device):
-    torch.manual_seed(0)
-    dispatch._MOST_WHOLE_CUDA_LOGITS = -1
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
-
-    def sharded(model, *parts):
-        for module in (*model.model.layers, *parts, model):
-            fully_shard(module, mesh=mesh)
-        return model
-
-    with gpuloss.backend("native"):
-        for tied in (False, True):
-            check_parallel(
-                lambda m: torch.nn.parallel.DistributedDataParallel(patch_model(m)),
-                device,
-                tie_word_embeddings=tied,
-            )
-            check_parallel(lambda m: sharded(patch_model(m)), device, tie_word_embeddings=tied)
-        check_parallel(lambda m: patch_model(sharded(m, m.lm_head)), device)
-        check_parallel(lambda m: sharded(patch_model(m), [m.model.norm, m.lm_head]), device)
-
-
-@pytest.mark.parametrize(
-    ("size", "backend", "place"),
-    [(2, "gloo", "cpu"), pytest.param(1, "nccl", "cuda", marks=pytest.mark.cuda)],
-)
-def test_ddp_and_fsdp2(size, backend, place, tmp_path):
-    spawn(work, size, backend, place, tmp_path)
-
-
-@pytest.mark.parametrize("precision", [{}, {"bf16": True}])
-def test_trainer_with_accumulation(precision, device):
-    model = model_of("Qwen2ForCausalLM")
-    tokens = torch.randint(3, 20, (64, 12))
-    ignored = torch.arange(12) < torch.randint(11, (64, 1))
-    rows = [
-        {"input_ids": x, "labels": y}
-        for x, y in zip(tokens, tokens.masked_fill(ignored, -100), strict=True)
-    ]
-    settings = {"max_steps": 6, "use_cpu": device.type == "cpu", **precision}
-    got, want = (
-        finetune_language_model.loss_curve(
-            each, rows, transformers.default_data_collator, **settings
-        )
-        for each in (patch_model(copy.deepcopy(model)), model)
-    )
-    assert len(got) == 6
-    assert got == pytest.approx(want, rel=2e-3 if precision else 1e-5)
-
-
-def test_example_on_distilgpt2():
+def test_a_call_leaves_no_cycle_that_holds_its_tensors():
+    model, hidden = patch_model(model_of()), []
+    model.model.norm.register_forward_hook(lambda *call: hidden.append(weakref.ref(call[2])))
+    gc.disable()
     try:
-        transformers.AutoConfig.from_pretrained(finetune_language_model.MODEL)
-    except OSError:
-        pytest.skip("cannot download the model")
-    want, got = finetune_language_model.curves(steps=2)
-    assert 2 < want[0] < 7  # a trained model: chance is 10.8
-    assert got == pytest.approx(want, rel=1e-4)  # torch's float32 gradient is off by 1e-5 here
+        model(**batch_of()).loss.backward()
+        assert hidden[0]() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_several_threads_call_one_model(hooked):
+    model, batches = model_of(), [batch_of() for _ in range(4)]
+    if hooked:
+        model.lm_head.register_forward_pre_hook(lambda *_: None)
+    want = [model(**batch) for batch in batches]
+    patched, start = patch_model(model), threading.Barrier(4)
+
+    def work(index):
+        start.wait()
+        for _ in range(20):
+            labels = {"labels": None} if index % 2 else {}
+            output = patched(**batches[index] | labels)
+            assert has_no_logits(output) == (not labels)
+            torch.testing.assert_close(output.logits, want[index].logits)
+            torch.testing.assert_close(output.loss, None if labels else want[index].loss)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert type(patched.lm_head) is torch.nn.Linear
+    assert "forward" not in vars(patched.lm_head)
+
+
+def replica_of(module):
+    """As DataParallel makes one, without its GPUs."""
+    replica = module._replicate_for_data_parallel()
+    replica._modules.update({name: replica_of(x) for name, x in module._modules.items()})
+    for name, parameter in module._parameters.items():
+        setattr(replica, name, None if parameter is None else parameter.clone())
+    return replica
+
+
+def test_replicas_run_side_by_side():
+    model, batches, meeting = model_of(), [batch_of() for _ in range(3)], threading.Barrier(3)
+    patched = patch_model(copy.deepcopy(model))
+
+    def meet(*_):
+        meeting.wait(60)
+
+    patched.model.register_forward_hook(meet)
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(lambda batch: replica_of(patched)(**batch), batches))
+    assert all(has_no_logits(output) for output in outputs)
+    sum(output.loss for output in outputs).backward()
+    sum(model(**batch).loss for batch in batches).backward()
+    got, want = ([x.grad for x in each.parameters()] for each in (patched, model))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.cuda
+def test_data_parallel():
+    model, batch = model_of(device="cuda", use_cache=False), batch_of("cuda")
+    patched = patch_model(copy.deepcopy(model))
+    outputs = [torch.nn.DataParallel(each, [0, 0])(**batch) for each in (patched, model)]
+    assert has_no_logits(outputs[0])
+    for output in outputs:
+        output.loss.mean().backward()
+    got, want = ([x.grad for x in each.parameters()] for each in (patched, model))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+def test_importing_needs_neither_transformers_nor_trl():
+    code = "import sys, gpuloss.integrations.transformers; "
+    code += "sys.exit(bool({'transformers', 'trl', 'torch._dynamo'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -62,6 +62,19 @@ def language_model():
     }
 
 
+def for_trainers():
+    def train():
+        assert gpuloss.integrations.trl.is_patched()
+
+    return language_model() | {
+        "tokens": torch.randint(50, (3, 8)),
+        "is_response": torch.arange(8) > torch.tensor([[1], [3], [5]]),
+        "old_log_probs": -4 + torch.randn(3, 7) / 3,
+        "advantages": torch.randn(3),
+        "trainer": SimpleNamespace(train=train),
+    }
+
+
 def for_losses():
     tokens, kept = torch.randint(9, (4, 9)), torch.rand(4, 9) < 0.8
     return {
@@ -107,6 +120,7 @@ def for_compatibility():
 GIVEN = {
     "README": language_model,
     "language-models": language_model,
+    "trainers": for_trainers,
     "losses": for_losses,
     "embeddings": for_embeddings,
     "ppo-and-counts": for_ppo_and_counts,
@@ -132,6 +146,19 @@ def test_python_blocks(page, device):
         exec(code.replace('"cuda"', repr(device.type)), names)
         loss = names.pop("loss", None)
         assert loss is None or (loss.isfinite() and loss.requires_grad)
+
+
+def test_the_rl_recipe_is_the_plain_formula(device):
+    with device:
+        names = {"gpuloss": gpuloss, **for_trainers()}
+    exec(blocks(report.DOCS / "trainers.md", "python")[-1], names)
+    model, tokens, mask = names["model"], names["tokens"], names["mask"]
+    log_p = (model(input_ids=tokens).logits[:, :-1] / 0.8).log_softmax(-1)
+    ratio = (log_p.gather(-1, tokens[:, 1:, None])[..., 0] - names["old_log_probs"]).exp()
+    gains = [x * names["advantages"][:, None] for x in (ratio, ratio.clamp(0.8, 1.28))]
+    loss, entropy = -torch.minimum(*gains)[mask].mean(), -(log_p.exp() * log_p).sum(-1)[mask].mean()
+    got, want = (torch.autograd.grad(x, list(model.parameters())) for x in (names["loss"], loss))
+    torch.testing.assert_close([names["loss"], names["entropy"], got], [loss, entropy, want])
 
 
 def shell(command, folder=ROOT):

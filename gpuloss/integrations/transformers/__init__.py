@@ -1,4 +1,4 @@
-"""Losses for Hugging Face's causal language models: `pip install gpuloss[transformers]`."""
+"""Losses for Hugging Face's language models: `pip install gpuloss[transformers]`."""
 
 from gpuloss.integrations.transformers._loss import causal_lm_loss
 from gpuloss.integrations.transformers._patch import patch_loss, patch_model, unpatch_model

@@ -1,7 +1,7 @@
 """The loss of a causal language model, with the arguments that its forward passes."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpuloss import functional
 from gpuloss._runtime.backend import UnsupportedError
+from gpuloss.integrations.transformers._pending import PendingLogits, is_pending
 
 
 def next_tokens(
@@ -44,12 +45,36 @@ def check_vocabulary(vocab_size: int | None, classes: int) -> None:
         raise ValueError(f"vocab_size is {vocab_size}, but the logits have {classes} classes")
 
 
-def other_objective(model: Any) -> str | None:
-    """The name of the loss that transformers gives the model, unless that is the causal one."""
+def usual_loss_function(model: Any) -> Any:
+    """The one that transformers gives the model."""
     from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-    own = LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
+    return LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
+
+
+def loss_function_of(model: Any) -> Any:
+    """Its property of that name logs a warning in a model that never asks."""
+    own = getattr(model, "_loss_function", None)
+    return usual_loss_function(model) if own is None else own
+
+
+def other_objective(model: Any) -> str | None:
+    """The name of the model's usual loss, unless that is the causal one."""
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    own = usual_loss_function(model)
     return None if own is ForCausalLMLoss else getattr(own, "__name__", str(own))
+
+
+def token_loss(logits: Any, target: Tensor, divisor: Tensor | int | None, **options: Any) -> Tensor:
+    """In float32, of real or pending logits and a flat target."""
+    divisor, flat = as_divisor(divisor, logits.device), logits.reshape(-1, logits.shape[-1])
+    if is_pending(flat):
+        loss: Tensor = flat.cross_entropy(target, divisor, out_dtype=torch.float32, **options)
+        return loss
+    return functional.cross_entropy(
+        flat, target.to(logits.device), divisor=divisor, out_dtype=torch.float32, **options
+    )
 
 
 def _check_caller(model: Any) -> None:
@@ -79,10 +104,13 @@ def causal_lm_loss(
     if not torch.compiler.is_dynamo_compiling():
         _check_caller(sys._getframe(1).f_locals.get("self"))
     check_vocabulary(vocab_size, logits.shape[-1])
-    return functional.cross_entropy(
-        logits.reshape(-1, logits.shape[-1]),
-        next_tokens(logits.shape[:-1], labels, shift_labels, ignore_index).to(logits.device),
-        ignore_index=ignore_index,
-        divisor=as_divisor(num_items_in_batch, logits.device),
-        out_dtype=torch.float32,
-    )
+    target = next_tokens(logits.shape[:-1], labels, shift_labels, ignore_index)
+    return token_loss(logits, target, num_items_in_batch, ignore_index=ignore_index)
+
+
+def fused_or(usual: Callable[..., Tensor], /, logits: Any, *rest: Any, **keywords: Any) -> Tensor:
+    """A causal model's `loss_function` during a fused call."""
+    if is_pending(logits):
+        return causal_lm_loss(logits, *rest, **keywords)
+    real = logits.value if isinstance(logits, PendingLogits) else logits
+    return usual(real, *rest, **keywords)

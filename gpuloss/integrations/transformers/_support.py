@@ -1,4 +1,4 @@
-"""Which models and heads can be fused."""
+"""Which models can be patched."""
 
 import inspect
 from typing import Any, NoReturn, cast
@@ -6,34 +6,30 @@ from typing import Any, NoReturn, cast
 from torch import nn
 
 from gpuloss._runtime.backend import UnsupportedError
-from gpuloss.integrations.transformers._loss import causal_lm_loss, other_objective
+from gpuloss.integrations.transformers import _heads
+from gpuloss.integrations.transformers._loss import (
+    causal_lm_loss,
+    loss_function_of,
+    other_objective,
+    usual_loss_function,
+)
 
-_FAMILIES = (
-    "Llama Mistral Ministral Mixtral Qwen2 Qwen2Moe Qwen3 Qwen3Moe Gemma Gemma2 Gemma3 Granite "
-    "GraniteMoe Cohere Cohere2"
-)
-ARCHITECTURES = (
-    *(f"{family}ForCausalLM" for family in _FAMILIES.split()),
-    "Gemma3ForConditionalGeneration",
-    "GPT2LMHeadModel",
-)
+# torch.compile, FSDP and DeepSpeed keep the model under these names.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "module")
 
 
 def _refuse(model: nn.Module, cause: str) -> NoReturn:
     advice = "" if why_loss_stays(model) else " patch_loss needs no fusion, and still saves memory."
-    raise UnsupportedError(
-        f"patch_model cannot fuse the head of {type(model).__name__}: {cause}.{advice}"
-    )
+    name = type(language_model(model)).__name__
+    raise UnsupportedError(f"patch_model cannot fuse the head of {name}: {cause}.{advice}")
 
 
 def _wrappers(model: nn.Module) -> list[nn.Module]:
     """From `model` down to the language model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    inner = model._modules.get("_orig_mod")  # of torch.compile
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        inner = model.module
-    elif inner is None and hasattr(type(model), "get_base_model"):
+    inner = next((model._modules[name] for name in _WRAPPED if name in model._modules), None)
+    if inner is None and hasattr(type(model), "get_base_model"):
         inner = cast(Any, model).get_base_model()
     return [model] if inner is None else [model, *_wrappers(inner)]
 
@@ -48,15 +44,11 @@ def _adapter_with_a_loss(model: nn.Module) -> str | None:
     return None
 
 
-def check_adapters(model: nn.Module) -> None:
-    if cause := _adapter_with_a_loss(model):
-        _refuse(model, cause)
-
-
-def _has_the_causal_loss(model: nn.Module) -> bool:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    return model.loss_function is ForCausalLMLoss or model.loss_function is causal_lm_loss
+def has_the_causal_loss(model: nn.Module) -> bool:
+    own = loss_function_of(model)
+    return not other_objective(model) and (
+        own is causal_lm_loss or own is usual_loss_function(model)
+    )
 
 
 def _calls_loss_function(kind: type) -> bool:
@@ -75,60 +67,49 @@ def why_loss_stays(model: nn.Module) -> str | None:
         return "its forward does not call loss_function"
     if objective := other_objective(inner):
         return f"its loss is {objective}, not that of the next token"
-    if not _has_the_causal_loss(inner):
+    if not has_the_causal_loss(inner):
         return "it has a loss_function of its own"
     return _adapter_with_a_loss(model)
 
 
-def name_of_forward(head: nn.Module) -> str:
-    """A `device_map` wraps it, to move tensors between devices."""
-    return "_old_forward" if "_hf_hook" in head.__dict__ else "forward"
+def _owners(model: nn.Module, path: str) -> list[Any]:
+    """From `model` down to the module that holds the head."""
+    owners = [model]
+    for name in path.split(".")[:-1]:
+        owners.append(getattr(owners[-1], name))
+    return owners
 
 
-def _check_architecture(model: nn.Module) -> None:
-    owner = next(base for base in type(model).__mro__ if "forward" in base.__dict__)
-    if not (
-        owner.__module__.startswith("transformers.models.") and owner.__name__ in ARCHITECTURES
-    ):
-        _refuse(model, f"its forward is not that of {', '.join(ARCHITECTURES)}")
-    if not _has_the_causal_loss(model):
-        _refuse(model, "it has a loss_function of its own")
+def place_of_head(model: nn.Module, path: str) -> tuple[Any, str]:
+    return _owners(model, path)[-1], path.split(".")[-1]
 
 
-def _is_from(package: str, function: Any) -> bool:
-    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(package)
+def has_a_loss_function_above(model: nn.Module, path: str) -> bool:
+    return any(_calls_loss_function(type(owner)) for owner in _owners(model, path))
 
 
-def _hooks_on_output(head: nn.Module) -> list[Any]:
-    """Without those that only gather weights, move tensors or count."""
-    own = [
-        *head._forward_hooks.values(),
-        *head._backward_hooks.values(),
-        *head._backward_pre_hooks.values(),
-    ]
-    everywhere = nn.modules.module._global_forward_hooks.values()
-    wrapping = head.__dict__.get("_hf_hook")
-    of_accelerate = [] if wrapping is None else getattr(wrapping, "hooks", [wrapping])
-    return [
-        *[hook for hook in own if not _is_from("torch.distributed.fsdp.", hook)],
-        *[hook for hook in everywhere if not _is_from("torch.", hook)],
-        *[
-            hook
-            for hook in of_accelerate
-            if hasattr(hook, "hooks") or not _is_from("accelerate.", hook.post_forward)
-        ],
-    ]
+def why_logits_stay(model: nn.Module, path: str) -> str | None:
+    """Why the head at that path cannot be put off until the loss."""
+    if not (has_the_causal_loss(model) or loss_function_of(model) is usual_loss_function(model)):
+        return "it has a loss_function of its own"
+    # FSDP would take the weight back as such a module returns. DeepSpeed waits for the head.
+    for owner in _owners(model, path)[1:]:
+        if _heads.hooks_on_output(owner, harmless=("deepspeed.",)):
+            return f"{path} is inside a {type(owner).__name__} that has a hook"
+    parent, name = place_of_head(model, path)
+    cause = _heads.why_unfusable(parent._modules.get(name))
+    return cause and f"{path} {cause}"
 
 
-def fusable_head(model: nn.Module) -> nn.Linear:
-    _check_architecture(model)
-    head = model._modules.get("lm_head")
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-        kind = f"{type(head).__module__}.{type(head).__name__}"
-        _refuse(model, f"lm_head is a {kind}, not a plain torch.nn.Linear")
-    own_forward = head.__dict__.get(name_of_forward(head))
-    if own_forward is not None and getattr(own_forward, "__func__", None) is not nn.Linear.forward:
-        _refuse(model, "the forward of lm_head has been replaced")
-    for hook in _hooks_on_output(head):
-        _refuse(model, f"lm_head has a hook that expects its logits, {hook!r}")
-    return head
+def path_of_head(model: nn.Module) -> str:
+    """In the language model. Raises if it cannot be fused."""
+    inner: Any = language_model(model)
+    head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
+    paths = [name for name, module in inner.named_modules() if name and module is head]
+    paths += [name for name, _ in inner.named_modules() if name.split(".")[-1] == "lm_head"]
+    path = next(iter(paths), None)
+    if path is None:
+        _refuse(model, "get_output_embeddings() finds no head")
+    if cause := _adapter_with_a_loss(model) or why_logits_stay(inner, path):
+        _refuse(model, cause)
+    return str(path)
