@@ -1,4 +1,4 @@
-"""Writes the tables and charts of docs/benchmarks.md and the README from one run's JSON."""
+"""Writes the tables and charts of docs/benchmarks.md and the README from recorded runs."""
 
 import argparse
 import json
@@ -98,20 +98,23 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
 }
 
 
-def markdown(run: dict[str, Any]) -> str:
+def _tables(run: dict[str, Any]) -> list[str]:
     rates = dict.fromkeys(f"{rate / 1e12:.2f}" for rate in run["copy_bytes_per_second"])
-    copies = " or ".join(rates)
-    parts = [
-        f"{run['gpu']}, torch {run['torch']}, gpuloss {run['gpuloss']}, {run['date']}.\n"
-        f"Runs: {len(run['copy_bytes_per_second'])}, in which a copy ran at {copies} TB/s.\n"
-    ]
+    source = (
+        f"{run['gpu']}, torch {run['torch']}, {run['date']}, a copy at {' or '.join(rates)} TB/s.\n"
+    )
+    parts = []
     for group, (title, summaries) in _GROUPS.items():
         results = [result for result in run["results"] if result["group"] == group]
         times = {name: _times(name) for result in results for name in result["forward_us"]}
         times = {name: times[name] for name in times if name not in ("sum", "products")}
         if results:
-            parts += [f"### {title}\n", _table(results, times | summaries)]
-    return "\n".join(parts)
+            parts += [f"### {title}\n", source, _table(results, times | summaries)]
+    return parts
+
+
+def markdown(runs: Iterable[dict[str, Any]]) -> str:
+    return "\n".join(part for run in runs for part in _tables(run))
 
 
 def _headlines(run: dict[str, Any]) -> list[Result]:
@@ -171,9 +174,10 @@ def _draw_chart(results: list[Result], title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", type=Path, help="a file in benchmarks/results")
-    run = json.loads(parser.parse_args().results.read_text())
-    _rewrite(DOCS / "benchmarks.md", markdown(run))
+    parser.add_argument("results", type=Path, nargs="+", help="the first has the headlines")
+    runs = [json.loads(file.read_text()) for file in parser.parse_args().results]
+    run = runs[0]
+    _rewrite(DOCS / "benchmarks.md", markdown(runs))
     _rewrite(README, headline_markdown(run))
     gpu = run["gpu"]
     _draw_chart(_large_in_float32(run), f"Speed-up of a float32 step, {gpu}", DOCS / "speed-up.png")

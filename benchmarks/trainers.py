@@ -1,5 +1,6 @@
 """Times whole steps of TRL's SFT and DPO trainers, with and without gpuloss and Liger."""
 
+import argparse
 import gc
 import importlib.util
 import statistics
@@ -13,8 +14,8 @@ import transformers
 from benchmarks import language_model, timing
 from gpuloss.integrations import trl as integration
 
-ROWS, LENGTH, PROMPT = 4, 2048, 256  # a row of DPO is one of a pair's two answers
-WARMING, TIMED = 2, 5  # steps of each way
+LENGTH, PROMPT = 2048, 256
+WARMING = 2  # steps of each way
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen 0.5B": language_model.SIZES
     | {
@@ -66,8 +67,8 @@ def _tokenizer() -> Any:
     )
 
 
-def _texts(length: int) -> list[str]:
-    rows = torch.randint(len(WORDS), (2 * ROWS, length)).tolist()
+def _texts(count: int, length: int) -> list[str]:
+    rows = torch.randint(len(WORDS), (count, length)).tolist()
     return ["".join(f"{WORDS[index]} " for index in row) for row in rows]
 
 
@@ -78,19 +79,20 @@ def _model(name: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def _measure(kind: str, name: str, with_liger: bool) -> list[str]:
+def _measure(kind: str, name: str, with_liger: bool, rows: int, steps: int) -> list[str]:
     import datasets
     import trl
 
     answers = ("completion",) if kind == "SFT" else ("chosen", "rejected")
-    columns = {"prompt": _texts(PROMPT), **{x: _texts(LENGTH - PROMPT - 1) for x in answers}}
+    lengths = {"prompt": PROMPT, **dict.fromkeys(answers, LENGTH - PROMPT - 1)}
+    columns = {column: _texts(2 * rows, length) for column, length in lengths.items()}
     timer = Alternating()
     with tempfile.TemporaryDirectory() as folder:
         arguments = getattr(trl, f"{kind}Config")(
             output_dir=folder,
-            max_steps=2 * (WARMING + TIMED),
+            max_steps=2 * (WARMING + steps),
             max_length=LENGTH,
-            per_device_train_batch_size=ROWS // len(answers),
+            per_device_train_batch_size=rows // len(answers),
             use_liger_kernel=with_liger,
             save_strategy="no",
             logging_strategy="no",
@@ -110,6 +112,10 @@ def _measure(kind: str, name: str, with_liger: bool) -> list[str]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.trainers", description=__doc__)
+    parser.add_argument("--rows", type=int, default=4, help="a pair of DPO counts as two")
+    parser.add_argument("--steps", type=int, default=5, help="that are timed, of each way")
+    options = parser.parse_args()
     timing.require_gpu()
     versions = [f"{x} {importlib.import_module(x).__version__}" for x in ("transformers", "trl")]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {', '.join(versions)}\n")
@@ -118,7 +124,7 @@ def main() -> None:
     for with_liger in (False, True) if importlib.util.find_spec("liger_kernel") else (False,):
         for (kind, name), cells in rows.items():
             gc.collect()
-            cells += _measure(kind, name, with_liger)
+            cells += _measure(kind, name, with_liger, options.rows, options.steps)
             print(f"{kind}, {name}: {'; '.join(cells)}", flush=True)
     print("\n| Step in ms, peak in GiB | TRL | With gpuloss | With Liger | With both |")
     print("| --- | --: | --: | --: | --: |")

@@ -229,11 +229,12 @@ def test_every_loss_is_listed():
     assert [name for name in names if f"`{name}`" not in page.read_text()] == []
 
 
-@pytest.mark.parametrize(
-    ("page", "tables"),
-    [(report.DOCS / "benchmarks.md", report.markdown), (report.README, report.headline_markdown)],
-    ids=["benchmarks", "README"],
-)
-def test_benchmark_tables_match_a_recorded_run(page, tables):
+def test_benchmark_tables_match_recorded_runs():
     runs = [json.loads(file.read_text()) for file in (ROOT / "benchmarks/results").glob("*.json")]
-    assert any(f"{tables(run)}<!-- end of results -->" in page.read_text() for run in runs)
+    page, end = (report.DOCS / "benchmarks.md").read_text(), "<!-- end of results -->"
+    shown = sorted(
+        (run for run in runs if report.markdown([run]) in page),
+        key=lambda run: page.index(report.markdown([run])),
+    )
+    assert f"<!-- results -->\n{report.markdown(shown)}{end}" in page
+    assert f"{report.headline_markdown(shown[0])}{end}" in report.README.read_text()
