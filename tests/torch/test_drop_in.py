@@ -20,7 +20,8 @@ from gpuloss import functional as G
 
 CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
 OPTIONS = {"softcap", "logit_scale", "z_loss", "inplace", "vocab_group", "vocab_start"}
-ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "exact", "skip_ignored", *OPTIONS}
+OF_HEADS = {"skip_ignored", "return_stats"}
+ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "exact", *OF_HEADS, *OPTIONS}
 scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 
 
