@@ -39,6 +39,10 @@ _INHERITED = (
 )
 
 
+class Unwrapping:
+    """A stand-in for a tensor, whose __torch_function__ calls any function with the real one."""
+
+
 def is_unused(keyword: str, value: Any) -> bool:
     plain = value is None or isinstance(value, int | float)
     return plain and keyword in OWN_KEYWORDS and value == OWN_KEYWORDS[keyword]
@@ -66,7 +70,7 @@ def public(function: _Function) -> _Function:
 
     def redirect(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         others = [value for value in (*arguments, *keywords.values()) if _overrides(value)]
-        if any(isinstance(value, torch.fx.Proxy) for value in others):
+        if any(isinstance(value, torch.fx.Proxy | Unwrapping) for value in others):
             given = {k: v for k, v in keywords.items() if not is_unused(k, v)}
             return handle_torch_function(wrapper, others, *arguments, **given)
         if others and theirs and state.mode != "native":

@@ -20,7 +20,7 @@ def whole(x):
     return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
-def check_parallel(wrap, model):
+def check_parallel(wrap, model, loss_of=lambda output: output.loss):
     size = dist.get_world_size()
     batches = [batch_of(model.device) for _ in range(size)]
     own, parallel = batches[dist.get_rank()], wrap(copy.deepcopy(model))
@@ -29,11 +29,11 @@ def check_parallel(wrap, model):
         with torch.no_grad():
             evaluated = [each(**own) for each in (parallel, model)]
         for batch in batches:
-            (model(**batch).loss / size).backward()
+            (loss_of(model(**batch)) / size).backward()
         with Outputs() as outputs:
             output = parallel(**own)
         assert own["labels"].numel() * CLASSES not in outputs.sizes()
-        output.loss.backward()
+        loss_of(output).backward()
         got, want = ([whole(x.grad) for x in each.parameters()] for each in (parallel, model))
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
         for optimizer in optimizers:
@@ -66,6 +66,11 @@ def work(device):
                 granite(tie_word_embeddings=tied),
             )
             check_parallel(lambda m: sharded(patch_model(m)), granite(tie_word_embeddings=tied))
+        for wrap in (
+            lambda m: DistributedDataParallel(patch_model(m), static_graph=True),
+            lambda m: fully_shard(patch_model(m), mesh=mesh),
+        ):
+            check_parallel(wrap, granite(), lambda output: output.logits.square().mean())
         check_parallel(lambda m: sharded(patch_model(m), [m.model.norm, m.lm_head]), granite())
         for settings in ({"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}):
             adapted = with_lora(granite(), **settings).get_base_model()

@@ -1,5 +1,6 @@
 """What a model's forward may do to its logits, and what its caller may do to those it returns."""
 
+import collections
 import copy
 import pickle
 
@@ -7,23 +8,33 @@ import pytest
 import torch
 import torch.nn.functional as F
 from heads import both_ways
-from language_models import Outputs, batch_of, has_no_logits, model_of, our_warnings, step
+from language_models import (
+    Outputs,
+    assert_same_step,
+    batch_of,
+    has_no_logits,
+    model_of,
+    our_warnings,
+    step,
+)
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
 
 import gpuloss
 from gpuloss.integrations.transformers import patch_model
 
 CLASSES = 11
+Output = collections.namedtuple("Output", ["loss", "logits"])
 
 
 class Model(torch.nn.Module):
     def __init__(self, loss):
         super().__init__()
         self.lm_head, self.loss = torch.nn.Linear(8, CLASSES), loss
-        self.bias = torch.nn.Parameter(torch.randn(CLASSES))
+        self.bias, self.after = torch.nn.Parameter(torch.randn(CLASSES)), lambda logits: logits
 
     def forward(self, hidden, labels=None):
-        logits = self.lm_head(hidden)
+        logits = self.after(self.lm_head(hidden))
         return CausalLMOutput(self.loss(logits, labels, self.bias).sum(), logits)
 
 
@@ -46,6 +57,12 @@ def divided_in_place(x, y, _):
 def under_autocast(x, y, _):
     with torch.autocast(x.device.type, torch.bfloat16):
         return flat(x, y)
+
+
+def measured_first(x, y, _):
+    with torch.no_grad():
+        measure = flat(x / 2, y)
+    return measure + flat(x, y)
 
 
 FUSED = {
@@ -83,6 +100,9 @@ REAL = {
     "unused": lambda x, y, b: b.sum(),
     "written": written_through_a_view,
     "in place": divided_in_place,
+    "partly under no_grad": measured_first,
+    "reshaped by keyword": lambda x, y, b: F.cross_entropy(x.reshape(shape=(10, -1)), y.view(-1)),
+    "gpuloss's own": lambda x, y, b: gpuloss.functional.cross_entropy(x[0], y[0]),
 }
 
 
@@ -151,8 +171,8 @@ def test_what_wrappers_do_to_an_output_computes_nothing():
     logits = both_outputs()[1][0].logits
     with Outputs() as outputs:
         changed = logits.float().to("cpu", torch.float64)
-        described = (changed.shape, changed.dtype, changed.grad_fn, changed.dim())
-    assert described == (logits.shape, torch.float64, None, 3)
+        described = (changed.shape, changed.dtype, changed.requires_grad, changed.dim())
+    assert described == (logits.shape, torch.float64, True, 3)
     assert outputs.sizes() == {0}
 
 
@@ -199,17 +219,73 @@ def test_evaluation_of_a_few_tokens_copies_no_weight():
     assert not messages
 
 
-@pytest.mark.parametrize("use", [torch.sum, torch.Tensor.clone, torch.Tensor.float])
-def test_a_custom_function_cannot_lose_its_gradient(use):
-    class Custom(torch.autograd.Function):
+def through_a_function(use):
+    class Tripling(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             return use(x)
 
-    logits = both_outputs()[1][0].logits
-    with pytest.raises(gpuloss.UnsupportedError, match="no gradient through the logits"):
-        Custom.apply(logits)
-    assert Custom.apply(logits[...]).requires_grad
+        @staticmethod
+        def backward(ctx, gradient):
+            return 3 * gradient
+
+    return Tripling.apply
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        through_a_function(torch.neg),
+        through_a_function(torch.Tensor.clone),
+        through_a_function(torch.Tensor.float),
+        lambda x: checkpoint(torch.sin, x, use_reentrant=True),
+        lambda x: checkpoint(torch.sin, x, use_reentrant=False),
+        lambda x: gpuloss.functional.mse_loss(x, torch.ones(x.shape, device=x.device)),
+    ],
+)
+def test_a_loss_of_the_logits_alone(use, device):
+    models, outputs = both_outputs(device)
+    for output in outputs:
+        use(output.logits).square().mean().backward()
+    got, want = ([x.grad for x in each.parameters()] for each in models)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("watch", [lambda x: x.register_hook(print), lambda x: x.retain_grad()])
+def test_a_hook_that_would_miss_the_losss_gradient_is_refused(watch):
+    with pytest.raises(gpuloss.UnsupportedError, match="does not pass through the logits"):
+        watch(both_outputs()[1][0].logits)
+
+
+def test_a_function_in_the_forward_cannot_lose_its_gradient():
+    batch = {"hidden": torch.randn(2, 5, 8), "labels": torch.randint(9, (2, 5))}
+    function = through_a_function(torch.neg)
+    with pytest.raises(gpuloss.UnsupportedError, match=r"Give it logits\.clone"):
+        patch_model(Model(lambda x, y, _: flat(function(x), y)))(**batch)
+    model = Model(lambda x, y, _: flat(function(x.clone()), y))
+    with our_warnings():
+        assert_same_step(patch_model(copy.deepcopy(model)), model, fused=False, **batch)
+
+
+def test_logits_keep_the_bias_that_was_added():
+    model, arguments = Model(FUSED["biased"]), (torch.randn(2, 5, 8), torch.randint(9, (2, 5)))
+    model.after = lambda logits: logits + model.bias
+    with torch.no_grad():
+        want, got = model(*arguments).logits, patch_model(model)(*arguments)
+        model.bias.zero_()
+    assert has_no_logits(got)
+    torch.testing.assert_close(got.logits, want)
+
+
+def test_stand_ins_leave_a_named_tuple():
+    class Plain(Model):
+        def forward(self, hidden, labels=None):
+            return Output(*super().forward(hidden, labels).values())
+
+    model, arguments = Plain(FUSED["scaled"]), (torch.randn(2, 5, 8), torch.randint(9, (2, 5)))
+    want, got = model(*arguments), patch_model(model)(*arguments)
+    assert (type(got), has_no_logits(got)) == (Output, True)
+    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize(

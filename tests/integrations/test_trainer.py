@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -84,6 +85,25 @@ def test_compute_metrics_gets_the_logits(settings, device, tmp_path):
         trainer_of(each, tmp_path, device, given=given, **settings).evaluate()
     assert seen[0].shape == (4, LENGTH, CLASSES)
     torch.testing.assert_close(*seen)
+
+
+def test_smoothing_shifts_only_where_trainer_does(device, tmp_path):
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(model_of(), config)
+    got, want = (
+        history_of(trainer_of(each, tmp_path, device, label_smoothing_factor=0.1))
+        for each in (patch_model(copy.deepcopy(model)), model)
+    )
+    assert got == pytest.approx(want, rel=1e-4)
+
+
+def test_smoothing_that_is_turned_off(device, tmp_path):
+    model = model_of()
+    want = trainer_of(model, tmp_path, device).evaluate()["eval_loss"]
+    trainer = trainer_of(patch_model(model), tmp_path, device, label_smoothing_factor=0.1)
+    assert trainer.evaluate()["eval_loss"] != pytest.approx(want)
+    trainer.label_smoother = None
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(want)
 
 
 def test_smoothing_after_unpatching(device, tmp_path):

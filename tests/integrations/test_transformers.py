@@ -27,6 +27,7 @@ from language_models import (
     has_no_logits,
     model_of,
     our_warnings,
+    spy_on,
     step,
     with_lora,
 )
@@ -112,6 +113,24 @@ def test_compiled_model(name, device):
         torch.testing.assert_close(compiled.eval()(**batch).logits, model(**batch).logits)
 
 
+def test_compiled_model_with_a_graph_break():
+    torch.compiler.reset()
+    model, batch = model_of("Gemma2ForCausalLM"), batch_of()
+    model.model.layers[0].register_forward_hook(torch.compiler.disable(lambda *_: None))
+    compiled = torch.compile(patch_model(copy.deepcopy(model)), backend="eager")
+    assert_same_step(compiled, model, **batch)
+
+
+def test_under_torch_func():
+    model, batch = model_of(), batch_of()
+    patched, (_, want) = patch_model(copy.deepcopy(model)), step(model, **batch)
+    find = torch.func.grad(lambda x: torch.func.functional_call(patched, x, (), batch).loss)
+    with gpuloss.backend("auto"), spy_on("linear_cross_entropy") as fused:
+        got = find(dict(patched.named_parameters()))
+    assert fused.called
+    torch.testing.assert_close(list(got.values()), want[1:], rtol=1e-4, atol=1e-5)
+
+
 def test_a_compiled_model_that_cannot_be_fused_says_so():
     torch.compiler.reset()
     model, batch = model_of("BertForMaskedLM"), batch_of()
@@ -151,19 +170,23 @@ def test_lora_beside_the_head_and_a_device_map(device):
     assert_same_step(patch_model(patched), model, **batch)
 
 
+@pytest.fixture
+def accelerator():
+    """Its state is global, and every Trainer leaves one behind."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.mark.parametrize("first", ["patch", "prepare"])
-def test_accelerates_wrapper_survives(first):
-    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
-    try:
-        model, batch, seen = model_of(), batch_of(), []
-        model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[2].dtype))
-        model = accelerator.prepare(patch_model(model) if first == "patch" else model)
-        for change, is_fused in ((patch_model, True), (unpatch_model, False), (patch_model, True)):
-            assert has_no_logits(change(model)(**batch)) == is_fused
-        assert seen == [torch.bfloat16] * 3
-        assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch).loss.isfinite()
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+def test_accelerates_wrapper_survives(first, accelerator):
+    model, batch, seen = model_of(), batch_of(), []
+    model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    model = accelerator.prepare(patch_model(model) if first == "patch" else model)
+    for change, is_fused in ((patch_model, True), (unpatch_model, False), (patch_model, True)):
+        assert has_no_logits(change(model)(**batch)) == is_fused
+    assert seen == [torch.bfloat16] * 3
+    assert has_no_logits(accelerator.unwrap_model(model, keep_fp32_wrapper=False).train()(**batch))
 
 
 def test_wrappers_and_replicas():

@@ -1,7 +1,6 @@
 """gpuloss.integrations.trl, against TRL's own functions and trainers."""
 
 import copy
-import itertools
 
 import datasets
 import peft
@@ -45,7 +44,8 @@ def log_probs(*arguments):
 
 @both_ways
 @pytest.mark.parametrize("transform", [(1.0, None, 1.0), (0.7, None, 0.4), (1.3, 2.0, 1.5)])
-@pytest.mark.parametrize(("supported", "scored"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("supported", [False, True])
+@pytest.mark.parametrize("scored", [False, True])
 def test_every_output_and_gradient(transform, supported, scored, device):
     tensors, targets = head(device=device), torch.randint(53, (37,), device=device)
     targets[::3] = torch.nn.functional.linear(*tensors).argmax(-1)[::3]

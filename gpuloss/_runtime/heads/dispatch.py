@@ -120,7 +120,7 @@ def make_call(
     )
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Under torch.func or forward-mode AD, which the op does not serve."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -129,7 +129,7 @@ def can_use_the_core(call: Call, on_cpu: bool = True) -> bool:
     lead = call.tensors[0]
     tensors = [*call.tensors, *[x for x in (call.mask, call.divisor) if x is not None]]
     gap = dispatch.screen(["an input"] * len(tensors), tensors, lead)
-    return dispatch.uses_core(call.name, lead, gap, on_cpu) and not _is_transformed()
+    return dispatch.uses_core(call.name, lead, gap, on_cpu) and not is_transformed()
 
 
 def has_halves(head: Head) -> bool:
@@ -216,7 +216,7 @@ def evaluate_with_first(call: Call, prepares: bool) -> list[Tensor]:
 
 
 def _can_wait_for(lead: Tensor) -> bool:
-    if is_compiling() or _is_transformed() or not dispatch.holds_data(lead):
+    if is_compiling() or is_transformed() or not dispatch.holds_data(lead):
         return False
     return not (lead.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -5,8 +5,10 @@ model's cross-entropy turns into a call of linear_cross_entropy.
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
+import types
 import warnings
 import weakref
 from collections.abc import Callable
@@ -16,8 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from gpuloss._runtime.heads.dispatch import is_transformed
 from gpuloss.integrations.transformers import _loss, _outputs, _support
-from gpuloss.integrations.transformers._pending import HeadCall, PendingLogits, is_pending
+from gpuloss.integrations.transformers._pending import (
+    HeadCall,
+    PendingLogits,
+    is_in_a_function,
+    is_pending,
+)
 
 
 class Setting(TypedDict):
@@ -44,6 +52,13 @@ def warn_once(identity: str, message: str) -> None:
 
 # torch.compile then calls it while it traces. Its decorator would import the compiler.
 vars(warn_once)["_dynamo_marked_constant"] = True
+
+
+def _is_compiled() -> bool:
+    """Also between the graphs of a call that torch.compile has broken up."""
+    return (
+        is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )
 
 
 class _DeferringHead:
@@ -78,7 +93,7 @@ class FusedCall:
 
     def defer(self, head: nn.Module, hidden: Any) -> Any:
         self.has_called_head = True
-        if not isinstance(hidden, Tensor) or hidden.dim() < 2:
+        if not isinstance(hidden, Tensor) or hidden.dim() < 2 or is_in_a_function():
             return head(hidden)
         tokens, features = hidden.shape[:-1].numel(), hidden.shape[-1]
         if not torch.is_grad_enabled() and tokens * _FEATURES_PER_TOKEN_TO_TIE <= features:
@@ -89,18 +104,23 @@ class FusedCall:
     def _returned(self, logits: PendingLogits, can_wait: bool) -> Any:
         if is_pending(logits) and logits.source.factors is not None:
             return _outputs.on_demand(logits) if can_wait else _outputs.MISSING
-        if is_pending(logits):
+        if logits.value is None:
             logits.source.make_real(logits, "its loss is no cross-entropy of them")
         return logits.value
 
     def _without_stand_ins(self, output: Any, can_wait: bool) -> Any:
         if isinstance(output, PendingLogits):
             return self._returned(output, can_wait)
-        if type(output) in (tuple, list):
-            return type(output)([self._without_stand_ins(x, can_wait) for x in output])
+        if type(output) in (tuple, list) or (
+            isinstance(output, tuple) and hasattr(output, "_make")
+        ):
+            items = [self._without_stand_ins(x, can_wait) for x in output]
+            return getattr(type(output), "_make", type(output))(items)
         if isinstance(output, dict):
             for name, item in list(output.items()):
                 output[name] = self._without_stand_ins(item, can_wait)
+        elif isinstance(output, types.SimpleNamespace) or dataclasses.is_dataclass(output):
+            self._without_stand_ins(getattr(output, "__dict__", None), can_wait)
         return output
 
     def _with_deferring_head(self, parent: Any, name: str, forward: Callable[[], Any]) -> Any:
@@ -121,10 +141,10 @@ class FusedCall:
     def run(self, forward: Callable[[], Any]) -> Any:
         model = self.model
         # Otherwise the logits cannot be left for later, and evaluation has to return them.
-        can_wait = not (is_dynamo_compiling() or vars(model).get("_is_replica"))
+        can_wait = not (_is_compiled() or is_transformed() or vars(model).get("_is_replica"))
         if not (model.training or (can_wait and not torch.is_grad_enabled())):
             return forward()
-        if is_dynamo_compiling() and not self.setting["compiles"]:
+        if _is_compiled() and not self.setting["compiles"]:
             self.warn("torch.compile hides the nn.CrossEntropyLoss in its forward")
             return forward()
         with _LOCKS.setdefault(model, threading.RLock()) if can_wait else contextlib.nullcontext():

@@ -5,14 +5,19 @@ the result, or None if that needs real logits.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Form(NamedTuple):
-    """scale * (head(hidden) + bias)[..., :classes], or with a softcap, softcap * tanh of that."""
+@dataclass
+class Form:
+    """scale * (head(hidden) + bias)[..., :classes], or with a softcap, softcap * tanh of that.
+
+    torch.compile could not carry a named tuple over a graph break.
+    """
 
     # The logits with one class: it has their tokens, dtype and device.
     outline: Tensor
@@ -27,7 +32,7 @@ class Form(NamedTuple):
         return torch.Size([*self.outline.shape[:-1], self.classes])
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Form":
-        return self._replace(outline=move(self.outline), moves=(*self.moves, move))
+        return replace(self, outline=move(self.outline), moves=(*self.moves, move))
 
 
 def _is_positive(number: Any) -> bool:
@@ -38,8 +43,8 @@ def _multiply(form: Form, factor: Any) -> Form | None:
     if not _is_positive(factor):
         return None
     if form.softcap is None:
-        return form._replace(scale=form.scale * factor)
-    return form._replace(softcap=form.softcap * factor)
+        return replace(form, scale=form.scale * factor)
+    return replace(form, softcap=form.softcap * factor)
 
 
 def _divide(form: Form, divisor: Any) -> Form | None:
@@ -47,7 +52,7 @@ def _divide(form: Form, divisor: Any) -> Form | None:
 
 
 def _tanh(form: Form) -> Form | None:
-    return form._replace(softcap=1.0) if form.softcap is None else None
+    return replace(form, softcap=1.0) if form.softcap is None else None
 
 
 def _add(form: Form, bias: Any) -> Form | None:
@@ -57,8 +62,9 @@ def _add(form: Form, bias: Any) -> Form | None:
         0 < bias.dim() <= form.outline.dim() and bias.numel() == bias.shape[-1] == form.classes
     ):
         return None
-    own = bias.flatten() / form.scale  # also a copy, since a sharded parameter is only lent
-    return form._replace(
+    own = bias.flatten() / form.scale
+    return replace(
+        form,
         outline=form.outline.to(torch.promote_types(form.outline.dtype, bias.dtype)),
         bias=own if form.bias is None else form.bias[: form.classes] + own,
     )
@@ -68,12 +74,12 @@ def _conversion(name: str) -> Callable[..., Form | None]:
     def convert(form: Form, *arguments: Any, **keywords: Any) -> Form | None:
         outline = getattr(form.outline, name)(*arguments, **keywords)
         is_alike = outline.is_floating_point() and outline.device == form.outline.device
-        return form._replace(outline=outline) if is_alike else None
+        return replace(form, outline=outline) if is_alike else None
 
     return convert
 
 
-def _reshape(form: Form, *sizes: Any) -> Form | None:
+def _reshape(form: Form, *sizes: Any, **_keywords: Any) -> Form | None:
     shape = sizes[0] if len(sizes) == 1 else sizes
     if not isinstance(shape, tuple | list) or not shape:
         return None
@@ -109,7 +115,7 @@ def _index(form: Form, index: Any) -> Form | None:
         return None
     classes = len(range(form.classes)[last])
     of_tokens = (*items[:-1], slice(None))
-    return form._replace(classes=classes).moved(lambda x: x[of_tokens]) if classes else None
+    return replace(form, classes=classes).moved(lambda x: x[of_tokens]) if classes else None
 
 
 RULES: dict[str, Callable[..., Form | None]] = {

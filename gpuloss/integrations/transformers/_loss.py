@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpuloss import functional
 from gpuloss._runtime.backend import UnsupportedError
-from gpuloss.integrations.transformers._pending import PendingLogits, is_pending
+from gpuloss.integrations.transformers._pending import is_pending
 
 
 def next_tokens(
@@ -112,5 +112,4 @@ def fused_or(usual: Callable[..., Tensor], /, logits: Any, *rest: Any, **keyword
     """A causal model's `loss_function` during a fused call."""
     if is_pending(logits):
         return causal_lm_loss(logits, *rest, **keywords)
-    real = logits.value if isinstance(logits, PendingLogits) else logits
-    return usual(real, *rest, **keywords)
+    return usual(logits, *rest, **keywords)

@@ -35,7 +35,7 @@ def _fusing_forward(model: nn.Module, key: str) -> Any:
         return FusedCall(self).run(functools.partial(earlier, *arguments, **keywords))
 
     # Trainer reads the signature to choose a data set's columns, and accelerate unwraps.
-    vars(forward).update(__signature__=signature, key=key)
+    vars(forward).update(__signature__=signature, gpuloss_key=key)
     if vars(model)[key] is not None:
         vars(forward)["__wrapped__"] = vars(model)[key]
     return forward
@@ -43,6 +43,10 @@ def _fusing_forward(model: nn.Module, key: str) -> Any:
 
 def train(model: nn.Module, mode: bool = True) -> nn.Module:
     """Every trainer calls this, whichever of the two was made first."""
+    setting = vars(model).get(SETTING)
+    # accelerate unwraps by putting back the forward that it found.
+    if setting and not hasattr(model.forward, "gpuloss_key"):
+        _install(model, setting)
     _trainers.meet_the_caller(model)
     return type(model).train(model, mode)
 
@@ -56,6 +60,14 @@ def _replicate_for_data_parallel(model: nn.Module) -> nn.Module:
     return replica
 
 
+def _install(model: nn.Module, setting: Setting) -> None:
+    own = vars(model)
+    key = f"{_EARLIER}{sum(name.startswith(_EARLIER) for name in own)}"
+    own[key], own[SETTING] = own.get("forward"), setting
+    for method in (_fusing_forward(model, key), train, _replicate_for_data_parallel):
+        own[method.__name__] = types.MethodType(method, model)
+
+
 def patch_model(model: _Model, *, skip_ignored: bool = False) -> _Model:
     """Makes a model that is given `labels` return its loss without computing all its logits.
 
@@ -64,17 +76,13 @@ def patch_model(model: _Model, *, skip_ignored: bool = False) -> _Model:
     that cannot be fused. See `gpuloss.functional.linear_cross_entropy` for `skip_ignored`.
     """
     path, inner = _support.path_of_head(model), _support.language_model(model)
-    own = vars(unpatch_model(inner))
-    key = f"{_EARLIER}{sum(name.startswith(_EARLIER) for name in own)}"
-    own[key] = own.get("forward")
-    own[SETTING] = Setting(
+    setting = Setting(
         path=path,
         skip_ignored=bool(skip_ignored),
         compiles=_support.has_a_loss_function_above(inner, path),
         identity=uuid.uuid4().hex,
     )
-    for method in (_fusing_forward(inner, key), train, _replicate_for_data_parallel):
-        own[method.__name__] = types.MethodType(method, inner)
+    _install(unpatch_model(inner), setting)
     return model
 
 
@@ -99,7 +107,7 @@ def unpatch_model(model: _Model) -> _Model:
     # If another library has wrapped the forward since, its wrapper stays, and this one only idles.
     forward = getattr(own.get("forward"), "__func__", None)
     if getattr(forward, "__globals__", None) is globals():
-        restore(own, "forward", own.pop(vars(forward)["key"]))
+        restore(own, "forward", own.pop(vars(forward)["gpuloss_key"]))
         for method in (train, _replicate_for_data_parallel):
             own.pop(method.__name__, None)
     return model

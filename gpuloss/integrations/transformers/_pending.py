@@ -14,12 +14,31 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gpuloss import functional
+from gpuloss._runtime.backend import UnsupportedError
 from gpuloss._runtime.heads.dispatch import autocast_dtype
+from gpuloss._runtime.public import Unwrapping
 from gpuloss.integrations.transformers import _heads
 from gpuloss.integrations.transformers._forms import RULES, Form
 
-Step = Callable[[Tensor], Tensor]
 _SUMS = (torch.add, Tensor.add)
+
+
+def is_in_a_function() -> bool:
+    """In the forward of a torch.autograd.Function."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+class Step:
+    """A call of a tensor's method."""
+
+    def __init__(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.name, self.arguments, self.keywords = name, arguments, keywords
+
+    def apply(self, logits: Tensor) -> Tensor:
+        result: Tensor = getattr(logits, self.name)(*self.arguments, **self.keywords)
+        return result
 
 
 def _watch(weight: Tensor) -> Callable[[], bool]:
@@ -51,7 +70,7 @@ class HeadCall:
         outline = self.hidden.new_empty(
             (*self.hidden.shape[:-1], 1), dtype=self.autocast if is_cast else None
         )
-        return PendingLogits(self, Form(outline, _heads.count_classes(self.head)), None, self.head)
+        return PendingLogits(self, Form(outline, _heads.count_classes(self.head)), None)
 
     def autocast_as_it_was(self) -> contextlib.AbstractContextManager[Any]:
         if autocast_dtype(self.hidden) == self.autocast:
@@ -100,13 +119,13 @@ def _cross_entropy(
     return loss
 
 
-class PendingLogits:
-    """`step` makes its value from that of its `parent`, or from the hidden states."""
+class PendingLogits(Unwrapping):
+    """The head's output, or what a step makes of an earlier stand-in."""
 
     def __init__(
-        self, source: HeadCall, form: Form, parent: "PendingLogits | None", step: Step
+        self, source: HeadCall, form: Form, origin: "tuple[PendingLogits, Step] | None"
     ) -> None:
-        self.source, self.form, self.parent, self.step = source, form, parent, step
+        self.source, self.form, self.origin = source, form, origin
         self.value: Any = None
         source.stand_ins.append(self)
 
@@ -136,13 +155,18 @@ class PendingLogits:
         return torch.promote_types(self.dtype, torch.float32)
 
     def evaluate(self) -> Any:
-        if self.value is None:
-            self.value = self.step(
-                self.source.hidden if self.parent is None else self.parent.evaluate()
-            )
+        if self.value is None and self.origin is None:
+            self.value = self.source.head(self.source.hidden)
+        elif self.value is None and self.origin is not None:
+            self.value = self.origin[1].apply(self.origin[0].evaluate())
         return self.value
 
     def real(self, use: str) -> Tensor:
+        if self.source.records and is_in_a_function():
+            raise UnsupportedError(
+                "Under patch_model, a torch.autograd.Function in the model's forward would get no "
+                "gradient through the logits. Give it logits.clone(), which is a tensor."
+            )
         if self.value is None:
             self.source.make_real(self, f"its forward applies {use} to them")
         value: Tensor = self.value
@@ -150,19 +174,18 @@ class PendingLogits:
 
     def steps(self) -> list[Step]:
         """From the head's output to this."""
-        return [] if self.parent is None else [*self.parent.steps(), self.step]
+        return [] if self.origin is None else [*self.origin[0].steps(), self.origin[1]]
 
     def follow(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         """Tensor's method of that name."""
         is_alone = not any(isinstance(x, PendingLogits) for x in (*arguments, *keywords.values()))
-        has_rule = self.value is None and is_alone and name in RULES
+        has_rule = is_pending(self) and is_alone and name in RULES
         form = RULES[name](self.form, *arguments, **keywords) if has_rule else None
         if form is None:
-            arguments, keywords = _real_in((arguments, keywords), name)
-            return getattr(self.real(name), name)(*arguments, **keywords)
-        return PendingLogits(
-            self.source, form, self, lambda x: getattr(x, name)(*arguments, **keywords)
-        )
+            return Step(name, *_real_in((arguments, keywords), name)).apply(self.real(name))
+        if name == "__add__":  # a parameter will change, and a sharded one is only lent
+            arguments = (arguments[0].clone(),)
+        return PendingLogits(self.source, form, (self, Step(name, arguments, keywords)))
 
     def cross_entropy(self, target: Tensor, divisor: Any = None, **options: Any) -> Tensor:
         """Of one `target` for each token, in one axis."""
@@ -224,7 +247,9 @@ class PendingLogits:
 
 
 def is_pending(logits: Any) -> bool:
-    return isinstance(logits, PendingLogits) and logits.value is None
+    """In another grad mode than the head's, a step could not be repeated later."""
+    is_put_off = isinstance(logits, PendingLogits) and logits.value is None
+    return is_put_off and logits.source.records == torch.is_grad_enabled()
 
 
 def _real_in(tree: Any, use: str) -> Any:

@@ -47,20 +47,34 @@ def _smoothing_compute_loss(
     num_items_in_batch: Tensor | int | None = None,
 ) -> Any:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.trainer import _is_peft_model  # type: ignore[attr-defined]
 
     inner: Any = _support.language_model(model)
     smoother, labels = trainer.label_smoother, inputs.get("labels")
     rest = {"return_outputs": return_outputs, "num_items_in_batch": num_items_in_batch}
-    if labels is None or SETTING not in vars(inner) or not inner.config.return_dict:
+    if (
+        None in (smoother, vars(inner).get(SETTING))
+        or labels is None
+        or not inner.config.return_dict
+    ):
         return usual(model, inputs, **rest)
-    shifts = type(inner).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    # Trainer goes by this name, which some wrappers hide.
+    named = trainer.accelerator.unwrap_model(model)
+    name = (named.base_model.model if _is_peft_model(named) else named)._get_name()
+    shifts = name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     divisor = num_items_in_batch
     if divisor is None or "num_items_in_batch" not in inspect.signature(smoother).parameters:
         divisor = (labels[..., int(shifts) :] != smoother.ignore_index).sum()
     elif isinstance(divisor, Tensor):
         divisor = divisor.flatten()[0]  # it is repeated for DataParallel
     added = {SMOOTHING: _Smoothing(smoother, shifts, divisor), _SMOOTHED_LABELS: labels}
-    trainer.label_smoother = lambda outputs, *_, **__: outputs["loss"].sum()
+
+    def found_loss(outputs: Any, *rest: Any, shift_labels: bool = False, **keywords: Any) -> Any:
+        if "loss" in outputs and shift_labels == shifts:
+            return outputs["loss"].sum()
+        return smoother(outputs, *rest, shift_labels=shift_labels, **keywords)
+
+    trainer.label_smoother = found_loss
     try:
         return usual(model, {**inputs, **added}, **rest)
     finally:
