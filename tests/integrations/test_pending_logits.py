@@ -172,8 +172,21 @@ def test_what_wrappers_do_to_an_output_computes_nothing():
     with Outputs() as outputs:
         changed = logits.float().to("cpu", torch.float64)
         described = (changed.shape, changed.dtype, changed.requires_grad, changed.dim())
+        assert (changed._base, changed.is_leaf, torch.is_complex(changed)) == (None, False, False)
     assert described == (logits.shape, torch.float64, True, 3)
     assert outputs.sizes() == {0}
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForMaskedLM"])
+def test_logits_can_be_written_to(name):
+    model, batch = model_of(name), batch_of()
+    models = patch_model(copy.deepcopy(model)), model
+    for each in models:
+        logits = each(**batch).logits
+        logits[..., 3] = 0.0
+        logits.div_(2).square().mean().backward()
+    got, want = ([x.grad for x in each.parameters()] for each in models)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
 def test_a_copy_is_not_changed_with_its_original():

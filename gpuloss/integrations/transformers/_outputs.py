@@ -15,10 +15,22 @@ from gpuloss._runtime.public import Unwrapping
 from gpuloss.integrations.transformers._pending import PendingLogits, is_in_a_function
 
 _CURE = "Call the model without labels to get them, or undo the patch with unpatch_model."
+_FIELDS = (
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "layout",
+    "is_cpu",
+    "is_cuda",
+    "is_meta",
+    "is_sparse",
+)
+_FIELDS_OF_AUTOGRAD = ("requires_grad", "grad_fn", "is_leaf", "_base")
 _DESCRIPTIONS = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout")),
-    *(getattr(Tensor, name).__get__ for name in ("is_cuda", "requires_grad", "grad_fn")),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+    *(getattr(Tensor, name).__get__ for name in (*_FIELDS, *_FIELDS_OF_AUTOGRAD)),
+    *(getattr(x, y) for x in (torch, Tensor) for y in ("numel", "is_floating_point", "is_complex")),
+    *(Tensor.size, Tensor.dim, Tensor.element_size, Tensor.__len__),
 }
 # accelerate converts every output. DDP and DeepSpeed copy it inside an autograd.Function.
 _CONVERSIONS, _COPIES = (Tensor.float, Tensor.to), (Tensor.clone, Tensor.detach)
@@ -131,7 +143,7 @@ class _Deferred(torch.autograd.Function):
                     f"has changed or been sharded since the call. Use them before the step. {_CURE}"
                 )
             with torch.no_grad():
-                return make(*factors)
+                return make(*factors).detach()  # a Function's view could not be written to
 
         return LazyLogits(logits.shape, logits.form.outline, compute)
 
