@@ -188,14 +188,13 @@ def linear_log_probs(
         target = checked_target((*terms, classes), ids.reshape(terms), int(ignored))[0]
         return _statistics(loss, parameters, head, target, *rest)[1].reshape(ids.shape).to(dtype)
     # A token's first id that counts serves as its class. Without one, the token is dropped.
-    named = ids.long() != int(ignored)
+    ids = ids.long()
+    named = ids != int(ignored)
     place = (named.cumsum(-1) == 0).sum(-1, keepdim=True)
-    first = pad(ids.long(), (0, 1), value=int(ignored)).gather(-1, place).squeeze(-1)
+    first = pad(ids, (0, 1), value=int(ignored)).gather(-1, place).squeeze(-1)
     target = checked_target((*terms, classes), first, int(ignored))[0]
-    stacked = _statistics(loss, parameters, head, target, *rest, torch.where(named, ids.long(), 0))
-    log_probs = _of_each_id(
-        stacked[0].movedim(0, -1), place, ids.long() == first[..., None], parameters
-    )
+    stacked = _statistics(loss, parameters, head, target, *rest, torch.where(named, ids, 0))
+    log_probs = _of_each_id(stacked[0].movedim(0, -1), place, ids == first[..., None], parameters)
     return torch.where(named, log_probs, 0.0).to(dtype)
 
 

@@ -6,7 +6,15 @@ import peft
 import pytest
 import torch
 import transformers
-from language_models import CLASSES, Outputs, model_of, our_warnings, spy_on, with_lora
+from language_models import (
+    CLASSES,
+    Outputs,
+    model_of,
+    our_warnings,
+    spy_on,
+    trainer_settings,
+    with_lora,
+)
 from tiny_models import build
 
 from examples import finetune_language_model
@@ -33,12 +41,7 @@ def trainer_of(model, folder, device, kind=transformers.Trainer, given=(), **set
         gradient_accumulation_steps=3,
         max_steps=3,
         learning_rate=0.1,
-        optim="sgd",
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-        use_cpu=device.type == "cpu",
+        **trainer_settings(device),
         **settings,
     )
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ import torch
 import transformers
 import trl
 from heads import both_ways, head, products
-from language_models import CLASSES, model_of, our_warnings, tokenizer
+from language_models import CLASSES, model_of, our_warnings, tokenizer, trainer_settings
 from torch.utils._python_dispatch import TorchDispatchMode
 from trl.trainer import distillation_trainer, utils
 
@@ -159,12 +159,7 @@ def trainer_of(kind, model, folder, device, lora=False, **settings):
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         learning_rate=0.05,
-        optim="sgd",
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-        use_cpu=device.type == "cpu",
+        **trainer_settings(device),
         **{"bf16": False} | settings,
     )
     return getattr(trl, f"{kind}Trainer")(

@@ -118,6 +118,18 @@ class Outputs(TorchDispatchMode):
         return {size for size, _ in self.seen}
 
 
+def trainer_settings(device):
+    """Every step is logged, and nothing is saved."""
+    return {
+        "optim": "sgd",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+        "use_cpu": device.type == "cpu",
+    }
+
+
 def tokenizer():
     words = ["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(3, CLASSES))]
     core = tokenizers.Tokenizer(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gpuloss import functional
+from gpuloss._runtime import dtypes
 from gpuloss._runtime.backend import UnsupportedError
 from gpuloss._runtime.heads.dispatch import autocast_dtype
 from gpuloss._runtime.public import Unwrapping
@@ -114,7 +115,7 @@ def _cross_entropy(
         ignore_index=ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
-        out_dtype=input.dtype if input.source.autocast is None else input.wide_dtype(),
+        out_dtype=input.dtype if input.source.autocast is None else dtypes.arithmetic(input.dtype),
     )
     return loss
 
@@ -150,9 +151,6 @@ class PendingLogits(Unwrapping):
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
-
-    def wide_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
 
     def evaluate(self) -> Any:
         if self.value is None and self.origin is None:

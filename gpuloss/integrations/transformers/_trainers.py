@@ -52,11 +52,8 @@ def _smoothing_compute_loss(
     inner: Any = _support.language_model(model)
     smoother, labels = trainer.label_smoother, inputs.get("labels")
     rest = {"return_outputs": return_outputs, "num_items_in_batch": num_items_in_batch}
-    if (
-        None in (smoother, vars(inner).get(SETTING))
-        or labels is None
-        or not inner.config.return_dict
-    ):
+    is_smoothed = smoother is not None and labels is not None
+    if not (is_smoothed and SETTING in vars(inner) and inner.config.return_dict):
         return usual(model, inputs, **rest)
     # Trainer goes by this name, which some wrappers hide.
     named = trainer.accelerator.unwrap_model(model)
