@@ -145,6 +145,10 @@ def compiled_with_graphs(function):
     return torch.compile(function, backend=backend, fullgraph=True), backend.graphs
 
 
+def fused_in(graphs):
+    return ["gpuloss" in graph.code for graph in graphs]
+
+
 @pytest.mark.parametrize("criterion", [nn.MSELoss(), nn.MultiLabelSoftMarginLoss(), mse_loss])
 def test_compiled_code_follows_the_patch(criterion):
     x, y = torch.rand(2, 3, 4)
@@ -152,17 +156,20 @@ def test_compiled_code_follows_the_patch(criterion):
     want = compiled(x, y)
     with gpuloss.patch():
         torch.testing.assert_close(compiled(x, y), want)
-    assert ["gpuloss" in graph.code for graph in graphs] == [False, True]
+    assert fused_in(graphs) == [False, True]
 
     compiled, graphs = compiled_with_graphs(lambda a, b: criterion(a, b))
     with gpuloss.patch():
         compiled(x, y)
+        assert changed()
         with gpuloss.backend("torch"):
             torch.testing.assert_close(compiled(x, y), want)
+        assert fused_in(graphs) == [True, False]
     compiled(x, y)
+    assert fused_in(graphs) == [True, False, False]
     with gpuloss.patch(), gpuloss.patch():
         compiled(x, y)
-    assert ["gpuloss" in graph.code for graph in graphs] == [True, False, False]
+    assert fused_in(graphs) == [True, False, False]
 
 
 def test_a_wrapper_that_is_made_during_a_patch_is_compiled_whole():
