@@ -6,6 +6,7 @@ know a function by its identity.
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
@@ -72,6 +73,12 @@ class _Exchange:
         def traced(*arguments: Any, **keywords: Any) -> Any:
             return (ours if _thread.scope.is_patched else theirs)(*arguments, **keywords)
 
+        # A compiler that starts under a patch takes what it finds one step behind torch's function
+        # for an opaque op, and guards nothing in it. So `traced` stands two steps behind.
+        def indexed(*arguments: Any, **keywords: Any) -> Any:
+            return traced(*arguments, **keywords)
+
+        vars(indexed)["_torchdynamo_inline"] = traced
         self.function, self.attributes = function, vars(function)
         self.code, self.defaults = function.__code__, function.__kwdefaults__
         # torch.compile limits recompilations per code object.
@@ -81,7 +88,7 @@ class _Exchange:
             self.attributes,
             __wrapped__=theirs,
             __prepare_scriptable__=lambda: theirs,
-            _torchdynamo_inline=traced,
+            _torchdynamo_inline=indexed,
         )
 
     # In these orders, another thread can call the function at any moment.
@@ -95,6 +102,11 @@ class _Exchange:
         self.function.__dict__ = self.attributes
         self.function.__code__ = self.code
         self.function.__kwdefaults__ = self.defaults
+        # A compiler that started under the patch has `indexed` where torch's function belongs.
+        if trace_rules := sys.modules.get("torch._dynamo.trace_rules"):
+            rules = trace_rules.get_torch_obj_rule_map()
+            if rule := rules.pop(self.patched_attributes["_torchdynamo_inline"], None):
+                rules[self.function] = rule
 
 
 _EXCHANGES = [

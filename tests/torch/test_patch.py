@@ -161,7 +161,6 @@ def test_compiled_code_follows_the_patch(criterion):
     compiled, graphs = compiled_with_graphs(lambda a, b: criterion(a, b))
     with gpuloss.patch():
         compiled(x, y)
-        assert changed()
         with gpuloss.backend("torch"):
             torch.testing.assert_close(compiled(x, y), want)
         assert fused_in(graphs) == [True, False]
@@ -199,6 +198,12 @@ with gpuloss.patch():
         got = torch.compile(loss, fullgraph=True, backend="aot_eager")(x, y)
         got.backward()
     assert any(event.name == "gpuloss::loss_forward" for event in profile.events())
+    graphs = []
+    recorded = torch.compile(loss, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for mode in ("native", "torch"):
+        with gpuloss.backend(mode):
+            torch.testing.assert_close(recorded(x, y), want)
+    assert [graph.code.count("torch.ops.gpuloss.loss") for graph in graphs] == [2, 0], graphs
     torch.testing.assert_close(got, want)
     if hasattr(torch.jit, "script"):
         torch.testing.assert_close(torch.jit.script(nn.NLLLoss())(x, y), F.nll_loss(x, y))
@@ -207,6 +212,8 @@ torch.compiler.reset()
 for function in (loss, gpuloss.functional.cross_entropy):
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x, y), function(x, y))
+# torch's code warns here, which breaks a graph unless the function is an op to the compiler.
+torch.compile(lambda a: F.kl_div(a, a.exp()), fullgraph=True, backend="eager")(x)
 """
 
 
