@@ -11,10 +11,11 @@ from torch.overrides import has_torch_function
 
 from gpuloss._runtime import checks, dtypes, fallback, rebuild, shortcuts
 from gpuloss._runtime.backend import UnsupportedError, state
+from gpuloss._runtime.compiled import routes  # noqa: F401 (it defines the op)
 from gpuloss._runtime.extension import core
 from gpuloss._runtime.formulas import is_dtensor, kept_by
 from gpuloss._runtime.keywords import Keywords
-from gpuloss._runtime.loss import EVERYWHERE, MEAN, OFF_THE_CPU, POINTWISE, SUM, Loss
+from gpuloss._runtime.loss import EVERYWHERE, MEAN, OFF_THE_CPU, POINTWISE, STRIPS, SUM, Loss
 from gpuloss._runtime.stand_ins import StandIn
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, StandIn)
@@ -135,6 +136,12 @@ def divide_outside(
     return mean_with(nonzero.to(wide)) / torch.where(nonzero, divisor, 1)
 
 
+def _chooses_route(loss: Loss) -> bool:
+    """Under torch.compile alone. To torch 2.11's, `is_exporting()` is always true."""
+    compiles = is_compiling() and not torch.compiler._is_exporting_flag
+    return compiles and state.mode == "auto" and loss.engine != STRIPS and loss.outputs == 1
+
+
 def _loss_of(results: Sequence[Tensor], statistics: list[Tensor] | None) -> Tensor:
     if statistics is not None:
         statistics.extend(results[1:])
@@ -212,7 +219,8 @@ def run(
         listed = (loss.name, list(inputs), list(parameters), *call[3:])
         if statistics is not None:
             return _loss_of(torch.ops.gpuloss.monitored_loss(*listed), statistics)
-        traced: Tensor = torch.ops.gpuloss.loss(*listed)
+        op = torch.ops.gpuloss.compiled_loss if _chooses_route(loss) else torch.ops.gpuloss.loss
+        traced: Tensor = op(*listed)
         return traced
     host_expected = None
     if expect_grad is not None and not isinstance(expect_grad, Tensor):

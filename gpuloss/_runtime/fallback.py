@@ -87,8 +87,12 @@ def reduce(
     return torch.where(count != 0, total / torch.where(count != 0, denominator, 1.0), 0.0)
 
 
-def evaluate(
-    name: str,
+def evaluate(name: str, *rest: Any) -> Tensor:
+    return evaluate_by(BY_NAME[name], *rest)
+
+
+def evaluate_by(
+    loss: Loss,
     inputs: Sequence[Tensor],
     parameters: Sequence[float],
     dim: int,
@@ -98,7 +102,6 @@ def evaluate(
     host_divisor: float | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    loss = BY_NAME[name]
     if loss.engine == STRIPS:
         real = dtypes.arithmetic(dtype, dtypes.of_matrices(*inputs))
         inputs = [x if x.dim() == 1 else x.to(real) for x in inputs]

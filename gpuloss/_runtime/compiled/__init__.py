@@ -1,0 +1,1 @@
+"""Losses under torch.compile, where a call's place in the graph decides how it runs."""
