@@ -1,6 +1,7 @@
 /* Hands each plan to the kernels of its loss. */
 #include <algorithm>
 
+#include "cuda/device/guess.cuh"
 #include "cuda/hopper/products.cuh"
 #include "cuda/products/pairs.cuh"
 #include "cuda/rows/rows.cuh"
@@ -40,6 +41,12 @@ static constexpr gl_head_steps head_steps = {
 #endif
 };
 
-extern "C" const gl_backend gl_cuda_backend = {
-    engine, engine, gl_cuda_save_guess, gl_cuda_count_rows, step, &gl_cuda_pair_steps, &head_steps};
+extern "C" const gl_backend gl_cuda_backend = {engine,
+                                               engine,
+                                               gl_cuda_save_guess,
+                                               gl_cuda_find_history,
+                                               gl_cuda_count_rows,
+                                               step,
+                                               &gl_cuda_pair_steps,
+                                               &head_steps};
 #endif

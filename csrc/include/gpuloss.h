@@ -70,6 +70,7 @@ extern "C" {
 #define GPULOSS_MAX_INPUTS 5
 #define GPULOSS_MAX_STATISTICS 2
 #define GPULOSS_MAX_BINS 1024
+#define GPULOSS_MAX_SITE 4096
 /* Of a tensor, and of the inputs once they are broadcast. Their bytes then count in 63 bits. */
 #define GPULOSS_MAX_ELEMENTS (INT64_C(1) << 54)
 /* Of a strips loss's matrices. An index then fits an int, and a workspace's size 63 bits. */
@@ -270,10 +271,21 @@ typedef struct gpuloss_call {
    * that fills their range, so there must be no weight, and gpuloss_steepest_slope must be finite.
    * Other gradients of float16 inputs need float32 until they are scaled. */
   gpuloss_tensor guess;
+
+  /* From version 0.2 on. Optional, in place of an expected gradient of a reduced loss with
+   * GPULOSS_SCALED_LATER: a number from 1 to GPULOSS_MAX_SITE that the caller gives to this place
+   * in its program. It needs `guess`, and no gradient may be float16.
+   *
+   * The guess is then the last power of two from 2^-12 to 1 that gpuloss_scale had as its upstream
+   * gradient, for this site on this device, or 1 while such guesses have lost more than they won.
+   * Scaled gradients have the bits that a guess of 1 gives, unless a number on the way is subnormal
+   * or overflows. Threads, streams and captured graphs may share a site. */
+  int64_t site;
 } gpuloss_call;
 
-/* result = gradient x upstream / guess, where a zero stays one. Nothing runs if `result` is the
- * gradient itself and a 0-d upstream gradient equals the guess, which is found on the device. */
+/* result = gradient x upstream / guess, where a zero stays as it is. Nothing runs if `result` is
+ * the gradient itself and a 0-d upstream gradient equals the guess, which is found on the device.
+ */
 typedef struct gpuloss_scaling {
   size_t struct_size; /* sizeof(gpuloss_scaling) */
   int32_t device;     /* as in gpuloss_call */
@@ -282,6 +294,10 @@ typedef struct gpuloss_scaling {
   gpuloss_tensor gradient, result; /* floating, of one shape; the same memory or apart */
   gpuloss_tensor upstream;         /* floating; broadcasts to them */
   gpuloss_tensor guess;            /* what forward wrote, or absent for 1 */
+
+  /* From version 0.2 on. Optional: forward's site, which then remembers a 0-d upstream gradient.
+   * Give it with only one of a call's gradients. */
+  int64_t site;
 } gpuloss_scaling;
 
 /* The message gives the cause of any status but GPULOSS_OK. */

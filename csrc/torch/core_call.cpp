@@ -54,7 +54,7 @@ const gpuloss_loss_info &loss_info(std::string_view name) {
 }
 
 void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tensor &upstream,
-           const at::Tensor &guess) {
+           const at::Tensor &guess, int64_t site) {
   const auto read = [](const at::Tensor &tensor) {
     return tensor.defined() ? describe(tensor, const_cast<void *>(tensor.const_data_ptr()))
                             : gpuloss_tensor{};
@@ -66,7 +66,8 @@ void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tenso
                                    read(gradient),
                                    written(result),
                                    read(upstream),
-                                   read(guess)};
+                                   read(guess),
+                                   site};
   gpuloss_report report;
   TORCH_CHECK(gpuloss_scale(&scaling, &report) == GPULOSS_OK, "gpuloss: ", report.message);
 }

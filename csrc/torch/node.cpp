@@ -10,6 +10,7 @@
 
 #include "core_call.h"
 #include "eager.h"
+#include "sites.h"
 
 namespace gpuloss {
 namespace {
@@ -66,9 +67,10 @@ at::Tensor scaled_copy(const at::Tensor &gradient, const at::Tensor &upstream,
   return result;
 }
 
-// Unless the graph is kept, `gradient` is not needed again.
+// Unless the graph is kept, `gradient` is not needed again. Only then does a right guess save a
+// pass, so only then does the site learn, and it is cleared for the call's other gradients.
 at::Tensor scaled(const at::Tensor &gradient, const at::Tensor &upstream, const at::Tensor &guess,
-                  at::ScalarType dtype, bool is_needed_again) {
+                  at::ScalarType dtype, bool is_needed_again, int64_t &site) {
   const bool is_aligned =
       are_plain({gradient, upstream, guess}) && !is_dual(upstream) &&
       reinterpret_cast<uintptr_t>(upstream.const_data_ptr()) % upstream.itemsize() == 0;
@@ -81,7 +83,7 @@ at::Tensor scaled(const at::Tensor &gradient, const at::Tensor &upstream, const 
                                .typed<decltype(scaled_copy<true>)>();
     return op.call(gradient, upstream, if_defined(guess), dtype);
   }
-  scale(gradient, gradient, upstream, guess);
+  scale(gradient, gradient, upstream, guess, std::exchange(site, 0));
   return gradient;
 }
 
@@ -125,14 +127,22 @@ class Backward {
                 torch::autograd::ERR_BACKWARD_TWICE);
   }
 
+  // While compiled autograd traces, the number is symbolic.
+  int64_t find_site() const {
+    const auto found = context_->saved_data.find("site");
+    return found != context_->saved_data.end() && found->second.isInt() ? found->second.toInt() : 0;
+  }
+
   Gradients scale_all(at::Tensor upstream) const {
+    int64_t site = find_site();
+    if (site) restart_turns();
     if (const auto axis = fields_[kClassAxis].toOptional<int64_t>(); axis && upstream.dim() > 0)
       upstream = upstream.unsqueeze(*axis);
     Gradients gradients;
     for (size_t i = 0; i < count_; i++) {
       if (has_bit(wanted_, i))
         gradients[i] = scaled(kept_[count_ + kExtras + i], upstream, kept_[count_ + kGuess],
-                              fields_[kFields + i].toScalarType(), keeps_graph_);
+                              fields_[kFields + i].toScalarType(), keeps_graph_, site);
     }
     return gradients;
   }
@@ -251,6 +261,7 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
     const bool apart = written != 0 && !hooks_saved_tensors();
     auto &held = context->saved_data;
     held["call"] = fields_of(tensors, pass, written, apart);
+    if (pass.site) held["site"] = pass.site;  // as a field, each would be compiled apart
     if (apart) {
       held.reserve(kept.size());
       held["versions"] = sum_of_versions(at::TensorList(kept).slice(0, count + kGuess));

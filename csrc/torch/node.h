@@ -14,6 +14,7 @@ struct Record {
   Found found;
   std::optional<int64_t> class_axis;  // of unreduced terms' gradients
   bool overwrites = false;            // backward may put the first gradient in its input
+  int64_t site = 0;                   // that told the guess
 };
 
 // Returns the loss, whose grad_fn leads to `tensors`.

@@ -9,6 +9,7 @@
 #include "eager.h"
 #include "heads.h"
 #include "node.h"
+#include "sites.h"
 
 namespace gpuloss {
 namespace {
@@ -34,19 +35,22 @@ int64_t trained(at::TensorList tensors) {
   return bits;
 }
 
+// Only a plain eager call has `hints`.
 template <bool kRecords>
-std::vector<at::Tensor> evaluate(const Call &call, const Hints &hints, bool monitored) {
+std::vector<at::Tensor> evaluate(const Call &call, const Hints *hints, bool monitored) {
   const bool by_reference = kRecords && needs_reference(call);
   Request request = {kRecords && !by_reference ? trained(call.tensors) : 0, monitored};
   Record pass = {&call};
   if (request.wanted) {
     const gpuloss_loss_info &info = loss_info(call.name);
-    pass.overwrites = hints.overwrites;
+    pass.overwrites = hints && hints->overwrites;
     request.steps = can_step(call, info) && !pass.overwrites;
     if (info.engine == GPULOSS_ROWWISE) pass.class_axis = call.dim;
-    if (request.steps && call.reduction != GPULOSS_NONE && info.engine != GPULOSS_STRIPS) {
-      request.expected = hints.expected;
-      if (hints.host_expected != 1) request.host_expected = hints.host_expected;
+    if (hints && request.steps && call.reduction != GPULOSS_NONE && info.engine != GPULOSS_STRIPS) {
+      request.expected = hints->expected;
+      if (hints->host_expected != 1) request.host_expected = hints->host_expected;
+      if (!hints->expected && !hints->host_expected)
+        pass.site = request.site = take_site(call, request.wanted);
     }
   }
   if (!by_reference || monitored) pass.found = forward_pass(call, request);
@@ -59,12 +63,12 @@ std::vector<at::Tensor> evaluate(const Call &call, const Hints &hints, bool moni
 
 template <bool kRecords>
 at::Tensor loss(GPULOSS_PARAMETERS) {
-  return std::move(evaluate<kRecords>({GPULOSS_ARGUMENTS}, {}, false)[0]);
+  return std::move(evaluate<kRecords>({GPULOSS_ARGUMENTS}, nullptr, false)[0]);
 }
 
 template <bool kRecords>
 std::vector<at::Tensor> monitored_loss(GPULOSS_PARAMETERS) {
-  return evaluate<kRecords>({GPULOSS_ARGUMENTS}, {}, true);
+  return evaluate<kRecords>({GPULOSS_ARGUMENTS}, nullptr, true);
 }
 
 // An unreduced loss's first output finds its slopes in forward, where it can.
@@ -145,7 +149,7 @@ bool goes_straight(const Call &call, const Hints &hints) {
 }  // namespace
 
 std::vector<at::Tensor> call_loss(const Call &call, const Hints &hints, bool monitored) {
-  if (goes_straight(call, hints)) return evaluate<true>(call, hints, monitored);
+  if (goes_straight(call, hints)) return evaluate<true>(call, &hints, monitored);
   if (monitored) return dispatch<monitored_loss<true>>("gpuloss::monitored_loss", call);
   return {dispatch<loss<true>>("gpuloss::loss", call)};
 }

@@ -123,7 +123,7 @@ Found forward(const Call &call, const Request &request) {
     const auto is_half = [](const at::Tensor &x) {
       return x.defined() && x.scalar_type() == at::kHalf;
     };
-    if (request.expected || request.host_expected ||
+    if (request.expected || request.host_expected || request.site ||
         std::any_of(found.gradients.begin(), found.gradients.end(), is_half))
       found.guess = shapes.empty({}, shapes.real);
   }
@@ -134,6 +134,7 @@ Found forward(const Call &call, const Request &request) {
     if (request.steps) {
       core.call.flags |= GPULOSS_SCALED_LATER;
       core.call.guess = written(found.guess);
+      core.call.site = request.site;
       if (request.expected) core.call.expected = core.read(*request.expected);
       if (request.host_expected) core.call.host_expected = &*request.host_expected;
     }
@@ -189,9 +190,10 @@ void append(std::vector<at::Tensor> &list, Tensors &&tensors) {
 template <bool kRun>
 std::vector<at::Tensor> forward_op(GPULOSS_PARAMETERS, int64_t wanted, bool monitored, bool steps,
                                    const OptionalTensor &expected,
-                                   std::optional<double> host_expected, HEADS_PARAMETERS) {
+                                   std::optional<double> host_expected, int64_t site,
+                                   HEADS_PARAMETERS) {
   Found found = forward<kRun>({GPULOSS_ARGUMENTS, {biased, autocast, strip_rows}},
-                              {wanted, monitored, steps, expected, host_expected});
+                              {wanted, monitored, steps, expected, host_expected, site});
   std::vector<at::Tensor> list;
   list.reserve(4);
   list.push_back(std::move(found.loss));
@@ -231,9 +233,9 @@ void register_passes(torch::Library &library) {
 }  // namespace
 
 Found forward_pass(const Call &call, const Request &request) {
-  std::vector<at::Tensor> list =
-      dispatch<forward_op<true>>("gpuloss::loss_forward", call, request.wanted, request.monitored,
-                                 request.steps, request.expected, request.host_expected);
+  std::vector<at::Tensor> list = dispatch<forward_op<true>>(
+      "gpuloss::loss_forward", call, request.wanted, request.monitored, request.steps,
+      request.expected, request.host_expected, request.site);
   const size_t statistics = !request.monitored ? 0
                             : call.has_heads() ? 1
                                                : loss_info(call.name).statistics;
@@ -297,7 +299,7 @@ TORCH_LIBRARY_FRAGMENT(gpuloss, library) {
   const std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   library.def("loss_forward(" GPULOSS_SCHEMA
               ", int wanted, bool monitored=False, bool steps=False, Tensor? expected=None, float? "
-              "host_expected=None, " HEADS_SCHEMA ") -> Tensor[]",
+              "host_expected=None, int site=0, " HEADS_SCHEMA ") -> Tensor[]",
               tags);
   library.def("loss_backward(" GPULOSS_SCHEMA
               ", Tensor upstream, Tensor? saved, int wanted, " HEADS_SCHEMA ") -> Tensor[]",

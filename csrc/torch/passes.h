@@ -14,6 +14,7 @@ struct Request {
   bool steps = false;
   OptionalTensor expected;
   std::optional<double> host_expected;
+  int64_t site = 0;  // which tells the guess instead; see sites.h
 };
 
 struct Found {

@@ -103,6 +103,84 @@ static void test_an_expected_gradient(void) {
   CHECK(gpuloss_backward(&call, NULL) == GPULOSS_OK && gradient[0] == 1);
 }
 
+/* Takes a step, checks its gradient, and returns what forward guessed. */
+static double guess_before(double upstream, int64_t site) {
+  double values[8] = {3}, returns[8] = {1}, gradient[8] = {0}, output, guess = 0;
+  const gpuloss_tensor inputs[] = {matrix(values), matrix(returns)};
+  const gpuloss_tensor gradients[2] = {matrix(gradient)};
+  gpuloss_call call = call_of("mse", inputs, NULL, &output);
+  call.gradients = gradients;
+  call.flags = GPULOSS_SCALED_LATER;
+  call.guess = (gpuloss_tensor){.data = &guess, .dtype = GPULOSS_FLOAT64};
+  call.site = site;
+  CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && gradient[0] == guess / 2);
+  const gpuloss_scaling scaling = {.struct_size = sizeof scaling,
+                                   .gradient = gradients[0],
+                                   .result = gradients[0],
+                                   .upstream = call.output,
+                                   .guess = call.guess,
+                                   .site = site};
+  output = upstream;
+  CHECK(gpuloss_scale(&scaling, NULL) == GPULOSS_OK && gradient[0] == upstream / 2);
+  return guess;
+}
+
+static void test_a_site_remembers(void) {
+  CHECK(guess_before(0.25, 1) == 1);
+  CHECK(guess_before(0x1p-12, GPULOSS_MAX_SITE) == 1);
+  CHECK(guess_before(1, GPULOSS_MAX_SITE) == 0x1p-12);
+  const double never_guessed[] = {0.375, 2, -0.5, 0, 0x1p-13, INFINITY, 0.5};
+  for (size_t i = 0; i < sizeof never_guessed / sizeof *never_guessed; i++)
+    CHECK(guess_before(never_guessed[i], 1) == 0.25);
+  CHECK(guess_before(1, 1) == 0.5);
+  CHECK(guess_before(1, 1) == 1);
+  for (int i = 0; i <= UINT16_MAX; i++) guess_before(0.5, 1);
+  CHECK(guess_before(0.5, 1) == 0.5);
+}
+
+/* Each bit of `halved` is a step of a cycle. No cycle takes more passes than guessing 1 would. */
+static void test_factors_that_take_turns(void) {
+  enum { CYCLE = 8, WARM_UP = CYCLE * CYCLE, STEPS = 32 * CYCLE };
+  for (int halved = 0; halved < 1 << CYCLE; halved++) {
+    int saved = 0;
+    for (int step = 0; step < WARM_UP + STEPS; step++) {
+      const double upstream = halved >> step % CYCLE & 1 ? 0.5 : 1;
+      const double guess = guess_before(upstream, 2 + halved);
+      if (step >= WARM_UP) saved += (guess == upstream) - (upstream == 1);
+    }
+    CHECK(saved >= 0);
+  }
+}
+
+static void test_bad_sites(void) {
+  double values[8] = {3}, gradient[8] = {0}, output = 1, guess;
+  const gpuloss_tensor inputs[] = {matrix(values), matrix(values)};
+  const gpuloss_tensor gradients[2] = {matrix(gradient)};
+  gpuloss_call call = call_of("mse", inputs, NULL, &output);
+  gpuloss_report report;
+#define REFUSED(status, words) \
+  CHECK((status) == GPULOSS_INVALID_ARGUMENT && strstr(report.message, words))
+  call.gradients = gradients;
+  call.site = GPULOSS_MAX_SITE + 1;
+  REFUSED(gpuloss_forward(&call, &report), "site is 4097");
+  call.site = 1;
+  REFUSED(gpuloss_forward(&call, &report), "site needs GPULOSS_SCALED_LATER");
+  call.flags = GPULOSS_SCALED_LATER;
+  call.guess = (gpuloss_tensor){.data = &guess, .dtype = GPULOSS_FLOAT64};
+  call.host_expected = &output;
+  REFUSED(gpuloss_forward(&call, &report), "both given");
+  call.reduction = GPULOSS_NONE;
+  REFUSED(gpuloss_forward(&call, &report), "a reduced loss");
+  gpuloss_scaling scaling = {.struct_size = sizeof scaling,
+                             .gradient = gradients[0],
+                             .result = gradients[0],
+                             .upstream = inputs[0],
+                             .site = -1};
+  REFUSED(gpuloss_scale(&scaling, &report), "site is -1");
+  scaling.site = 1;
+  REFUSED(gpuloss_scale(&scaling, &report), "0-d upstream");
+}
+
 static void test_a_guess_for_float16(void) {
   const uint16_t one = 0x3c00;
   uint16_t values[8] = {one}, returns[8] = {0}, gradient[8] = {0};
@@ -122,6 +200,9 @@ static void test_a_guess_for_float16(void) {
         strstr(report.message, "needs a guess"));
   call.guess = (gpuloss_tensor){.data = &guess, .dtype = GPULOSS_FLOAT32};
   CHECK(gpuloss_forward(&call, NULL) == GPULOSS_OK && guess == 8 << 14);
+  call.site = 1;
+  CHECK(gpuloss_forward(&call, &report) == GPULOSS_INVALID_ARGUMENT &&
+        strstr(report.message, "takes no site"));
 
   gpuloss_scaling scaling = {.struct_size = sizeof scaling,
                              .gradient = gradients[0],
@@ -290,6 +371,9 @@ int main(void) {
   test_classes();
   test_masks();
   test_an_expected_gradient();
+  test_a_site_remembers();
+  test_factors_that_take_turns();
+  test_bad_sites();
   test_a_guess_for_float16();
   test_strips_ask_for_workspace();
   test_pairs_with_learned_numbers();

@@ -1,4 +1,6 @@
 /* Checks what concerns gradients that forward writes for a guess of the upstream gradient. */
+#include <inttypes.h>
+
 #include "core/call/job.h"
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
@@ -25,6 +27,24 @@ gpuloss_status gl_check_expectation(gl_job *job) {
   return gl_check_scalar(job, &call->expected, "expected", false);
 }
 
+static gpuloss_status check_site_range(const gl_job *job, int64_t site) {
+  if (site >= 0 && site <= GPULOSS_MAX_SITE) return GPULOSS_OK;
+  return INVALID("site is %" PRId64 ", outside 0 to %d", site, GPULOSS_MAX_SITE);
+}
+
+gpuloss_status gl_check_site(const gl_job *job) {
+  const gpuloss_call *call = job->call;
+  if (call->site == 0) return GPULOSS_OK;
+  GL_TRY(check_site_range(job, call->site));
+  if (!gl_scales_later(job) || call->guess.dtype == GPULOSS_ABSENT)
+    return INVALID("site needs GPULOSS_SCALED_LATER and a guess");
+  if (call->head_count != 0 || call->reduction == GPULOSS_NONE)
+    return INVALID("site needs a reduced loss without heads");
+  if (call->host_expected || call->expected.dtype != GPULOSS_ABSENT)
+    return INVALID("site and an expected gradient are both given");
+  return GPULOSS_OK;
+}
+
 double gl_float16_slope(const gl_job *job) {
   const gpuloss_call *call = job->call;
   const gl_loss *loss = job->loss->declared;
@@ -44,6 +64,7 @@ gpuloss_status gl_check_guess(const gl_job *job) {
   if (isinf(slope))
     return INVALID("nothing bounds a gradient of %s, so float16 cannot hold it until it is scaled",
                    call->loss);
+  if (slope > 0 && call->site != 0) return INVALID("a float16 gradient takes no site");
   if (call->guess.dtype == GPULOSS_ABSENT) {
     const bool needed = slope > 0 || call->host_expected || call->expected.dtype != GPULOSS_ABSENT;
     return needed ? INVALID("an expected or a float16 gradient needs a guess") : GPULOSS_OK;
@@ -65,6 +86,9 @@ gpuloss_status gl_validate_scaling(const gl_job *job, const gpuloss_scaling *sca
   GL_TRY(gl_check_writable(job, &scaling->result, "result"));
   GL_TRY(gl_check_tensor(job, &scaling->upstream, "upstream", true));
   GL_TRY(gl_check_shape(job, &scaling->upstream, "upstream", &shape, true));
+  GL_TRY(check_site_range(job, scaling->site));
+  if (scaling->site != 0 && scaling->upstream.ndim != 0)
+    return INVALID("site needs a 0-d upstream gradient");
   if (scaling->guess.dtype == GPULOSS_ABSENT) return GPULOSS_OK;
   return gl_check_scalar(job, &scaling->guess, "guess", false);
 }

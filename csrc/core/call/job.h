@@ -80,6 +80,7 @@ gpuloss_status gl_check_writable(const gl_job *job, const gpuloss_tensor *tensor
 int64_t gl_element_count(const int64_t *sizes, int ndim);
 gpuloss_status gl_check_gradients(const gl_job *job);
 gpuloss_status gl_check_expectation(gl_job *job);
+gpuloss_status gl_check_site(const gl_job *job);
 gpuloss_status gl_check_guess(const gl_job *job);
 gpuloss_status gl_validate(gl_job *job);
 gpuloss_status gl_validate_scaling(const gl_job *job, const gpuloss_scaling *scaling);

@@ -31,6 +31,7 @@ gpuloss_status gl_check_options(gl_job *job) {
     return INVALID("GPULOSS_SAVES_SLOPES needs a head");
   if (((uintptr_t)call->saved | (uintptr_t)call->workspace) % 16 != 0)
     return INVALID("saved and workspace must be 16-byte aligned");
+  GL_TRY(gl_check_site(job));
   return gl_check_parameters(job);
 }
 

@@ -22,6 +22,8 @@ typedef gpuloss_status (*gl_engine)(gl_plan *plan, bool backward, const gl_conte
 typedef struct gl_backend {
   gl_engine pointwise, rowwise;
   gpuloss_status (*save_guess)(const gl_plan *plan, const gl_context *context);
+  /* Where the current device keeps a site's history, which starts as zeros. */
+  gpuloss_status (*find_history)(int64_t site, const gl_context *context, uint32_t **history);
   /* Counts a rowwise plan's kept rows as a mean does. Unreduced, it writes 1 for each of those, and
    * 0 for the others. */
   gpuloss_status (*count_rows)(gl_plan *plan, const gl_context *context);

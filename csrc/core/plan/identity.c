@@ -40,5 +40,6 @@ gpuloss_status gl_scale(const gl_job *outer, const gpuloss_scaling *scaling, dou
   if (each) plan.upstream_dtype = GPULOSS_ABSENT;
   plan.checks_guess = !each && are_one(&scaling->gradient, &scaling->result);
   const gl_context context = {scaling->stream, NULL, 0, outer->report};
+  if (scaling->site) GL_TRY(outer->backend->find_history(scaling->site, &context, &plan.history));
   return outer->backend->pointwise(&plan, true, &context);
 }

@@ -255,6 +255,12 @@ static void plan_upstream(const gl_job *job, gl_plan *plan) {
   plan->upstream_dtype = plan->guess ? gl_real_dtype(job->wide) : GPULOSS_ABSENT;
 }
 
+static gpuloss_status plan_history(const gl_job *job, gl_plan *plan) {
+  if (job->call->site == 0) return GPULOSS_OK;
+  const gl_context context = gl_context_of(job);
+  return job->backend->find_history(job->call->site, &context, &plan->history);
+}
+
 /* Some arguments have a formula of their own: the general one is slower, or reads too little. */
 static const gl_entry *formula_for(const gl_job *job, const double *parameters) {
   const gl_loss *loss = job->loss->declared;
@@ -297,6 +303,7 @@ gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {
   plan->formula = formula->index;
   plan_reduction(job, plan);
   plan_upstream(job, plan);
+  if (job->backward) GL_TRY(plan_history(job, plan));
   plan_statistics(job, plan);
 
   operand_list list;

@@ -3,6 +3,7 @@
 #define GL_CORE_PLAN_PLAN_H
 
 #include "core/base/elements.h"
+#include "core/plan/history.h"
 #include "formulas/descriptor.h"
 
 enum {
@@ -109,7 +110,8 @@ typedef struct gl_plan {
   int32_t expected_dtype;
   const void *expected; /* NULL for `host_expected` */
   double host_expected;
-  void *guess;           /* where forward saves it, or NULL */
+  uint32_t *history; /* of a site, or NULL. Forward expects what it tells, and scaling adds to it */
+  void *guess;       /* where forward saves it, or NULL */
   double guess_per_term; /* if not 0, the guess is whatever gives each term this */
   bool tames_guess;      /* it must be one that can be scaled from */
   bool checks_guess;     /* backward has nothing to do if it was right */
@@ -216,8 +218,9 @@ GL_INLINE double gl_reduced_upstream(const gl_plan *plan) {
 /* Comes after the terms are counted. */
 GL_INLINE void gl_save_guess(const gl_plan *plan) {
   if (!plan->guess) return;
-  const double expected =
-      plan->expected ? gl_load(plan->expected, plan->expected_dtype, 0) : plan->host_expected;
+  const double expected = plan->history    ? gl_remembered_guess(plan->history)
+                          : plan->expected ? gl_load(plan->expected, plan->expected_dtype, 0)
+                                           : plan->host_expected;
   /* The real upstream gradient will have the output's dtype. */
   double guess = gl_round(expected, plan->output.dtype);
   if (plan->tames_guess && !(fabs(guess) >= 0x1p-24 && fabs(guess) <= 0x1p24)) guess = 1;
@@ -229,7 +232,16 @@ GL_INLINE void gl_save_guess(const gl_plan *plan) {
   gl_store(plan->guess, gl_real_dtype(plan->wide), 0, guess);
 }
 
+/* Every thread of a scaling starts here, and the first adds to the site's history. */
 GL_INLINE bool gl_scales_by_one(const gl_plan *plan) {
+#ifdef __CUDACC__
+  const bool first = blockIdx.x == 0 && threadIdx.x == 0;
+#else
+  const bool first = true;
+#endif
+  if (first && plan->history)
+    gl_remember_upstream(plan->history, gl_load(plan->upstream, plan->upstream_dtype, 0),
+                         gl_denominator(plan, 1));
   return plan->checks_guess && gl_reduced_upstream(plan) == 1;
 }
 

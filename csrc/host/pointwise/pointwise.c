@@ -84,7 +84,8 @@ static double weighted_derivative(const gl_plan *plan, int input, int weight, co
 static double slope_at(const gl_plan *plan, const lines *row, int64_t column, int input,
                        double reduced_upstream) {
   double x[GL_MAX_INPUTS + 1] = {0};
-  if (!read_element(plan, row, column, x) || (plan->scales && x[0] == 0)) return 0;
+  if (!read_element(plan, row, column, x)) return 0;
+  if (plan->scales && x[0] == 0) return x[0]; /* with its sign, as after a right guess */
   const bool reduced = plan->reduction != GPULOSS_NONE;
   const double upstream = reduced_upstream * (reduced ? 1 : gl_read(row->output, column));
   return upstream * weighted_derivative(plan, input, row->weight, x);
