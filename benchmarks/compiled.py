@@ -27,7 +27,7 @@ PLACES: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "log-softmax": lambda x: x.log_softmax(1),
     "scale": lambda x: x / 0.7,
-    "cast": lambda x: x.float(),
+    "cast": lambda x: x.unsqueeze(0).float().flatten(0, 1),  # as language models do
     "unreduced": lambda x: x,
 }
 _LARGE, _IMAGES, _TOKENS = (16384, 8192), (16, 19, 512, 1024), (8192, 50257)

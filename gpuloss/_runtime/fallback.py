@@ -12,6 +12,12 @@ from gpuloss._runtime.loss import BY_NAME, MEAN, NONE, POINTWISE, ROWWISE, STRIP
 
 # The terms, and what each counts in a mean if that is not 1.
 _Terms = tuple[Tensor, Tensor | None]
+# The sum of a tensor in the terms' shape, given the terms and the sum's dtype.
+_Adder = Callable[[Tensor, Tensor, torch.dtype | None], Tensor]
+
+
+def _plain_sum(tensor: Tensor, _terms: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.sum(dtype=dtype)
 
 
 def _harmless_where_dropped(inputs: Sequence[Tensor], kept: Tensor | None) -> list[Tensor]:
@@ -59,6 +65,7 @@ def reduce(
     kept: Tensor | None,
     divisor: Tensor | float | None,
     counts: Tensor | None = None,
+    add_up: _Adder = _plain_sum,
 ) -> Tensor:
     """With `kept`, a mean of nothing is 0."""
     if kept is not None:
@@ -67,14 +74,13 @@ def reduce(
         return terms
     # Weights that fit float32 may have a sum that does not.
     weighted = counts is not None and counts.is_floating_point() and not terms.is_mps
-    total = terms.sum(dtype=torch.float64 if weighted else None)
+    total = add_up(terms, terms, torch.float64 if weighted else None)
     if reduction == SUM:
         return total
 
     def count_of(shares: Tensor) -> Tensor:
-        return (
-            shares.expand(terms.shape).sum(dtype=total.dtype if weighted else None).to(total.dtype)
-        )
+        count = add_up(shares.expand(terms.shape), terms, total.dtype if weighted else None)
+        return count.to(total.dtype)
 
     if kept is None:
         if divisor is not None:
@@ -101,6 +107,7 @@ def evaluate_by(
     divisor: Tensor | None,
     host_divisor: float | None,
     dtype: torch.dtype,
+    add_up: _Adder = _plain_sum,
 ) -> Tensor:
     if loss.engine == STRIPS:
         real = dtypes.arithmetic(dtype, dtypes.of_matrices(*inputs))
@@ -120,7 +127,7 @@ def evaluate_by(
         if counts is not None:
             kept = counts != 0 if kept is None else kept & (counts != 0)
     denominator = host_divisor if divisor is None else divisor.to(real)
-    return reduce(terms, reduction, kept, denominator, counts).to(dtype)
+    return reduce(terms, reduction, kept, denominator, counts, add_up).to(dtype)
 
 
 def evaluate_monitored(name: str, inputs: Sequence[Tensor], *rest: Any) -> list[Tensor]:

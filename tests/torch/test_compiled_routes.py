@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import gpuloss
 from gpuloss import functional as G
 from gpuloss._runtime import dispatch
-from gpuloss._runtime.compiled import routes, traced
+from gpuloss._runtime.compiled import routes, sums, traced
 from gpuloss._runtime.compiled.routes import Route
 
 INF, NAN = math.inf, math.nan
@@ -195,6 +195,25 @@ def test_small_losses_keep_their_digits(case, device):
     exact = -(-x.double()).log1p() if case.name == "bce" else (-x.double()).exp().log1p()
     got = by_formula(case)(x, y, reduction="none")
     torch.testing.assert_close(got.double(), exact, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "parts"),
+    [
+        ((), (), 1),
+        ((0, 9), (0, 1), 1),
+        ((40, 600), (0, 1), 40),
+        ((600, 40), (1, 0), 600),
+        ((8, 30, 100), (2, 0, 1), 8),
+        ((2**15,), (0,), 4),
+        ((10007, 17), (0, 1), 10007),
+        ((10007,), (0,), 1),
+    ],
+)
+def test_sums_in_parts(shape, order, parts):
+    x = torch.randint(9, shape).permute(order)
+    assert sums.add_up(x, x, None) == x.sum()
+    assert sums.any_by_part(x > 7).numel() == parts
 
 
 def _mse(x, y, **keywords):

@@ -100,24 +100,31 @@ def may_be_overwritten(nodes: Sequence[Node]) -> bool:
 
 def widened_from(node: Node) -> Node | None:
     """The half tensor of which this is a cast to float32, reshaped at most once."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
     if _op_name(node) in _RESHAPES and node.meta["val"].is_contiguous():
         node = _first_argument(node)
     if _op_name(node) not in _CASTS:
         return None
     source = _first_argument(node)
     wide, narrow = node.meta["val"], source.meta["val"]
-    is_half = narrow.dtype in (torch.float16, torch.bfloat16)
-    return (
-        source if is_half and wide.dtype == torch.float32 and wide.device == narrow.device else None
-    )
+    widens = narrow.dtype in (torch.float16, torch.bfloat16) and wide.dtype == torch.float32
+    is_alike = statically_known_true(sym_eq(wide.stride(), narrow.stride()))
+    return source if widens and is_alike and wide.device == narrow.device else None
 
 
 def narrowed(tensor: Tensor, node: Node) -> Tensor:
-    """Undoes that cast, if there is one. Inductor then drops both casts and both reshapes."""
+    """Undoes that cast, if there is one. Autograd sees a cast back, which Inductor cancels against
+    the first in backward. Forward gets the half tensor's own node, or Inductor would copy it."""
+    from torch.fx.experimental import proxy_tensor
+
     source = widened_from(node)
     if source is None:
         return tensor
-    narrow = source.meta["val"]
-    if _op_name(node) in _CASTS:
-        return tensor.to(narrow.dtype)
-    return tensor.view(narrow.shape).to(narrow.dtype).view(tensor.shape)
+    like, is_reshaped = source.meta["val"], _op_name(node) in _RESHAPES
+    narrow: Any = (tensor.view(like.shape) if is_reshaped else tensor).to(like.dtype)
+    mode: Any = proxy_tensor.get_proxy_mode()
+    slot: Any = proxy_tensor.get_proxy_slot(narrow.from_functional(), mode.tracer)
+    slot.proxy = mode.tracer.proxy(source)
+    result: Tensor = narrow.view(tensor.shape) if is_reshaped else narrow
+    return result

@@ -21,8 +21,8 @@ from torch.autograd import forward_ad
 from torch.fx import Node
 
 from gpuloss._runtime import fallback
-from gpuloss._runtime.compiled import producers
-from gpuloss._runtime.compiled.traced import Formula, formula_for
+from gpuloss._runtime.compiled import producers, sums
+from gpuloss._runtime.compiled.traced import SLOW_ON_IMAGES, Formula, formula_for
 from gpuloss._runtime.loss import BY_NAME, NONE, POINTWISE, Loss
 
 _ops = torch.ops.gpuloss
@@ -34,12 +34,6 @@ class Route(enum.Enum):
     STEP = "step"  # gpuloss::loss, as in eager mode
     TWO_PASSES = "two passes"  # the core's backward kernel reads the inputs again
     FORMULA = "formula"  # torch ops, which Inductor fuses with their neighbours
-
-
-def _expected_count(tensor: Tensor) -> int:
-    """Its elements at the sizes that were traced, without a guard. 0 if they depend on data."""
-    count: Any = tensor.numel()
-    return count if isinstance(count, int) else count.node.hint or 0
 
 
 def _is_trained(tensor: Tensor) -> bool:
@@ -58,14 +52,17 @@ def choose(
     reduction: int,
     has_formula: bool,
 ) -> Route:
-    counts = [_expected_count(x) for x in inputs]
+    counts = [sums.expected(x.numel()) for x in inputs]
     if not all(counts):
         return Route.STEP
     large = [index for index, count in enumerate(counts) if 2 * count > max(counts)]
     fused = {index for index in large if _is_fused_past_casts(nodes[index])}
     feeds_a_consumer = loss.engine == POINTWISE and reduction == NONE
-    # Inductor is far from its bound across the classes of images.
-    if has_formula and dim == -1 and (fused or feeds_a_consumer):
+    if (
+        has_formula
+        and (fused or feeds_a_consumer)
+        and (dim == -1 or loss.name not in SLOW_ON_IMAGES)
+    ):
         return Route.FORMULA
     read = written = 0
     for index in large:
@@ -126,7 +123,10 @@ def by_formula(formula: Formula, name: str, inputs: Sequence[Tensor], *rest: Any
     """Dtypes, weights, masks and means are those of the references."""
     loss = BY_NAME[name]
     loss = replace(loss, reference=partial(_Terms.apply, formula, loss.engine))
-    return fallback.evaluate_by(loss, [*map(_frozen, inputs)], *map(_frozen, rest))
+    arguments = [[*map(_frozen, inputs)], *map(_frozen, rest)]
+    if loss.engine == POINTWISE:
+        arguments.append(sums.add_up)
+    return fallback.evaluate_by(loss, *arguments)
 
 
 def _compiled_loss(name: str, inputs: Sequence[Tensor], *rest: Any) -> Any:

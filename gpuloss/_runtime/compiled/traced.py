@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpuloss._runtime.compiled.sums import any_by_part
 from gpuloss._runtime.formulas import (
     HALF_LOG_TWO_PI,
     OPEN_BOUNDS,
@@ -97,7 +98,7 @@ def _smooth_l1(input: Tensor, target: Tensor, beta: float) -> Traced:
 
 
 def _gaussian_nll(mean: Tensor, target: Tensor, var: Tensor, full: float, eps: float) -> Traced:
-    reject(var < 0, ValueError, "var has negative entry/entries")
+    reject(any_by_part(var < 0), ValueError, "var has negative entry/entries")
     half, var = _half_difference(mean, target), var.clamp_min(eps)
     inverse_deviation = var.rsqrt()
     half_score = half * inverse_deviation
@@ -136,7 +137,11 @@ def _bce(probability: Tensor, target: Tensor) -> Traced:
     is_low = probability < 0.5
     small = torch.where(is_low, probability, complement)  # which is exact
     is_valid = (small >= 0) & (target >= 0) & (target <= 1)
-    reject(~is_valid, RuntimeError, "all elements of input and target should be between 0 and 1")
+    reject(
+        any_by_part(~is_valid),
+        RuntimeError,
+        "all elements of input and target should be between 0 and 1",
+    )
     unlikely = torch.where(is_low, target, 1 - target)
     likely = torch.where(is_low, 1 - target, target)
     # The floors are torch's.
@@ -327,7 +332,8 @@ def _nll(log_p: Tensor, target: Tensor, weight: Tensor | None, ignore_index: flo
     terms = _wide_product(labels.counts, -at_classes(log_p, labels.classes))
 
     def gradients(upstream: Tensor) -> Gradients:
-        slope = torch.where(labels.kept, -upstream * labels.counts, 0.0).to(log_p.dtype)
+        weighted = upstream if weight is None else upstream * labels.counts
+        slope = torch.where(labels.kept, -weighted.to(log_p.dtype), 0.0)
         return (torch.where(labels.is_own(log_p), slope.unsqueeze(-1), 0.0),)
 
     return Traced(torch.where(labels.kept, terms, 0.0), gradients, labels.counts)
@@ -350,13 +356,13 @@ def _cross_entropy(
         terms = terms - (spread if weight is None else _product(weight, spread)).sum(-1)
 
     def gradients(upstream: Tensor) -> Gradients:
-        own = (upstream * own_mass).unsqueeze(-1)
-        total, wanted = own, torch.where(labels.is_own(logits), own.to(real), 0.0)
+        own = (upstream * own_mass).to(real).unsqueeze(-1)
+        mass = torch.where(labels.is_own(logits), own, 0.0)
         if smoothing:
             each = (upstream * (smoothing / width)).unsqueeze(-1)
-            total = own + each * (width if weight is None else weight.double().sum())
-            wanted = wanted + (each if weight is None else each * weight).to(real)
-        slopes = total.to(real) * log_p.exp() - wanted
+            mass = mass + (each if weight is None else each * weight).to(real)
+        # The sum is known, but with one Inductor finds a row's numbers once and not per class.
+        slopes = mass.sum(-1, keepdim=True) * log_p.exp() - mass
         return (torch.where(labels.kept.unsqueeze(-1), slopes, 0.0),)
 
     return Traced(torch.where(labels.kept, terms, 0.0), gradients, labels.counts)
@@ -388,8 +394,8 @@ def _has_only_torchs_options(*parameters: float) -> bool:
     return z_loss == 0 and scale == 1 and softcap == 0
 
 
-# Each with the parameters that it serves. Other calls keep the core, which is ahead of Inductor even
-# behind a producer, or has a promise that would cost as much to keep here.
+# Each with the parameters that it serves. Other calls keep the core, which is ahead of Inductor
+# even behind a producer, or has a promise that would cost as much to keep here.
 _FORMULAS: dict[str, tuple[Formula, Callable[..., bool]]] = {
     "l1": (_l1, _always),
     "mse": (_mse, _always),
@@ -412,6 +418,8 @@ _FORMULAS: dict[str, tuple[Formula, Callable[..., bool]]] = {
     "cross_entropy": (_cross_entropy, _has_only_torchs_options),
     "soft_cross_entropy": (_soft_cross_entropy, _has_only_torchs_options),
 }
+# With classes along an outer axis, the core is ahead of these even behind a producer.
+SLOW_ON_IMAGES = ("cross_entropy", "soft_cross_entropy")
 
 
 def formula_for(name: str, parameters: Sequence[float]) -> Formula | None:
