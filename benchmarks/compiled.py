@@ -1,9 +1,11 @@
 """Times a compiled step of torch's loss and of gpuloss's, on a leaf and behind a producer."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from benchmarks import timing
@@ -135,23 +138,27 @@ def _line(row: Row, contenders: dict[str, Function], chosen: Route, forced: list
 
 def _work(rows: list[Row], forced: list[Route], compiled: Barrier, turn: Lock) -> dict[Row, str]:
     """All processes compile at once, and then take turns on an idle machine."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    import torch._functorch.config
-
     torch._functorch.config.enable_autograd_cache = False  # its key does not know a forced route
     ready, lines = {}, {}
-    for row in rows:
+
+    @contextlib.contextmanager
+    def reporting(row: Row) -> Iterator[None]:
         try:
-            ready[row] = _contenders(row, forced)
+            yield
         except Exception as error:  # the others wait for this process
             lines[row] = f"| {row.name} | {type(error).__name__}: {str(error)[:200]!r} |"
+        if row in lines:
+            print(lines[row], file=sys.stderr, flush=True)
         torch.cuda.empty_cache()
+
+    for row in rows:
+        with reporting(row):
+            ready[row] = _contenders(row, forced)
     compiled.wait()
     with turn:
         for row, (contenders, chosen) in ready.items():
-            lines[row] = _line(row, contenders, chosen, forced)
-            os.write(2, f"{lines[row]}\n".encode())
-        torch.cuda.empty_cache()
+            with reporting(row):
+                lines[row] = _line(row, contenders, chosen, forced)
     compiled.wait()
     return lines
 
@@ -173,6 +180,7 @@ def main() -> None:
     ]
     if not rows:
         parser.error("no row has such a name")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     jobs, context = min(options.jobs, len(rows)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
         work = partial(

@@ -136,9 +136,17 @@ def divide_outside(
     return mean_with(nonzero.to(wide)) / torch.where(nonzero, divisor, 1)
 
 
+def _is_exporting() -> bool:
+    """Dynamo must run this, not trace it: in torch 2.11 it would always find it true."""
+    return torch.compiler.is_exporting()
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+vars(_is_exporting)["_dynamo_marked_constant"] = True
+
+
 def _chooses_route(loss: Loss) -> bool:
-    """Under torch.compile alone. To torch 2.11's, `is_exporting()` is always true."""
-    compiles = is_compiling() and not torch.compiler._is_exporting_flag
+    compiles = is_compiling() and not _is_exporting()
     return compiles and state.mode == "auto" and loss.engine != STRIPS and loss.outputs == 1
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -337,6 +339,19 @@ def test_bad_data_fails_an_assertion(name, index, bad, cause):
     with pytest.raises(RuntimeError, match=cause):
         compiled(*leaves(inputs), mask=mask)
     assert compiled.route is Route.FORMULA
+
+
+@pytest.mark.cuda
+@pytest.mark.asserts
+def test_inductor_keeps_the_assertion_on_cuda():
+    program = """
+import torch, gpuloss
+x = torch.rand(64, 600, device="cuda")
+torch.compile(lambda x: gpuloss.functional.binary_cross_entropy(x * 2, x))(x).item()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "device-side assert" in result.stderr
+    assert "should be between 0 and 1" in result.stderr + result.stdout
 
 
 def _changes_its_results(x, bank, _steps):

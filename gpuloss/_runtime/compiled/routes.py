@@ -123,7 +123,7 @@ def by_formula(formula: Formula, name: str, inputs: Sequence[Tensor], *rest: Any
     """Dtypes, weights, masks and means are those of the references."""
     loss = BY_NAME[name]
     loss = replace(loss, reference=partial(_Terms.apply, formula, loss.engine))
-    arguments = [[*map(_frozen, inputs)], *map(_frozen, rest)]
+    arguments: list[Any] = [[*map(_frozen, inputs)], *map(_frozen, rest)]
     if loss.engine == POINTWISE:
         arguments.append(sums.add_up)
     return fallback.evaluate_by(loss, *arguments)
