@@ -18,32 +18,39 @@ def _loss_in(result: Tensor | tuple[Tensor, ...]) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def step(function: Function, inputs: list[Tensor], leaves: list[Tensor]) -> None:
-    _loss_in(function(*inputs)).backward()
+def step(
+    function: Function, inputs: list[Tensor], leaves: list[Tensor], upstream: Tensor | None = None
+) -> None:
+    _loss_in(function(*inputs)).backward(upstream)
     for leaf in leaves:
         leaf.grad = None
 
 
 def _value_and_gradients(
-    function: Function, inputs: list[Tensor], leaves: list[Tensor]
+    function: Function, inputs: list[Tensor], leaves: list[Tensor], upstream: Tensor | None
 ) -> list[Tensor]:
     value = _loss_in(function(*inputs))
-    return [value.detach(), *torch.autograd.grad(value, leaves)]
+    return [value.detach(), *torch.autograd.grad(value, leaves, upstream)]
 
 
-def fewest_bytes(workload: Workload, inputs: list[Tensor]) -> dict[str, int]:
+def fewest_bytes(
+    workload: Workload, inputs: list[Tensor], upstream: Tensor | None = None
+) -> dict[str, int]:
     loss = LOSSES[workload.loss]
     read = sum(x.nbytes for index, x in enumerate(inputs) if index not in loss.unread)
-    return {"forward": read, "step": read + sum(inputs[i].nbytes for i in loss.trained)}
+    terms = 0 if upstream is None else upstream.nbytes
+    gradients = sum(inputs[index].nbytes for index in loss.trained)
+    return {"forward": read + terms, "step": read + 2 * terms + gradients}
 
 
-def _in_float32(workload: Workload, tracked: list[Tensor]) -> list[Tensor]:
+def _in_float32(workload: Workload, tracked: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
     """The plain formula's value and gradients. In bfloat16 it rounds too much to judge by."""
     wide = [x.detach().float() if x.is_floating_point() else x for x in tracked]
     if workload.loss == _WRONG_ON_CUDA:
         wide = [x.cpu() for x in wide]
     leaves = [wide[index].requires_grad_() for index in LOSSES[workload.loss].trained]
-    return [x.cuda() for x in _value_and_gradients(workload.functions()[1], wide, leaves)]
+    plain = workload.in_loop(workload.functions()[1])
+    return [x.cuda() for x in _value_and_gradients(plain, wide, leaves, upstream)]
 
 
 def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[Tensor]) -> float:
@@ -74,7 +81,8 @@ def _contenders(workload: Workload, skipped: Collection[str]) -> dict[str, Funct
     others = {"eager": plain, "compile": compiled, **LOSSES[workload.loss].peers}
     if not workload.compiled:
         others = {"eager": plain}
-    return {"gpuloss": fused, **{name: f for name, f in others.items() if name not in skipped}}
+    chosen = {"gpuloss": fused, **{name: f for name, f in others.items() if name not in skipped}}
+    return {name: workload.in_loop(function) for name, function in chosen.items()}
 
 
 def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> dict[str, Any]:
@@ -82,11 +90,12 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
     tracked = [x.detach().requires_grad_(index in trained) for index, x in enumerate(inputs)]
     leaves = [tracked[index] for index in trained]
     contenders = _contenders(workload, skipped)
-    want = _in_float32(workload, tracked)
-    arguments = dict.fromkeys(contenders, (tracked, leaves))
+    upstream = workload.upstream(inputs)
+    want = _in_float32(workload, tracked, upstream)
+    arguments = dict.fromkeys(contenders, (tracked, leaves, upstream))
     if peers.OVERWRITING in contenders:
         own = tracked[0].detach().clone().requires_grad_()
-        arguments[peers.OVERWRITING] = ([own, *tracked[1:]], [own, *leaves[1:]])
+        arguments[peers.OVERWRITING] = ([own, *tracked[1:]], [own, *leaves[1:]], upstream)
     errors = {}
     for name, function in list(contenders.items()):
         try:
@@ -125,6 +134,6 @@ def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> d
         "disagreement": errors,
     }
     if workload.group in ("large", "tokens"):
-        sizes = fewest_bytes(workload, inputs)
+        sizes = fewest_bytes(workload, inputs, upstream)
         result["limit_us"] = {name: 1e6 * size / bandwidth for name, size in sizes.items()}
     return result

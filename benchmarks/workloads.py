@@ -1,12 +1,14 @@
 """What is timed: a loss, with a shape, a dtype and a variant."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from benchmarks.losses import LOSSES, OF_TOKENS, ON_PAIRS, WITH_HEADS, Function, Shape
+
+_LOSS_SCALE = 65536.0  # GradScaler's first
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,9 @@ class Workload:
     shape: Shape
     dtype: torch.dtype = torch.float32
     # "mask", "channels-last", "expect_grad", "broadcast" for a second input of one row, "mixed" for
-    # float32 in all inputs but the first, or "sliced" for rows that were padded to a multiple of 64
+    # float32 in all inputs but the first, or "sliced" for rows padded to a multiple of 64.
+    # For other upstream gradients: "loss / 4", "loss / 3", "none" for one per term, and
+    # "loss scale" or "mixed loss scale" for float16 under autocast.
     variant: str = ""
     # On small inputs compile's time is its own overhead, whatever the loss. For the multilabel
     # margin it asks for terabytes.
@@ -32,7 +36,7 @@ class Workload:
     def inputs(self) -> list[Tensor]:
         torch.manual_seed(0)
         inputs = [make(self.shape) for make in LOSSES[self.loss].makers]
-        for index, tensor in enumerate(inputs[:1] if self.variant == "mixed" else inputs):
+        for index, tensor in enumerate(inputs[:1] if "mixed" in self.variant else inputs):
             inputs[index] = tensor.to(self.dtype) if tensor.is_floating_point() else tensor
         if self.variant == "mask":
             inputs.append(torch.rand(self.shape, device="cuda") < 0.9)
@@ -50,6 +54,8 @@ class Workload:
         loss = LOSSES[self.loss]
         if self.variant == "expect_grad":
             return partial(loss.fused, expect_grad=1.0), loss.plain
+        if self.variant == "none":
+            return partial(loss.fused, reduction="none"), partial(loss.plain, reduction="none")
         if self.variant != "mask":
             return loss.fused, loss.plain
 
@@ -63,6 +69,20 @@ class Workload:
 
         return fused, plain
 
+    def in_loop(self, function: Function) -> Function:
+        """With what a training loop does to the loss, which compile therefore does not see."""
+        if self.variant.startswith("loss / "):
+            steps = int(self.variant.removeprefix("loss / "))
+            return lambda *inputs: function(*inputs) / steps
+        if self.variant.endswith("loss scale"):
+            under_autocast = torch.autocast("cuda", torch.float16)(function)
+            return lambda *inputs: under_autocast(*inputs) * _LOSS_SCALE
+        return function
+
+    def upstream(self, inputs: list[Tensor]) -> Tensor | None:
+        """A gradient for each term, if the loss is not reduced."""
+        return torch.rand_like(self.functions()[0](*inputs)) if self.variant == "none" else None
+
 
 _SQUARE, _LARGE, _IMAGES = (16384, 16384), (16384, 8192), (16, 19, 512, 1024)
 _ON_SQUARES = ("value", "Poisson", "hinge", "chi-square")
@@ -70,6 +90,13 @@ _MEMORY_BOUND = [name for name in LOSSES if name not in (*ON_PAIRS, *OF_TOKENS, 
 _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-entropy")]
 _TOKENS, _ODD, _PAIRS = (8192, 131072), (8192, 50257), (4096, 131072)
 _DTYPES = (torch.float32, torch.bfloat16)
+# Each is also timed with other upstream gradients.
+_SCALED = [
+    Workload("large", "MSE", _LARGE),
+    Workload("large", "triplet", _LARGE),
+    Workload("large", "cross-entropy", (32768, 4096)),
+    Workload("tokens", "cross-entropy", _TOKENS, torch.bfloat16),
+]
 
 WORKLOADS = [
     *(Workload("small", loss, (64, 64), compiled=False) for loss in _MEMORY_BOUND),
@@ -112,6 +139,9 @@ WORKLOADS = [
         ]
     ),
     Workload("tokens", "token cross-entropy", (32768, 4096)),
+    *(replace(plain, variant=how) for plain in _SCALED for how in ("loss / 4", "loss / 3", "none")),
+    *(replace(plain, dtype=torch.float16, variant="loss scale") for plain in _SCALED),
+    Workload("large", "MSE", _LARGE, torch.float16, "mixed loss scale"),
     Workload("products", "FastAP", (256, 128)),
     Workload("products", "FastAP", (4096, 512)),
     Workload("products", "FastAP", (16384, 512)),
