@@ -36,14 +36,14 @@ static bool launch_by(launcher which, gl_plan *plan, bool backward, struct card 
   const gl_pass pass = backward ? GL_BACKWARD : GL_FORWARD;
   switch (which) {
     case BY_CHUNK:
-      gl_launch_by_chunk(plan, backward, capacity);
+      gl_launch_by_chunk(plan, pass, capacity);
       return true;
     case BY_COLUMNS:
-      gl_launch_by_columns(plan, capacity);
+      gl_launch_by_columns(plan, pass, capacity);
       return true;
     case STEP_BY_CHUNK:
-      gl_launch_step_by_chunk(plan, capacity);
-      return true;
+      (plan->column_sums ? gl_launch_by_columns : gl_launch_by_chunk)(plan, GL_STEP, capacity);
+      return gl_can_step_by_chunk(plan);
     case BY_ROW_CHUNK:
       gl_launch_by_row_chunk(plan, capacity);
       return true;
@@ -74,7 +74,7 @@ static void check_launch(launcher which, const gl_plan *plan, bool backward, str
   const gl_launch *launch = &plan->launch;
   CHECK(launch->blocks >= 1 && launch->blocks <= INT32_MAX && launch->parts >= 1);
   CHECK(launch->threads <= GL_MAX_TEAM && 1 << launch->team_log2 <= launch->threads);
-  if (!backward && which != BY_ROW_CHUNK && gl_has_totals(plan))
+  if ((!backward || which == STEP_BY_CHUNK) && which != BY_ROW_CHUNK && gl_has_totals(plan))
     CHECK(launch->blocks <= GL_MAX_PARTIAL_SUMS);
   if (launch->parts > 1 && which == BY_RESIDENT_ROW) { /* only a cluster's blocks wait for others */
     CHECK((int)launch->parts <= card.largest_cluster);
@@ -87,6 +87,7 @@ static void check_launch(launcher which, const gl_plan *plan, bool backward, str
   const int64_t chunk = (int64_t)(plan->wide ? GL_PACKET : GL_TILE) << launch->team_log2;
   CHECK(launch->chunks * chunk >= plan->width);
   if (which == BY_ROW_CHUNK) CHECK(launch->runs * launch->run >= launch->chunks);
+  if (launch->flat) CHECK(plan->rows == 1 && plan->width <= INT32_MAX && !launch->plain);
   if (launch->plain) CHECK(plan->width + chunk <= UINT32_MAX && plan->rows <= INT32_MAX);
 }
 

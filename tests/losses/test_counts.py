@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 
 import mpmath
 import pytest
@@ -286,6 +287,16 @@ def test_sums_over_many_blocks_repeat(shape, dtype, reduction):
         first = assert_accurate(INFLATED, inputs, floor=floor_for(inputs), reduction=reduction)
         for _ in range(3):
             assert_same_bits(first, value_and_gradients(INFLATED, inputs, reduction=reduction))
+
+
+@pytest.mark.parametrize("scalars", [(0,), (0, 3), (2, 3), (0, 2, 3)], ids=str)
+def test_single_numbers_are_summed_beside_the_loss(scalars, device):
+    inputs = INFLATED.inputs((70, 131), device=device)
+    inputs = [x[0, 0] if index in scalars else x for index, x in enumerate(inputs)]
+    mask = torch.rand(70, 131, device=device) < 0.7
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*log_mean has shape")
+        assert_accurate(INFLATED, inputs, floor=floor_for(inputs), mask=mask)
 
 
 @pytest.mark.cuda

@@ -30,6 +30,8 @@ INSTANCES = [
     ((5, 37), DOUBLE, "transposed", {}, False),
     ((5, 2052), SINGLE, "contiguous", GUESS, True),
 ]
+# A pointwise loss lays these end to end, but in float64.
+SHORT_ROWS = [((1501, 3), dtype, "unaligned_slice", {}, True) for dtype in (BFLOAT, DOUBLE)]
 LONG_ROWS = [
     ((3, 40003), BFLOAT, "contiguous", WRONG_GUESS, False),
     ((2, 70001), SINGLE, "offset", {}, False),
@@ -125,7 +127,7 @@ def step_of_distillation(dtype, classes, softcap, device):
 
 def variants_of(case):
     if case.engine != "rowwise":
-        return PAIRS if case.engine == "strips" else INSTANCES
+        return PAIRS if case.engine == "strips" else INSTANCES + SHORT_ROWS
     many = case.has("sample") or case.name in ("js", "distillation", "multilabel_soft_weighted")
     rare = IMAGES * case.has("images") + MANY_ROWS * many + SHARED_WARPS * (case.name == "ce")
     rare += SHARED_ROWS * (case.name in ("ce", "js")) + PAST_A_CLUSTER * (case.name in TWO_PASSES)

@@ -44,7 +44,7 @@ typedef struct gl_capacity {
 } gl_capacity;
 
 /* Each fills in plan->launch. Teams take chunks, of a pointwise or a rowwise plan, or rows. */
-void gl_launch_by_chunk(gl_plan *plan, bool backward, gl_capacity capacity);
+void gl_launch_by_chunk(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 void gl_launch_by_row_chunk(gl_plan *plan, gl_capacity capacity);
 void gl_launch_by_row(gl_plan *plan, gl_capacity capacity);
 /* If that gave each row several parts: the workspace for their sums, and the launch after them. */
@@ -56,14 +56,14 @@ bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_b
 bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);
 /* Whether a step with such a launch is faster than its two passes apart. */
 bool gl_resident_step_pays(const gl_plan *plan, int passes, bool transforms);
-/* The backward pass of a pointwise plan with summed gradients, and the workspace that it needs. */
-void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity);
+/* For a pointwise plan with summed gradients, and the workspace that it needs. */
+void gl_launch_by_columns(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 size_t gl_column_workspace_bytes(const gl_plan *plan);
 /* The sums over groups of rows, and the workspace that they need. */
 void gl_launch_by_groups(gl_plan *plan);
 size_t gl_group_workspace_bytes(const gl_plan *plan);
-/* Both passes of a pointwise plan. */
-void gl_launch_step_by_chunk(gl_plan *plan, gl_capacity capacity);
+/* Whether the launch of a pointwise step can do all that its two passes would. */
+bool gl_can_step_by_chunk(const gl_plan *plan);
 /* A thread or a warp per row. */
 void gl_launch_by_thread(gl_plan *plan, gl_capacity capacity);
 void gl_launch_by_warp(gl_plan *plan, bool backward, gl_capacity capacity);

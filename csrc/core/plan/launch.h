@@ -19,6 +19,9 @@ static const int64_t PLAIN_WIDTH = 0xf0000000, PLAIN_UNITS = 0x7fff0000;
 int gl_choose_tile(gl_plan *plan, bool backward, gl_capacity capacity);
 int gl_choose_row_tile(gl_plan *plan, gl_capacity capacity);
 
+/* Lays a pointwise plan's rows end to end, if they are too short or odd to fill aligned tiles. */
+void gl_flatten_if_faster(gl_plan *plan, gl_pass pass);
+
 /* Chooses a plain rowwise kernel if it can. Rows are cut for the first operand that moves, and
  * stores are aligned, so all gradients must be in phase with it. So must the first `fixed`
  * inputs. */
@@ -32,6 +35,12 @@ static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* Exact for numbers below 2^31. */
+static inline void prepare_division(gl_launch *launch, uint64_t size) {
+  while (UINT64_C(1) << launch->row_log2 < size) launch->row_log2++;
+  launch->row_inverse = (uint32_t)(((UINT64_C(1) << (31 + launch->row_log2)) + size - 1) / size);
+}
 
 static inline bool starts_on_a_packet(const gl_operand *operand) {
   return (uintptr_t)operand->data % ((uintptr_t)operand->bytes * GL_PACKET) == 0;

@@ -33,10 +33,30 @@ static int64_t summing_blocks(const gl_plan *plan, gl_capacity capacity) {
   return smaller(resident_blocks(plan, capacity), GL_MAX_SUMMING_BLOCKS);
 }
 
-void gl_launch_by_chunk(gl_plan *plan, bool backward, gl_capacity capacity) {
-  gl_choose_tile(plan, backward, capacity);
-  const int64_t units = set_teams_of_chunks(plan, capacity.plain_tile, GL_BLOCK_LOG2);
-  if (backward || !gl_has_totals(plan)) {
+/* The inputs' dtype, if they have only one and all move in packets. */
+static int32_t packed_dtype(const gl_plan *plan) {
+  for (int i = 0; i < plan->input_count; i++) {
+    if (!plan->inputs[i].packed || plan->inputs[i].dtype != plan->inputs[0].dtype)
+      return GPULOSS_ABSENT;
+  }
+  return plan->inputs[0].dtype;
+}
+
+/* Of a pointwise plan. Returns the number of units. */
+static int64_t choose_units(gl_plan *plan, gl_pass pass, gl_capacity capacity) {
+  plan->launch.is_step = pass == GL_STEP;
+  gl_flatten_if_faster(plan, pass);
+  gl_choose_tile(plan, pass == GL_BACKWARD, capacity);
+  plan->launch.alike = packed_dtype(plan);
+  const int largest_log2 = plan->column_sums ? WARP_LOG2 : GL_BLOCK_LOG2;
+  const int64_t units = set_teams_of_chunks(plan, capacity.plain_tile, largest_log2);
+  if (plan->launch.plain) prepare_division(&plan->launch, (uint64_t)plan->launch.chunks);
+  return units;
+}
+
+void gl_launch_by_chunk(gl_plan *plan, gl_pass pass, gl_capacity capacity) {
+  const int64_t units = choose_units(plan, pass, capacity);
+  if (pass == GL_BACKWARD || (pass == GL_FORWARD && !gl_has_totals(plan))) {
     set_blocks(plan, divide_up(units, chunks_per_team(plan, units, POINTWISE_CHUNKS, capacity)),
                INT32_MAX);
   } else {
@@ -54,18 +74,13 @@ size_t gl_column_workspace_bytes(const gl_plan *plan) {
   if (!plan->column_sums || most_row_groups(plan) == 1) return 0;
   const int64_t numbers =
       __builtin_popcount(plan->column_sums) * most_row_groups(plan) * plan->width;
-  const size_t bytes = (size_t)(numbers * gl_dtype_bytes(gl_real_dtype(plan->wide)));
-  const bool fit_the_slot = !plan->whole_sums && bytes <= 2 * sizeof(double) * GL_MAX_PARTIAL_SUMS;
-  return fit_the_slot ? 0 : GL_SUM_WORKSPACE_BYTES + bytes;
+  return GL_SUM_WORKSPACE_BYTES + (size_t)(numbers * gl_dtype_bytes(gl_real_dtype(plan->wide)));
 }
 
 /* A block keeps to one chunk's columns, and its teams take different rows. */
-void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity) {
+void gl_launch_by_columns(gl_plan *plan, gl_pass pass, gl_capacity capacity) {
   gl_launch *launch = &plan->launch;
-  gl_choose_tile(plan, true, capacity);
-  const int largest_log2 = plan->column_sums ? WARP_LOG2 : GL_BLOCK_LOG2;
-  const int64_t units = set_teams_of_chunks(plan, capacity.plain_tile, largest_log2);
-  set_blocks(plan, units, summing_blocks(plan, capacity));
+  set_blocks(plan, choose_units(plan, pass, capacity), summing_blocks(plan, capacity));
   const int64_t each = chunk_length(plan, capacity.plain_tile, GL_BLOCK_LOG2) * (int)sizeof(double);
   launch->staged_bytes = (uint32_t)(each * __builtin_popcount(gl_summed_inputs(plan)));
   launch->most_shared_bytes = (uint32_t)(each * (GL_MAX_INPUTS - 1)); /* not all are summed */
@@ -80,10 +95,12 @@ void gl_launch_by_columns(gl_plan *plan, gl_capacity capacity) {
   launch->blocks = (uint32_t)(launch->row_groups * launch->chunks);
 }
 
-void gl_launch_step_by_chunk(gl_plan *plan, gl_capacity capacity) {
-  gl_choose_tile(plan, true, capacity);
-  const int64_t units = set_teams_of_chunks(plan, capacity.plain_tile, GL_BLOCK_LOG2);
-  set_blocks(plan, units, summing_blocks(plan, capacity));
+bool gl_can_step_by_chunk(const gl_plan *plan) {
+  /* The gradient of the weights that a mean divides by needs that mean. */
+  if (plan->counts_weights && plan->gradients[plan->input_count - 1].dtype != GPULOSS_ABSENT)
+    return false;
+  /* The slot has room for so many blocks' sums, and for two gradients beside them. */
+  return plan->launch.blocks <= GL_MAX_PARTIAL_SUMS && __builtin_popcount(plan->whole_sums) <= 2;
 }
 
 void gl_launch_by_row_chunk(gl_plan *plan, gl_capacity capacity) {

@@ -6,6 +6,7 @@ enum { SHORTEST_RAGGED = 16, SHORTEST_RAGGED_EIGHTS = 1024 };
 
 static bool is_packable(const gl_plan *plan, const gl_operand *operand) {
   if (operand->column_stride != 1 || operand->bytes > 4) return false;
+  if (plan->launch.flat && operand->row_strides[0] != 0) return false;
   for (int axis = 0; axis < plan->row_dims; axis++) {
     if (operand->row_strides[axis] % GL_PACKET != 0) return false;
   }
@@ -26,9 +27,9 @@ static void choose_packets(gl_plan *plan, bool backward) {
     if (plan->gradients[i].column_stride != 0) writable &= is_packable(plan, &plan->gradients[i]);
   }
   if (!backward && plan->output.column_stride != 0) writable &= is_packable(plan, &plan->output);
-  plan->launch.packets = gains && writable && !plan->wide;
+  plan->launch.packets = plan->launch.flat || (gains && writable && !plan->wide);
   if (!plan->launch.packets) return;
-  bool plain = plan->width % GL_PACKET == 0 && plan->row_dims <= 1;
+  bool plain = plan->width % GL_PACKET == 0 && plan->row_dims <= 1 && !plan->launch.flat;
   for (int i = 0; i < plan->input_count; i++) {
     plan->inputs[i].packed = is_packable(plan, &plan->inputs[i]);
     plan->gradients[i].packed = is_packable(plan, &plan->gradients[i]);
@@ -90,11 +91,7 @@ static int32_t alike_dtype(const gl_plan *plan, const gl_operand *lead) {
 }
 
 void gl_prepare_row_division(gl_plan *plan) {
-  gl_launch *launch = &plan->launch;
-  if (plan->row_dims < 2) return;
-  const uint64_t size = (uint64_t)plan->row_sizes[0];
-  while (UINT64_C(1) << launch->row_log2 < size) launch->row_log2++;
-  launch->row_inverse = (uint32_t)(((UINT64_C(1) << (31 + launch->row_log2)) + size - 1) / size);
+  if (plan->row_dims >= 2) prepare_division(&plan->launch, (uint64_t)plan->row_sizes[0]);
 }
 
 bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged) {

@@ -50,6 +50,10 @@ typedef struct gl_launch {
   bool plain;
 
   uint32_t row_groups; /* blocks that share a chunk's columns, to sum a gradient */
+  /* A pointwise plan's rows have been laid end to end, as one. `row_inverse` divides by their
+   * width, and an operand's row_strides[0] is how far it jumps after each. In a plain pointwise
+   * launch, `row_inverse` divides by `chunks`. */
+  bool flat;
 
   /* The plain kernels that cut rows as lines.cuh does allow more. */
   bool eights;   /* a packet holds eight halves */

@@ -101,17 +101,23 @@ gpuloss_status gl_cuda_save_guess(const gl_plan *plan, const gl_context *context
 typedef gpuloss_status (*gl_counter)(const gl_plan *plan, gl_sum_slot *slot,
                                      const gl_context *context);
 
-/* Only plain plans have a kernel for a step. */
-static inline gpuloss_status gl_launch_step(const void *kernel, gl_plan *plan, gl_counter count,
-                                            gl_gpu gpu, const gl_context *context) {
-  if (!plan->launch.plain) return GPULOSS_UNSUPPORTED;
-  const gl_variants variants = {kernel};
+static inline gpuloss_status gl_count_and_step(const gl_variants *variants, gl_plan *plan,
+                                               gl_counter count, gl_gpu gpu,
+                                               const gl_context *context) {
   gl_sum_slot *slot;
   GL_TRY(gl_find_sum_slot(plan, gpu, context, &slot));
   const bool counts = plan->counts_terms || plan->divides_by_count;
   if (counts || plan->guess)
     GL_TRY(counts ? count(plan, slot, context) : gl_cuda_save_guess(plan, context));
-  return gl_launch_plan(&variants, plan, slot, context);
+  return gl_launch_plan(variants, plan, slot, context);
+}
+
+/* For a kernel that only serves plain plans. */
+static inline gpuloss_status gl_launch_step(const void *kernel, gl_plan *plan, gl_counter count,
+                                            gl_gpu gpu, const gl_context *context) {
+  if (!plan->launch.plain) return GPULOSS_UNSUPPORTED;
+  const gl_variants variants = {kernel};
+  return gl_count_and_step(&variants, plan, count, gpu, context);
 }
 
 #endif

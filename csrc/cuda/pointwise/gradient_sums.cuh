@@ -2,7 +2,7 @@
  *
  * A thread keeps to the same columns of every row that it takes, and adds them up in shared memory.
  * Then the block adds its teams' sums. Where several blocks share columns, each leaves its sums in
- * the slot or the workspace, and the last to arrive adds those by index. */
+ * the workspace, and the last to arrive adds those by index. */
 #ifndef GL_CUDA_POINTWISE_GRADIENT_SUMS_CUH
 #define GL_CUDA_POINTWISE_GRADIENT_SUMS_CUH
 
@@ -70,20 +70,26 @@ GL_INLINE void finish_column_sums(const gl_plan &plan, gl_sum_slot *slot, real *
   }
 }
 
+/* A launch has one turn at the slot, so a step's loss is summed here too. That comes first among
+ * the totals, and the gradients fill them from the end. */
 template <int COUNT>
-GL_INLINE void finish_whole_sums(const gl_plan &plan, gl_sum_slot *slot) {
-  double totals[GL_MAX_INPUTS] = {};
+GL_INLINE void finish_whole_sums(const gl_plan &plan, gl_sum_slot *slot, double loss, double kept) {
+  double totals[GL_MAX_INPUTS] = {loss, kept};
+  unsigned left = plan.whole_sums;
 #pragma unroll
-  for (int input = 0; input < GL_MAX_INPUTS; input++) {
+  for (int i = GL_MAX_INPUTS - 1; i >= 0; i--, left &= left - 1) {
 #pragma unroll 1
-    for (int e = 0; e < COUNT && has_bit(plan.whole_sums, input); e++)
-      totals[input] += *own_sum<COUNT>(plan, input, e);
+    for (int e = 0; e < COUNT && left; e++) totals[i] += *own_sum<COUNT>(plan, __ffs(left) - 1, e);
   }
   if (!sum_over_grid(slot, totals)) return;
+  if (plan.launch.is_step && plan.reduction != GPULOSS_NONE)
+    gl_write_total(&plan, totals[0], totals[1]);
+  left = plan.whole_sums;
 #pragma unroll
-  for (int input = 0; input < GL_MAX_INPUTS; input++) {
-    const gl_operand &gradient = plan.gradients[input];
-    if (has_bit(plan.whole_sums, input)) gl_store(gradient.data, gradient.dtype, 0, totals[input]);
+  for (int i = GL_MAX_INPUTS - 1; i >= 0; i--, left &= left - 1) {
+    if (!left) return;
+    const gl_operand &gradient = plan.gradients[__ffs(left) - 1];
+    gl_store(gradient.data, gradient.dtype, 0, totals[i]);
   }
 }
 

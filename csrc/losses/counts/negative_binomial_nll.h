@@ -12,7 +12,8 @@
 #include "formulas/counts.h"
 
 typedef struct binomial_parts {
-  real mean, count, theta, p, q, inverse_total, a, b, m, inverse_a, inverse_b, inverse_m;
+  real count, gap, theta, p, q, a, b, m; /* the gap is the mean less the count */
+  real inverse_total, inverse_sum, inverse_a, inverse_b, inverse_m;
 } binomial_parts;
 
 /* Within these logarithms no product overflows. Past the first, float32 gives way to float64. Past
@@ -27,11 +28,13 @@ FORMULA real within_log_range(real logarithm) {
 FORMULA binomial_parts binomial_parts_of(const real *x) {
   const bool too_wide = REAL_IS_FLOAT && fmax(fabs(x[0]), fabs(x[2])) > FLOAT_LOG_RANGE;
   binomial_parts the;
-  the.mean = normal_exp(x[0] > 0 ? within_log_range(x[0]) : x[0]);
+  const real mean = normal_exp(x[0] > 0 ? within_log_range(x[0]) : x[0]);
   the.count = x[1];
+  the.gap = mean - the.count;
   the.theta = normal_exp(too_wide ? (real)NAN : within_log_range(x[2]));
-  the.inverse_total = reciprocal(the.theta + the.mean);
-  the.p = the.mean * the.inverse_total;
+  the.inverse_total = reciprocal(the.theta + mean);
+  the.inverse_sum = reciprocal(the.theta + the.count);
+  the.p = mean * the.inverse_total;
   the.q = the.theta * the.inverse_total;
   the.a = the.count + 1;
   the.b = the.theta + 1;
@@ -45,7 +48,7 @@ FORMULA binomial_parts binomial_parts_of(const real *x) {
 /* m p / a */
 FORMULA rate_ratio count_ratio(const real *x, binomial_parts the) {
   const real scale = the.m * the.inverse_a;
-  const rate_ratio ratio = {the.q * (the.mean - the.a) * the.inverse_a,
+  const rate_ratio ratio = {fma(the.q, the.gap, -the.q) * the.inverse_a,
                             REAL_IS_FLOAT || x[0] > -DOUBLE_LOG_RANGE
                                 ? normal_log(scale * the.p)
                                 : log(scale * the.inverse_total) + x[0]};
@@ -54,7 +57,7 @@ FORMULA rate_ratio count_ratio(const real *x, binomial_parts the) {
 
 /* shortfall(m q / b) */
 FORMULA real theta_shortfall(binomial_parts the) {
-  const real excess = (the.q * (the.count - the.mean) - the.p) * the.inverse_b;
+  const real excess = -fma(the.q, the.gap, the.p) * the.inverse_b;
   return log_shortfall(excess, normal_log(the.m * the.inverse_b * the.q));
 }
 
@@ -72,12 +75,11 @@ FORMULA real loss_of_zero(const real *x, binomial_parts the) {
 
 FORMULA real loss_of_count(const real *x, binomial_parts the) {
   const rate_ratio ratio = count_ratio(x, the);
-  const real growth = 1 + the.count * reciprocal(the.theta);
-  const real spread = the.a * (the.b * the.inverse_m) * growth * growth;
-  const real remainders = lgamma_remainder(the.a, the.inverse_a) +
-                          lgamma_remainder(the.b, the.inverse_b) -
-                          lgamma_remainder(the.m, the.inverse_m) + (HALF_LOG_TWO_PI - 1);
-  const real rest = (real)0.5 * normal_log(spread) + remainders;
+  const real share = the.theta * the.inverse_sum;
+  const real density = the.m * the.inverse_a * the.inverse_b * share * share;
+  const real rest = (HALF_LOG_TWO_PI - 1) - (real)0.5 * normal_log(density) +
+                    lgamma_remainder(the.a, the.inverse_a) +
+                    lgamma_remainder(the.b, the.inverse_b) - lgamma_remainder(the.m, the.inverse_m);
   return the.count * (log_shortfall(ratio.excess, ratio.far_log) + the.q * the.inverse_b) +
          with_excess_of(rest, -x[2]);
 }
@@ -90,17 +92,17 @@ FORMULA real negative_binomial_nll_term(const real *x, const real *parameter) {
 
 FORMULA real negative_binomial_nll_derivative(int input, const real *x, const real *parameter) {
   const binomial_parts the = binomial_parts_of(x);
-  if (input == 0) return the.q * (the.mean - the.count);
-  const real inverse_sum = reciprocal(the.count + the.theta);
+  if (input == 0) return the.q * the.gap;
   const real at_m = digamma_remainder(the.m, the.inverse_m);
   if (input == 1) {
     const rate_ratio ratio = count_ratio(x, the);
-    return digamma_remainder(the.a, the.inverse_a) - at_m + inverse_sum +
+    return digamma_remainder(the.a, the.inverse_a) - at_m + the.inverse_sum +
            (real)0.5 * (the.inverse_m - the.inverse_a) -
            log_of_one_plus(ratio.excess, ratio.far_log);
   }
   const real curved = theta_shortfall(the) + (digamma_remainder(the.b, the.inverse_b) - at_m);
-  const real each = (the.q - (real)0.5 * the.theta * the.inverse_m) * the.inverse_b - inverse_sum;
+  const real each =
+      (the.q - (real)0.5 * the.theta * the.inverse_m) * the.inverse_b - the.inverse_sum;
   return the.theta * with_excess_of(curved, x[0]) + the.count * each;
 }
 

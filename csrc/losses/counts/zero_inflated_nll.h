@@ -9,41 +9,50 @@ FORMULA real chance_of_more(real loss) {
   return loss < (real)0.25 ? small : large;
 }
 
-FORMULA real sigmoid(real logit) {
+/* sigmoid(logit) and sigmoid(-logit), each times `total`. */
+typedef struct chances {
+  real yes, no, odds, total;
+} chances;
+
+FORMULA chances chances_of(real logit) {
   const real odds = softmax_exp(fabs(logit), (real)-1);
-  return (logit > 0 ? 1 : odds) * reciprocal(1 + odds);
+  const chances of = {logit > 0 ? 1 : odds, logit > 0 ? odds : 1, odds, 1 + odds};
+  return of;
 }
 
-/* The log odds that a zero is an extra one. Without extra zeros it is not, however unlikely. */
-FORMULA real posterior_logit(real logit, real loss) {
-  return logit == -(real)INFINITY && loss > 0 ? logit : logit + loss;
+/* That a zero is an extra one. Without extra zeros it is not, however unlikely. */
+FORMULA chances posterior_of(real logit, real loss) {
+  const bool never = !REAL_IS_FLOAT && logit == -(real)INFINITY && loss > 0;
+  return chances_of(never ? logit : logit + loss);
 }
 
 FORMULA real zero_inflated_nll_term(const real *x, const real *parameter) {
-  const real logit = x[3], loss = negative_binomial_nll_term(x, parameter);
-  const real odds = softmax_exp(fabs(logit), (real)-1);
+  const binomial_parts the = binomial_parts_of(x);
+  const real logit = x[3], loss = loss_of_zero(x, the);
+  const chances extra = chances_of(logit);
   /* A zero costs softplus(logit) - softplus(logit + loss) + loss, which cancels if it is small. */
-  const bool zero = x[1] == 0, likely = zero && loss < (real)0.25;
-  const real more = -small_expm1(-loss) * (logit > 0 ? odds : 1);
-  const real first = likely ? more * reciprocal(1 + odds - more) : odds;
-  const real second = softmax_exp(fabs(posterior_logit(logit, loss)), (real)-1);
-  const real bounded = logit > -loss ? at_least(-logit, 0) : loss;
-  const real rest = zero ? bounded - unit_log1p(second) : loss + at_least(logit, 0);
-  return unit_log1p(first) + (likely ? 0 : rest);
+  const bool zero = the.count == 0, likely = zero & ((logit > 0) | (loss < (real)0.69));
+  const real more = rounded_product(chance_of_more(loss), extra.no);
+  const real against_zero = more * reciprocal(extra.total - more);
+  const real of_zero = fmin(-logit, loss) - normal_log(posterior_of(logit, loss).total);
+  const real of_count = loss + loss_of_count(x, the) + fmax(logit, (real)0);
+  return unit_log1p(likely ? against_zero : extra.odds) + (likely ? 0 : zero ? of_zero : of_count);
 }
 
-/* Without a branch on the count, so that the derivatives by several inputs can share their work. */
+/* Without a branch on the count, so that the term and the derivatives can share their work. */
 FORMULA real zero_inflated_nll_derivative(int input, const real *x, const real *parameter) {
   const bool zero = x[1] == 0;
   const real loss = loss_of_zero(x, binomial_parts_of(x));
-  const real posterior = posterior_logit(x[3], loss), own_logit = zero ? -x[3] : x[3];
+  const chances extra = chances_of(x[3]), posterior = posterior_of(x[3], loss);
+  const real inverse = reciprocal(posterior.total);
   if (input == 3) {
-    const real share = sigmoid(posterior) * chance_of_more(loss);
-    return sigmoid(own_logit) * (zero ? -share : 1);
+    const real more = rounded_product(chance_of_more(loss), extra.no);
+    const real of_zero = -more * (posterior.yes * inverse);
+    return (zero ? of_zero : extra.yes) * reciprocal(extra.total);
   }
   const real slope = negative_binomial_nll_derivative(input, x, parameter);
   if (input == 1) return zero ? 0 : slope;
-  const real drawn = sigmoid(-posterior), weight = zero ? drawn : 1;
+  const real drawn = posterior.no * inverse, weight = zero ? drawn : 1;
   return REAL_IS_FLOAT ? weight * slope : product(weight, slope);
 }
 

@@ -1,0 +1,145 @@
+/* Reading a pointwise plan's operands. In a flat launch all rows are laid end to end, so that short
+ * or odd ones still fill aligned tiles. An operand whose own rows do not follow each other, such as
+ * a weight per column, then jumps at the end of each. */
+#ifndef GL_CUDA_POINTWISE_OPERANDS_CUH
+#define GL_CUDA_POINTWISE_OPERANDS_CUH
+
+#include "cuda/device/tile.cuh"
+#include "formulas/prelude.h"
+
+GL_INLINE uint32_t divided(const gl_plan &plan, uint32_t number) {
+  return __umulhi(2 * number, plan.launch.row_inverse) >> plan.launch.row_log2;
+}
+
+/* As span_of_unit, but a plain launch divides by its chunks with a product. */
+template <int COUNT, bool PLAIN>
+GL_INLINE Span<COUNT, PLAIN> span_at(const gl_plan &plan, Index<PLAIN> unit) {
+  if constexpr (PLAIN) {
+    const uint32_t row = divided(plan, unit);
+    return span_of<COUNT, true>(plan, {row, 0}, unit - row * (uint32_t)plan.launch.chunks);
+  } else {
+    return span_of_unit<COUNT, false>(plan, unit);
+  }
+}
+
+/* For a rare path, whose addresses the compiler would otherwise find ahead of time. */
+template <int COUNT, bool PLAIN>
+GL_INLINE Span<COUNT, PLAIN> opaque(Span<COUNT, PLAIN> span) {
+  span.row.inner = opaque((Index<PLAIN>)span.row.inner);
+  span.column = opaque(span.column);
+  return span;
+}
+
+GL_INLINE bool jumps(const gl_plan &plan, const gl_operand &operand) {
+  return plan.launch.flat && operand.row_strides[0] != 0;
+}
+
+/* A backward jump wraps around, and the sum fits again. */
+GL_INLINE uint32_t index_after_jumps(const gl_plan &plan, const gl_operand &operand,
+                                     uint32_t column) {
+  const uint32_t rows = divided(plan, column);
+  return column * (uint32_t)operand.column_stride + rows * (uint32_t)operand.row_strides[0];
+}
+
+template <int COUNT, bool PLAIN>
+GL_INLINE double read_element(const gl_plan &plan, const gl_operand &operand,
+                              Span<COUNT, PLAIN> span, int e) {
+  const int64_t index = !PLAIN && jumps(plan, operand)
+                            ? index_after_jumps(plan, operand, (uint32_t)column_of(span, e))
+                            : index_of(plan, operand, span, e);
+  return gl_load(operand.data, operand.dtype, index);
+}
+
+/* Replaces each index with the bits of that element. */
+template <class T, int COUNT>
+GL_INLINE void fetch_indexed(const gl_operand &operand, unsigned inside, float *tile) {
+  inside = opaque(inside);
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) {
+    const T *element = (const T *)operand.data + __float_as_uint(tile[e]);
+    if (has_bit(inside, e)) tile[e] = __uint_as_float(__ldg(element));
+  }
+}
+
+/* As `fetch` does. A flat launch always has packets. */
+template <int COUNT>
+GL_INLINE int fetch_with_jumps(const gl_plan &plan, const gl_operand &operand,
+                               Span<COUNT, false> span, float *tile) {
+  const Span<COUNT, true> own = {{}, opaque((uint32_t)span.column), 1, opaque(span.team)};
+#pragma unroll
+  for (int e = 0; e < COUNT; e++)
+    tile[e] = __uint_as_float(index_after_jumps(plan, operand, column_of(own, e)));
+  if (operand.bytes == 4) {
+    fetch_indexed<uint32_t, COUNT>(operand, span.inside, tile);
+  } else if (operand.bytes == 2) {
+    fetch_indexed<uint16_t, COUNT>(operand, span.inside, tile);
+  } else {
+    fetch_indexed<uint8_t, COUNT>(operand, span.inside, tile);
+  }
+  return operand.dtype;
+}
+
+/* As load_alike, in packets of four halves. */
+template <int OPERANDS, int COUNT>
+GL_INLINE void load_alike_halves(const gl_plan &plan, const gl_operand *operands,
+                                 Span<COUNT, true> span, float (*tiles)[COUNT]) {
+  uint32_t words[OPERANDS][COUNT / 2];
+#pragma unroll
+  for (int i = 0; i < OPERANDS; i++) {
+    const int64_t index = offset_of<true>(plan, operands[i], span.row) + span.column;
+#pragma unroll
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
+      const uint2 packet = load_packet<uint2>((char *)operands[i].data + index * 2, span, e);
+      words[i][e / 2] = packet.x, words[i][e / 2 + 1] = packet.y;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < OPERANDS; i++) widen<COUNT>(plan.launch.alike, words[i], tiles[i]);
+}
+
+template <int OPERANDS, class real, int COUNT, bool PLAIN>
+GL_INLINE void load_operands(const gl_plan &plan, const gl_operand *operands,
+                             Span<COUNT, PLAIN> span, real (*tiles)[COUNT]) {
+  if constexpr (PLAIN || !REAL_IS_FLOAT) {
+    load_tiles<OPERANDS>(plan, operands, span, tiles);
+  } else {
+    int encodings[OPERANDS];
+#pragma unroll
+    for (int i = 0; i < OPERANDS; i++) {
+      encodings[i] = jumps(plan, operands[i]) ? fetch_with_jumps(plan, operands[i], span, tiles[i])
+                                              : fetch(plan, operands[i], span, tiles[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < OPERANDS; i++) decode<COUNT, false>(encodings[i], tiles[i]);
+  }
+}
+
+/* The first of the plan's inputs, which mostly are alike. */
+template <int INPUTS, class real, int COUNT, bool PLAIN>
+GL_INLINE void load_inputs(const gl_plan &plan, Span<COUNT, PLAIN> span, real (*tiles)[COUNT]) {
+  if constexpr (PLAIN) {
+    if (span.inside && gl_is_half(plan.launch.alike))
+      return load_alike_halves<INPUTS>(plan, plan.inputs, span, tiles);
+    span.alike = plan.launch.alike;
+  }
+  load_operands<INPUTS>(plan, plan.inputs, span, tiles);
+}
+
+/* As kept_bits. A mask that jumps is of booleans. */
+template <class real, int COUNT, bool PLAIN>
+GL_INLINE unsigned kept_elements(const gl_plan &plan, Span<COUNT, PLAIN> span) {
+  if constexpr (!PLAIN && REAL_IS_FLOAT) {
+    if (jumps(plan, plan.mask)) {
+      float bits[COUNT];
+      __builtin_assume(plan.mask.bytes == 1);
+      fetch_with_jumps(plan, plan.mask, span, bits);
+      unsigned kept = 0;
+#pragma unroll
+      for (int e = 0; e < COUNT; e++) kept |= __float_as_uint(bits[e]) != 0 ? 1u << e : 0;
+      return kept & span.inside;
+    }
+  }
+  return kept_bits<real>(plan, span);
+}
+
+#endif
