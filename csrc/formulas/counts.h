@@ -25,10 +25,10 @@ typedef struct rate_ratio {
 } rate_ratio;
 
 FORMULA rate_ratio compare_rate(const real *x, bool log_input, real eps, real number) {
-  const real rate = poisson_rate(x, log_input), added = log_input ? 0 : eps;
-  const real inverse = reciprocal(number);
-  const real quotient = (rate + added) * inverse;
-  rate_ratio ratio = {(rate - number + added) * inverse, normal_log(quotient)};
+  const real rate = poisson_rate(x, log_input), inverse = reciprocal(number);
+  const real quotient = (log_input ? rate : rate + eps) * inverse;
+  rate_ratio ratio = {(log_input ? rate - number : rate - number + eps) * inverse,
+                      normal_log(quotient)};
   if (!REAL_IS_FLOAT && log_input && !(quotient >= REAL_MIN && quotient <= REAL_MAX))
     ratio.far_log = x[0] - log(number);
   return ratio;

@@ -4,7 +4,7 @@
 /* -no log sigmoid(-logit) - yes log sigmoid(logit), as a sum that cannot cancel. */
 FORMULA real logistic_loss(real logit, real no, real yes) {
   const real wrong = logit > 0 ? no : yes;
-  return (no + yes) * unit_log1p(exp(-fabs(logit))) + wrong * (wrong == 0 ? 0 : fabs(logit));
+  return fma(no + yes, unit_log1p(exp(-fabs(logit))), wrong * (wrong == 0 ? 0 : fabs(logit)));
 }
 
 FORMULA real logistic_slope(real logit, real no, real yes) {

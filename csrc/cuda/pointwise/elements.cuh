@@ -42,16 +42,17 @@ template <class Formula>
 constexpr int TERM = Formula::INPUTS;
 
 /* Finds the results that have a bit in `wanted`. They share work, which the compiler finds only
- * where no branch lies between them. Each switch leads to two copies of the formula, but only in
- * PLAIN kernels, since copies take time to compile. */
-template <class Formula, bool PLAIN, int KNOWN = 0, int SWITCHES = 0, class real, int COUNT>
+ * where no branch lies between them. With COPIES each switch leads to two copies of the formula,
+ * which are faster but take time to compile. */
+template <class Formula, bool COPIES, int KNOWN = 0, int SWITCHES = 0, class real, int COUNT>
 GL_INLINE void apply_formula(const gl_plan &plan, unsigned wanted, const real (*tiles)[COUNT],
                              real (*results)[COUNT]) {
-  if constexpr (PLAIN && KNOWN < Formula::SWITCHES) {
+  if constexpr (COPIES && KNOWN < Formula::SWITCHES) {
     if (plan.float_parameters[KNOWN] != 0) {
-      apply_formula<Formula, PLAIN, KNOWN + 1, SWITCHES | 1 << KNOWN>(plan, wanted, tiles, results);
+      apply_formula<Formula, COPIES, KNOWN + 1, SWITCHES | 1 << KNOWN>(plan, wanted, tiles,
+                                                                       results);
     } else {
-      apply_formula<Formula, PLAIN, KNOWN + 1, SWITCHES>(plan, wanted, tiles, results);
+      apply_formula<Formula, COPIES, KNOWN + 1, SWITCHES>(plan, wanted, tiles, results);
     }
   } else {
     real parameters[GL_MAX_PARAMETERS];

@@ -30,7 +30,7 @@ static __global__ __launch_bounds__(GL_BLOCK, (TERM_BLOCKS<Formula, PLAIN>)) voi
     real tiles[INPUTS][COUNT], results[INPUTS + 1][COUNT], weights[COUNT];
     load_inputs<INPUTS>(plan, work.span, tiles);
     add_statistics(plan, work, tiles, total);
-    apply_formula<Formula, PLAIN>(plan, 1u << TERM<Formula>, tiles, results);
+    apply_formula<Formula, REAL_IS_FLOAT>(plan, 1u << TERM<Formula>, tiles, results);
     if (has_weight<Formula>(plan))
       load_operands<1>(plan, plan.inputs + INPUTS, work.span, &weights);
     add_terms(plan, work, take_terms(plan, work, results[TERM<Formula>], weights, total), total);
@@ -75,7 +75,7 @@ GL_INLINE void differentiate(const gl_plan &plan, const Work<Formula, real, PLAI
   }
 
   settle(WHOLE<INPUTS>, tiles);
-  apply_formula<Formula, PLAIN>(plan, JOINT<Formula>, tiles, results);
+  apply_formula<Formula, REAL_IS_FLOAT>(plan, JOINT<Formula>, tiles, results);
   settle(JOINT<Formula>, results);
   if (Formula::WEIGHTED && is_wanted(plan, INPUTS)) {
     const real mean = (real)gl_saved_mean_term(&plan);

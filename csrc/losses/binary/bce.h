@@ -1,6 +1,8 @@
 /* The cross-entropy of a probability. */
 #pragma once
 
+#include "formulas/logarithms.h"
+
 FORMULA const char *not_a_probability(const real *x) {
   const bool input = fmin(x[0], 1 - x[0]) >= 0, target = fmin(x[1], 1 - x[1]) >= 0;
   return (input & target) ? NULL : "all elements of input and target should be between 0 and 1";
@@ -9,14 +11,12 @@ FORMULA const char *not_a_probability(const real *x) {
 /* The logarithms of the smaller and the larger of p and 1 - p. The smaller is always exact. */
 FORMULA real log_of_unlikely(real p) { return rough_log(fmin(p, 1 - p)); }
 
-FORMULA real log_of_likely(real p) {
-  return -unit_log1p(fmin(p, 1 - p) * reciprocal(fmax(p, 1 - p)));
-}
+FORMULA real log_of_likely(real p) { return log_of_one_minus(fmin(p, 1 - p)); }
 
 /* The floors are torch's. */
 FORMULA real bce_term(const real *x, const real *parameter) {
   const real unlikely = x[0] < (real)0.5 ? x[1] : 1 - x[1], likely = 1 - unlikely;
-  return -unlikely * fmax(log_of_unlikely(x[0]), (real)-100) - likely * log_of_likely(x[0]);
+  return fma(-unlikely, fmax(log_of_unlikely(x[0]), (real)-100), -likely * log_of_likely(x[0]));
 }
 
 FORMULA real bce_derivative(int input, const real *x, const real *parameter) {

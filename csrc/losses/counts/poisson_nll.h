@@ -9,7 +9,8 @@ FORMULA real poisson_nll_term(const real *x, const real *parameter) {
   const bool log_input = parameter[LOG_INPUT] != 0;
   const real count = x[1], eps = parameter[EPS];
   const real log_rate = poisson_log_rate(x, log_input, eps);
-  const real partial = poisson_rate(x, log_input) - count * (count == 0 ? 0 : log_rate);
+  /* Left to the compiler, a step would fuse another product than forward does, and round apart. */
+  const real partial = fma(-count, count == 0 ? 0 : log_rate, poisson_rate(x, log_input));
   if (parameter[FULL] == 0) return partial;
   const rate_ratio ratio = compare_rate(x, log_input, eps, count);
   const real stirling = (real)0.5 * normal_log(count) + (HALF_LOG_TWO_PI - (log_input ? 0 : eps));

@@ -6,7 +6,8 @@ enum { LOG_TARGET };
 FORMULA real kl_div_term(const real *x, const real *parameter) {
   const bool log_target = parameter[LOG_TARGET] != 0;
   const real p = log_target ? exp(x[1]) : x[1], log_p = log_target ? x[1] : log(x[1]);
-  return log_p == -(real)INFINITY && !isnan(x[0]) ? 0 : p * (log_p - x[0]);
+  const real term = p * (log_p - x[0]);
+  return ((log_p == -(real)INFINITY) & !isnan(x[0])) ? 0 : term;
 }
 
 /* By a target of zero it is NaN, as in torch. */
