@@ -33,8 +33,9 @@ static int64_t summing_blocks(const gl_plan *plan, gl_capacity capacity) {
   return smaller(resident_blocks(plan, capacity), GL_MAX_SUMMING_BLOCKS);
 }
 
-/* The inputs' dtype, if they have only one and all move in packets. */
+/* The inputs' dtype, if they have only one and all move in packets, with up to two row axes. */
 static int32_t packed_dtype(const gl_plan *plan) {
+  if (plan->row_dims > 2) return GPULOSS_ABSENT;
   for (int i = 0; i < plan->input_count; i++) {
     if (!plan->inputs[i].packed || plan->inputs[i].dtype != plan->inputs[0].dtype)
       return GPULOSS_ABSENT;

@@ -79,24 +79,6 @@ GL_INLINE int fetch_with_jumps(const gl_plan &plan, const gl_operand &operand,
   return operand.dtype;
 }
 
-/* As load_alike, in packets of four halves. */
-template <int OPERANDS, int COUNT>
-GL_INLINE void load_alike_halves(const gl_plan &plan, const gl_operand *operands,
-                                 Span<COUNT, true> span, float (*tiles)[COUNT]) {
-  uint32_t words[OPERANDS][COUNT / 2];
-#pragma unroll
-  for (int i = 0; i < OPERANDS; i++) {
-    const int64_t index = offset_of<true>(plan, operands[i], span.row) + span.column;
-#pragma unroll
-    for (int e = 0; e < COUNT; e += GL_PACKET) {
-      const uint2 packet = load_packet<uint2>((char *)operands[i].data + index * 2, span, e);
-      words[i][e / 2] = packet.x, words[i][e / 2 + 1] = packet.y;
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < OPERANDS; i++) widen<COUNT>(plan.launch.alike, words[i], tiles[i]);
-}
-
 template <int OPERANDS, class real, int COUNT, bool PLAIN>
 GL_INLINE void load_operands(const gl_plan &plan, const gl_operand *operands,
                              Span<COUNT, PLAIN> span, real (*tiles)[COUNT]) {
@@ -114,15 +96,45 @@ GL_INLINE void load_operands(const gl_plan &plan, const gl_operand *operands,
   }
 }
 
-/* The first of the plan's inputs, which mostly are alike. */
-template <int INPUTS, class real, int COUNT, bool PLAIN>
-GL_INLINE void load_inputs(const gl_plan &plan, Span<COUNT, PLAIN> span, real (*tiles)[COUNT]) {
-  if constexpr (PLAIN) {
-    if (span.inside && gl_is_half(plan.launch.alike))
-      return load_alike_halves<INPUTS>(plan, plan.inputs, span, tiles);
-    span.alike = plan.launch.alike;
+/* As load_alike, in packets of four elements. */
+template <int INPUTS, class Packet, int COUNT, bool PLAIN>
+GL_INLINE void load_packed(const gl_plan &plan, Span<COUNT, PLAIN> span, float (*tiles)[COUNT]) {
+  constexpr int BYTES = sizeof(Packet) / GL_PACKET;
+  uint32_t words[INPUTS][COUNT * BYTES / 4];
+#pragma unroll
+  for (int i = 0; i < INPUTS; i++) {
+    const int64_t index = offset_of<true>(plan, plan.inputs[i], span.row) + span.column;
+#pragma unroll
+    for (int e = 0; e < COUNT; e += GL_PACKET) {
+      const auto packet = load_packet<Packet>((char *)plan.inputs[i].data + index * BYTES, span, e);
+      memcpy(words[i] + e * BYTES / 4, &packet, sizeof packet);
+    }
   }
-  load_operands<INPUTS>(plan, plan.inputs, span, tiles);
+  if constexpr (BYTES == sizeof(float)) {
+    memcpy(tiles, words, sizeof words);
+  } else {
+#pragma unroll
+    for (int i = 0; i < INPUTS; i++) widen<COUNT>(plan.launch.alike, words[i], tiles[i]);
+  }
+}
+
+/* The plan's first inputs, which mostly are alike, and with WEIGHTED any weight after them. A plain
+ * kernel for a weight always has one. */
+template <int INPUTS, bool WEIGHTED, class real, int COUNT, bool PLAIN>
+GL_INLINE void load_inputs(const gl_plan &plan, Span<COUNT, PLAIN> span, real (*tiles)[COUNT]) {
+  const int alike = plan.launch.alike;
+  if constexpr (PLAIN) {
+    if (span.inside && gl_is_half(alike))
+      return load_packed<INPUTS + WEIGHTED, uint2>(plan, span, tiles);
+    span.alike = alike; /* load_packed here would make mixed inputs wait for each other */
+  } else if constexpr (REAL_IS_FLOAT) {
+    if (span.inside && __popc(span.inside) % GL_PACKET == 0 &&
+        (!WEIGHTED || plan.input_count == INPUTS)) {
+      if (gl_is_half(alike)) return load_packed<INPUTS, uint2>(plan, span, tiles);
+      if (alike == GPULOSS_FLOAT32) return load_packed<INPUTS, uint4>(plan, span, tiles);
+    }
+  }
+  load_operands<INPUTS + WEIGHTED>(plan, plan.inputs, span, tiles);
 }
 
 /* As kept_bits. A mask that jumps is of booleans. */

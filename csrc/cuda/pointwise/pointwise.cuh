@@ -28,7 +28,7 @@ static __global__ __launch_bounds__(GL_BLOCK, (TERM_BLOCKS<Formula, PLAIN>)) voi
   FOR_EACH_UNIT(PLAIN, plan, unit) {
     const Work<Formula, real, PLAIN> work(plan, unit);
     real tiles[INPUTS][COUNT], results[INPUTS + 1][COUNT], weights[COUNT];
-    load_inputs<INPUTS>(plan, work.span, tiles);
+    load_inputs<INPUTS, false>(plan, work.span, tiles);
     add_statistics(plan, work, tiles, total);
     apply_formula<Formula, REAL_IS_FLOAT>(plan, 1u << TERM<Formula>, tiles, results);
     if (has_weight<Formula>(plan))
@@ -62,7 +62,7 @@ GL_INLINE void differentiate(const gl_plan &plan, const Work<Formula, real, PLAI
   real tiles[INPUTS + 1][COUNT], results[INPUTS + 1][COUNT];
   auto &weights = tiles[INPUTS], &terms = results[TERM<Formula>];
   Written<real> written;
-  load_inputs<INPUTS + Formula::WEIGHTED>(plan, work.span, tiles);
+  load_inputs<INPUTS, Formula::WEIGHTED>(plan, work.span, tiles);
   if (is_step) add_statistics(plan, work, tiles, total);
 
   /* The others go first, so that the joint results can take the inputs' registers. */
