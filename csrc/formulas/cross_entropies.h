@@ -43,10 +43,12 @@ FORMULA real softmax_slope(const real *option, real logit, real mass, const row_
 }
 
 /* The transform of a softcap. It leaves the factor of that softcap to logit_unit. */
-FORMULA real squash(const real *option, real logit, real *slope) {
-  const real rate = option[LOGIT_SCALE] / option[SOFTCAP], squashed = tanh(logit * rate);
-  *slope = (1 - squashed * squashed) * rate;
-  return squashed;
+FORMULA real squash(const real *option, real logit) {
+  return tanh(logit * (option[LOGIT_SCALE] / option[SOFTCAP]));
+}
+
+FORMULA real squash_slope(const real *option, real squashed) {
+  return (1 - squashed * squashed) * (option[LOGIT_SCALE] / option[SOFTCAP]);
 }
 
 FORMULA void largest_logit(const real *x, const row_state *row, real *peak) { peak[0] = x[0]; }

@@ -134,7 +134,7 @@ typedef struct gl_loss {
   const char *statistics[GPULOSS_MAX_STATISTICS]; /* means that forward finds beside the loss */
   int switches; /* how many first parameters are flags, for which the kernels copy the formula */
   /* A long formula gets shorter tiles, and its derivatives are found together, but for that by the
-   * input that stands `apart`. */
+   * input that stands `apart`. A rowwise one may be long too, for its derivatives alone. */
   bool is_long;
   int apart;
   bool is_identity; /* it also scales gradients, which it may write over its input */
@@ -145,7 +145,7 @@ typedef struct gl_loss {
   bool cancels;      /* the term is a small difference of sums, which it gets in float64 */
   bool locates;      /* the last output is the first column that holds the first peak */
   bool takes_logs;   /* a second pass reads the logits, and not only their softmaxes */
-  bool takes_images; /* it is worth kernels for many short rows */
+  bool takes_images; /* it is worth kernels for [N, C, ...] alone */
   bool takes_heads;
   gl_softmax_kind softmax;
   const char *statistics_by; /* the loss that gives a head's statistics */

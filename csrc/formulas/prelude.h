@@ -94,7 +94,7 @@ FORMULA float rough_pow(float x, float exponent) {
   return result;
 }
 inline __device__ __noinline__ double rough_pow(double x, double exponent) {
-  return pow(x, exponent);
+  return exp(log(x) * exponent);
 }
 
 /* The power of two that takes x into [1, 2), as far as it and its inverse are normal numbers. */

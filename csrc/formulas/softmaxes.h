@@ -77,6 +77,17 @@ FORMULA double divergence_term(const row_state *row, real *saved) {
 /* For a divergence whose slopes, before the scale, are at most 1 in size. */
 PLANNING double slope_of_scale(int input, const double *parameter) { return parameter[SCALE]; }
 
+/* A class's derivative by one side's logarithm, and that side's probability. */
+FORMULA void note_share(int input, class_pair pair, class_share share, real *notes) {
+  notes[0] = input == 0 ? share.by_p : share.by_q;
+  notes[1] = input == 0 ? pair.p : pair.q;
+}
+
+FORMULA real recall_share(int input, const real *notes, const row_state *row) {
+  const real slope_sum = input == 0 ? row->saved[SLOPE_SUMS] : row->saved[SLOPE_SUMS + 1];
+  return (notes[0] - notes[1] * slope_sum) * row->parameter[SCALE];
+}
+
 /* Defines the other steps from the share. */
 #define FROM_SHARE(name)                                                                     \
   FORMULA void name##_accumulate(const real *x, place at, const row_state *row, real *sum) { \
@@ -85,14 +96,16 @@ PLANNING double slope_of_scale(int input, const double *parameter) { return para
     sum[1] += share.by_p;                                                                    \
     sum[2] += share.by_q;                                                                    \
   }                                                                                          \
-  FORMULA real name##_derivative(int input, const real *x, place at, const row_state *row) { \
+  FORMULA void name##_note(int input, const real *x, const row_state *row, real *notes) {    \
     const class_pair pair = pair_of(x, row);                                                 \
-    const class_share share = name##_share(pair, row->parameter);                            \
-    const real slope = input == 0 ? share.by_p - pair.p * row->saved[SLOPE_SUMS]             \
-                                  : share.by_q - pair.q * row->saved[SLOPE_SUMS + 1];        \
-    return slope * row->parameter[SCALE];                                                    \
+    note_share(input, pair, name##_share(pair, row->parameter), notes);                      \
+  }                                                                                          \
+  FORMULA real name##_derivative(int input, const real *x, place at, const row_state *row) { \
+    real notes[2];                                                                           \
+    name##_note(input, x, row, notes);                                                       \
+    return recall_share(input, notes, row);                                                  \
   }
 
 #define SECOND_PASS(name)                                                             \
   .first_pass = &softmaxes, .accumulate = name##_accumulate, .term = divergence_term, \
-  .derivative = name##_derivative
+  .derivative = name##_derivative, .note = name##_note, .recall = recall_share

@@ -36,9 +36,10 @@ struct declaration;
 typedef struct row_steps {
   /* Optional: a formula that runs over the row first, and whose saved numbers this one sees. */
   const struct declaration *first_pass;
-  /* Optional: what the other steps see in place of x[0], and the term in place of `picked`. It
-   * writes its derivative, and the engine applies the chain rule. */
-  real (*transform)(real logit, place at, const row_state *row, real *slope);
+  /* Optional: what the other steps see in place of x[0], and the term in place of `picked`. The
+   * second finds its derivative from its result, and the engine applies the chain rule. */
+  real (*transform)(real logit, place at, const row_state *row);
+  real (*transform_slope)(real seen, place at, const row_state *row);
 
   /* Sums that could overflow are taken relative to peaks, which grow as the row is read. The first
    * of these tells what an element would raise each peak to. The second makes the sums relative to
@@ -52,6 +53,10 @@ typedef struct row_steps {
   /* By that element of x[input]. With several outputs, it is that of their sum, each times its
    * row->upstream. */
   real (*derivative)(int input, const real *x, place at, const row_state *row);
+  /* Optional, for a derivative that would repeat the work of `accumulate`. The first runs beside
+   * that, and writes a number for each input. From those the second gives the derivative. */
+  void (*note)(int input, const real *x, const row_state *row, real *notes);
+  real (*recall)(int input, const real *notes, const row_state *row);
   /* Optional: multiplies all the row's derivatives, for a mean over weights of extreme size. */
   void (*scale_slopes)(row_state *row, real factor);
 } row_steps;

@@ -6,7 +6,7 @@
 
 #define OF_TRIPLETS                                                               \
   .engine = GL_ROWS, .inputs = {INPUT(anchor), INPUT(positive), INPUT(negative)}, \
-  .parameters = {ANY(margin), ANY(p), ANY(eps), FLAG(swap)}
+  .parameters = {ANY(margin), ANY(p), ANY(eps), FLAG(swap)}, .is_long = true
 enum { MARGIN, NORM, EPS, SWAP };
 
 FORMULA real triplet_gap(int pair, const real *x, const row_state *row) {

@@ -139,6 +139,7 @@ typedef enum gpuloss_flag {
    * The guess is the expected gradient, or 1 if there is none or its size is not from 2^-24 to
    * 2^24. Unreduced, it is that of each term, and gradients have the broadcast shape. A strips loss
    * must be reduced, and always guesses 1. Several outputs are refused, unless the loss has heads.
+   * `saved` is only room to work in, and not for gpuloss_backward.
    *
    * Heads must be unreduced, and get only their inputs' gradients. Those are of the first output,
    * for a guess of 1. A float16 head must have a bound on its slopes, as for `guess`. */

@@ -10,7 +10,7 @@ static const int64_t sides[] = {
 
 static const struct card {
   int multiprocessors, shared_bytes, largest_cluster;
-} cards[] = {{1, 0, 1}, {40, 32 << 10, 1}, {132, 112 << 10, 16}, {512, 227 << 10, 8}};
+} cards[] = {{1, 0, 1}, {40, 32 << 10, 1}, {132, 226 << 10, 16}, {512, 227 << 10, 8}};
 
 typedef enum launcher {
   BY_CHUNK,
@@ -23,17 +23,24 @@ typedef enum launcher {
   BY_RESIDENT_ROW,
   BY_REGISTER_ROW,
   ACROSS_ROWS,
-  NARROW_ROWS,
+  BY_SHEET,
   LAUNCHERS
 } launcher;
 
 static int taken[LAUNCHERS];
 
 static bool launch_by(launcher which, gl_plan *plan, bool backward, struct card card) {
-  gl_capacity capacity = {card.multiprocessors, 2, 2, GL_TILE, true, {0}};
-  for (int size = 2; size <= card.largest_cluster; size++)
-    capacity.clusters[size] = card.multiprocessors / 16 * (32 / size);
-  const gl_pass pass = backward ? GL_BACKWARD : GL_FORWARD;
+  const gl_capacity capacity = {card.multiprocessors, 2, 2, GL_TILE, true};
+  gl_residence ways[GL_RESIDENCES];
+  for (int i = 0; i < GL_RESIDENCES; i++) {
+    const int blocks = GL_RESIDENCES - i;
+    ways[i] = (gl_residence){
+        blocks > 1 ? GL_BLOCK : GL_MAX_TEAM, blocks, card.shared_bytes / blocks, {0}};
+    for (int size = 2; size <= card.largest_cluster; size++)
+      ways[i].clusters[size] = card.multiprocessors / 16 * (16 * blocks / size);
+  }
+  const gl_pass pass = backward ? GL_STEP : GL_FORWARD;
+  const gl_row_needs needs = {.passes = 1, .notes = plan->input_count == 2};
   switch (which) {
     case BY_CHUNK:
       gl_launch_by_chunk(plan, pass, capacity);
@@ -57,7 +64,7 @@ static bool launch_by(launcher which, gl_plan *plan, bool backward, struct card 
       gl_launch_by_warp(plan, backward, capacity);
       return true;
     case BY_RESIDENT_ROW:
-      return gl_launch_by_resident_row(plan, capacity, card.shared_bytes);
+      return gl_launch_by_resident_row(plan, pass, needs, card.multiprocessors, ways);
     case BY_REGISTER_ROW:
       return gl_launch_by_register_row(plan, card.multiprocessors, card.shared_bytes);
     case ACROSS_ROWS:
@@ -66,7 +73,28 @@ static bool launch_by(launcher which, gl_plan *plan, bool backward, struct card 
         CHECK(plan->width <= GL_MOST_HELD_CLASSES && plan->rows <= INT32_MAX);
       return true;
     default:
-      return gl_launch_narrow_rows(plan, pass, capacity);
+      return gl_launch_by_sheet(plan, pass, needs, capacity, (48 << 10) + card.shared_bytes);
+  }
+}
+
+static void check_part(const gl_plan *plan, const gl_operand *operand, const gl_sheet_part *part) {
+  const gl_sheets *sheets = &plan->launch.sheets;
+  if (operand->dtype == GPULOSS_ABSENT) return;
+  const int64_t last = part->offset + (int64_t)(sheets->rows - 1) * part->row_step +
+                       (plan->width - 1) * part->column_step;
+  CHECK(part->offset % GL_PACKET_BYTES == 0 && last + operand->bytes <= sheets->buffer_bytes);
+}
+
+static void check_sheets(const gl_plan *plan) {
+  const gl_sheets *sheets = &plan->launch.sheets;
+  CHECK((int64_t)sheets->count * sheets->rows >= plan->rows &&
+        plan->launch.blocks <= sheets->count);
+  CHECK(sheets->groups * GL_PACKET <= GL_TILE &&
+        sheets->groups * GL_PACKET << plan->launch.team_log2 >= plan->width);
+  check_part(plan, &plan->label, &sheets->label);
+  for (int i = 0; i < plan->input_count; i++) {
+    check_part(plan, &plan->inputs[i], &sheets->inputs[i]);
+    check_part(plan, &plan->gradients[i], &sheets->gradients[i]);
   }
 }
 
@@ -83,7 +111,13 @@ static void check_launch(launcher which, const gl_plan *plan, bool backward, str
     CHECK(which == BY_ROW && gl_part_workspace_bytes(plan) <= GL_ROW_WORKSPACE_BYTES);
   }
   CHECK(launch->staged_bytes <= launch->most_shared_bytes);
-  if (which >= BY_REGISTER_ROW) return;
+  if (which == BY_SHEET) check_sheets(plan);
+  if (which == BY_RESIDENT_ROW) {
+    const int64_t slots = launch->briefs / launch->slot_bytes, packet = GL_PACKET << launch->eights;
+    CHECK(slots * launch->leap >= plan->width / packet);
+    CHECK(launch->parts == 1 || 1 << launch->team_log2 == launch->threads);
+  }
+  if (which >= BY_RESIDENT_ROW) return;
   const int64_t chunk = (int64_t)(plan->wide ? GL_PACKET : GL_TILE) << launch->team_log2;
   CHECK(launch->chunks * chunk >= plan->width);
   if (which == BY_ROW_CHUNK) CHECK(launch->runs * launch->run >= launch->chunks);

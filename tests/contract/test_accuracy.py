@@ -128,8 +128,10 @@ def test_mixed_dtypes(case, dtypes, width, device):
 )
 @pytest.mark.parametrize("first", [torch.float32, torch.float64], ids=str)
 def test_integer_second_input(case, dtype, first, device):
-    # An odd size, and strides for rows, send both calls to one kernel. Two may round differently.
-    x, y = case.inputs((9, 41), first, device)
+    # An odd size, and long rows with a wide stride, send both calls to one kernel. Two may round
+    # differently.
+    is_rowwise_on_cuda = case.engine == "rowwise" and device.type == "cuda"
+    x, y = case.inputs((71, 601) if is_rowwise_on_cuda else (9, 41), first, device)
     y = (y if dtype.is_signed else y.abs()).to(dtype)
     got = value_and_gradients(case, [x, y], reduction="none")
     floating = y.to(first) if case.engine == "pointwise" else y.to(first).t().contiguous().t()

@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from compare import assert_accurate, assert_same_bits, value_and_gradients
+from compare import TrainingOnly, assert_accurate, assert_same_bits, value_and_gradients
+from layouts import LAYOUTS
 from table import BY_NAME, cases
 
 single_and_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -67,12 +68,28 @@ def test_a_class_in_every_column(name, dtype, device):
         assert_accurate(case, inputs, reduction="none")
 
 
-@cases("rowwise", only="sample")
+@kinds
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("first", LAYOUTS)
+def test_layouts(case, dtype, first):
+    for second, width in [("contiguous", 1100), ("offset", 2048), ("every_other", 9001)]:
+        x, *rest = case.inputs((11, width), dtype, "cuda")
+        assert_accurate(case, [LAYOUTS[first](x), *map(LAYOUTS[second], rest)])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["chi_square", "js", "js_skewed", "hellinger", "total_variation"])
+@pytest.mark.parametrize("trained", [0, 1])
 @single_and_half
-@pytest.mark.parametrize("width", [2, 3, 4, 8, 13, 16, 17, 24, 33])
-def test_many_short_rows(case, dtype, width):
-    assert_accurate_in_one_pass_and_two(case, case.inputs((9001, width), dtype, "cuda"))
+def test_one_side_of_a_divergence(name, trained, dtype):
+    """Its sums leave notes, except in the longest rows of halves."""
+    case = TrainingOnly(BY_NAME[name], trained)
+    for shape in [(700, 512), (300, 4099), (40, 50_257), (3, 262_144)]:
+        p, q = case.inputs(shape, dtype, "cuda")
+        mask = torch.arange(shape[0], device="cuda") % 5 != 1
+        assert_accurate(case, [p, q], mask=mask)
+        assert_accurate(case, [p[:, 1:], q[:, :-1].float()], mask=mask)
 
 
 @cases("rowwise")
@@ -105,9 +122,9 @@ def test_blocks_share_row_after_row(case, dtype, shape):
 @pytest.mark.parametrize("name", ["ce", "js"])
 @pytest.mark.parametrize("blocks", range(2, 18))
 def test_clusters_of_every_size(name, blocks):
-    """A block holds 96 KiB of a row on an H100, and each cluster takes several rows in turn."""
+    """A block holds 72 KiB of a row on an H100, and each cluster takes several rows in turn."""
     case = BY_NAME[name]
-    shape = (1400 // blocks, blocks * 24576 // len(case.full) - 9)
+    shape = (1400 // blocks, blocks * 18432 // len(case.full) - 9)
     inputs = [torch.randn(shape, device="cuda") for _ in case.full]
     inputs += [torch.randint(shape[1], shape[:1], device="cuda")] * (name == "ce")
     mask = torch.rand(shape[0], device="cuda") < 0.9

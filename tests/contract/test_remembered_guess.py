@@ -86,9 +86,14 @@ def test_the_guess_is_used_and_changes_no_bit(case, dtype, device):
         return [value.detach(), *gradients(value * factor, inputs)]
 
     teach(case, inputs, 1 / 8)
-    # Only subnormals tell one guess from another.
+    # Only subnormals tell one guess from another, and one of these divisors makes some.
     remembered, eighth, one = (
-        step(NEVER_GUESSED, divisor=1e38, expect_grad=guess) for guess in (None, 1 / 8, 1)
+        [
+            x
+            for by in (3e38, 7e37, 1e35, 1e33)
+            for x in step(NEVER_GUESSED, divisor=by, expect_grad=guess)
+        ]
+        for guess in (None, 1 / 8, 1)
     )
     assert have_same_bits(remembered, eighth)
     assert not have_same_bits(remembered, one)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -149,6 +150,7 @@ def test_ten_thousand_steps_leak_nothing(job, device):
         # On a GPU, autograd's own thread may let go of a step's tensors after the call returns.
         with torch.autograd.set_multithreading_enabled(False):
             step()
+        time.sleep(0.05 * (device.type == "cuda"))  # and it needs the interpreter's lock for that
         readings.append(memory_in_use(device))
     tensors, resident, objects = torch.tensor(readings).diff(dim=0).T
     assert not tensors.any()

@@ -147,6 +147,15 @@ def test_bfloat16_distributions_that_nearly_agree(kind, mode, width, changed, de
         assert error(got, want) < 2**-8
 
 
+@pytest.mark.parametrize("width", [16, 4096])
+def test_kl_of_near_distributions_behind_different_masks(width, device):
+    p = torch.randn(8, width, device=device)
+    q = p + 1e-3 * torch.randn_like(p)
+    want = exactly("kl", [p[:, 8:], q[:, 8:]])[0]
+    p[:, :8], q[:, :8] = torch.finfo(p.dtype).min, -torch.inf
+    assert error(value_and_gradients(rows_of("kl"), [p, q])[0], want) < 1e-3
+
+
 @widths
 @pytest.mark.parametrize("change", [1e-3, 0.03, 0.2])
 def test_kl_where_only_the_largest_logit_differs(width, change, device):

@@ -32,6 +32,25 @@ def leaves(inputs):
     return [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
 
 
+class TrainingOnly:
+    """A case in which one input alone gets a gradient."""
+
+    def __init__(self, case, trained):
+        self.case, self.trained = case, trained
+
+    def __getattr__(self, name):
+        return getattr(self.case, name)
+
+    def frozen(self, inputs):
+        return [x if index == self.trained else x.detach() for index, x in enumerate(inputs)]
+
+    def __call__(self, *inputs, **keywords):
+        return self.case(*self.frozen(inputs), **keywords)
+
+    def expected(self, *inputs, **keywords):
+        return self.case.expected(*self.frozen(inputs), **keywords)
+
+
 def upstream_for(value):
     """Not uniform, and exact in every dtype."""
     steps = torch.arange(value.numel(), device=value.device) % 7

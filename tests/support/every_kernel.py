@@ -27,6 +27,7 @@ INSTANCES = [
     ((6, 40), SINGLE, "contiguous", {}, False),
     ((9, 1031), BFLOAT, "contiguous", NONE, True),
     ((7, 37), HALF, "every_other", {}, True),
+    ((7, 1037), HALF, "every_other", {}, True),
     ((5, 37), DOUBLE, "transposed", {}, False),
     ((5, 2052), SINGLE, "contiguous", GUESS, True),
 ]
@@ -42,12 +43,14 @@ PAST_A_CLUSTER = [((2, 300001), SINGLE, "contiguous", {}, False)]
 TWO_PASSES = ("chi_square", "js", "js_skewed", "total_variation", "hellinger")
 # So many that a block takes several in turn, and reuses its shared memory.
 MANY_ROWS = [((1100, 4099), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
-# So many that a part of a warp takes each, in several chunks.
+# So many that a part of a warp takes each, in several chunks, or a block takes several sheets.
 SHARED_WARPS = [((40001, 300), BFLOAT, "contiguous", {}, True)]
 IMAGES = [
     (shape, dtype, layout, keywords, True)
     for shape, dtype, layout in [
         *(((2, 4, 8, 19), dtype, "channels_first") for dtype in (HALF, BFLOAT, SINGLE)),
+        ((2, 4, 8, 40), BFLOAT, "channels_first"),
+        ((3, 5, 61, 21), BFLOAT, "channels_first"),
         ((8201, 5), SINGLE, "contiguous"),
     ]
     for keywords in ({}, WRONG_GUESS)
@@ -100,6 +103,11 @@ def step_with_a_weight_per_element(device):
     return step(BY_NAME["multilabel_soft_weighted"], [x, y, weight.repeat(5, 1)], device)
 
 
+def step_of_one_side(shape, dtype, device):
+    p, q = BY_NAME["js"].inputs(shape, dtype)
+    return step(lambda q: BY_NAME["js"](p.to(device), q), [q], device)
+
+
 def step_of_a_head(dtype, reduction, device):
     inputs = [*heads.head(dtype=dtype), heads.labels()]
     options = {"options": heads.strips_of(16), "reduction": reduction}
@@ -149,6 +157,9 @@ def calls():
         for variant in INSTANCES + LONG_ROWS:
             yield partial(step_of_statistics, function, makers, *variant)
     yield step_with_a_weight_per_element
+    for dtype in (BFLOAT, SINGLE):
+        shapes = [(20001, 19), (900, 1029), (50, 70001), (9, 262144)]
+        yield from (partial(step_of_one_side, shape, dtype) for shape in shapes)
     for dtype in (BFLOAT, SINGLE, DOUBLE):
         for shape in [(64, 64), (700, 12), (300, 1031)]:
             yield partial(step_of_summed_gradients, shape, dtype)

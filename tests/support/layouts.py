@@ -27,3 +27,8 @@ LAYOUTS = {
     "unaligned_slice": lambda x: padded(x, lambda _: (1, 2)),
     "every_other": lambda x: embedded(x, (*x.shape, 2), lambda t: t[..., 1]),
 }
+
+
+def channels_at(axis, x):
+    """The last axis takes the place of `axis` in memory."""
+    return x.movedim(-1, axis).contiguous().movedim(axis, -1)

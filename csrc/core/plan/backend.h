@@ -14,9 +14,6 @@ enum { GL_SUM_WORKSPACE_BYTES = 16 + 4 * GL_MAX_SHARED_CHUNKS + 16 * GL_MAX_PART
 /* Enough for any rowwise pass. */
 enum { GL_ROW_WORKSPACE_BYTES = GL_SUM_WORKSPACE_BYTES + GL_MAX_ROW_PARTS * GL_ROW_PART_BYTES };
 
-/* A step is a forward pass that writes the gradients too. */
-typedef enum gl_pass { GL_FORWARD, GL_BACKWARD, GL_STEP } gl_pass;
-
 typedef gpuloss_status (*gl_engine)(gl_plan *plan, bool backward, const gl_context *context);
 
 typedef struct gl_backend {
@@ -40,8 +37,21 @@ typedef struct gl_capacity {
   int plain_blocks, general_blocks; /* of GL_BLOCK threads, resident on a multiprocessor */
   int plain_tile;                   /* of a pointwise kernel, also the general one's */
   bool shifts; /* the plain rowwise kernel loads inputs that are out of phase */
-  int clusters[GL_LARGEST_CLUSTER + 1]; /* by their size from 2 on: how many the GPU holds */
 } gl_capacity;
+
+/* A way to divide a multiprocessor among blocks that hold rows in shared memory. */
+typedef struct gl_residence {
+  int threads, blocks, shared_bytes;    /* the last is each block's */
+  int clusters[GL_LARGEST_CLUSTER + 1]; /* by their size from 2 on: how many the GPU holds */
+} gl_residence;
+
+enum { GL_RESIDENCES = 3 }; /* with as many blocks, and then one fewer each */
+
+/* What a rowwise formula asks of a kernel that holds its rows. */
+typedef struct gl_row_needs {
+  int passes; /* of sums, so 0 if it reads only its class's element */
+  bool transforms, notes;
+} gl_row_needs;
 
 /* Each fills in plan->launch. Teams take chunks, of a pointwise or a rowwise plan, or rows. */
 void gl_launch_by_chunk(gl_plan *plan, gl_pass pass, gl_capacity capacity);
@@ -50,12 +60,15 @@ void gl_launch_by_row(gl_plan *plan, gl_capacity capacity);
 /* If that gave each row several parts: the workspace for their sums, and the launch after them. */
 size_t gl_part_workspace_bytes(const gl_plan *plan);
 void gl_launch_merge_of_parts(gl_plan *plan);
-/* A launch for rows that stay in blocks of `shared_bytes`, or in one team's registers. These return
+/* A launch for rows that stay in shared memory, or in one team's registers. These return
  * false if they cannot. */
-bool gl_launch_by_resident_row(gl_plan *plan, gl_capacity capacity, int shared_bytes);
+bool gl_launch_by_resident_row(gl_plan *plan, gl_pass pass, gl_row_needs needs, int multiprocessors,
+                               const gl_residence *ways);
 bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_bytes);
-/* Whether a step with such a launch is faster than its two passes apart. */
-bool gl_resident_step_pays(const gl_plan *plan, int passes, bool transforms);
+/* Likewise for short rows, on multiprocessors with `shared_bytes`. It also declines where another
+ * launch is faster. */
+bool gl_launch_by_sheet(gl_plan *plan, gl_pass pass, gl_row_needs needs, gl_capacity capacity,
+                        int shared_bytes);
 /* For a pointwise plan with summed gradients, and the workspace that it needs. */
 void gl_launch_by_columns(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 size_t gl_column_workspace_bytes(const gl_plan *plan);
@@ -71,8 +84,6 @@ void gl_launch_by_warp(gl_plan *plan, bool backward, gl_capacity capacity);
 bool gl_launch_across_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 /* Whether such a thread can hold all its rows' classes. If so, this completes the launch. */
 bool gl_hold_classes(gl_plan *plan, gl_pass pass);
-/* Like the launch across rows, with a warp per launch.chunks short rows for each of its lanes. */
-bool gl_launch_narrow_rows(gl_plan *plan, gl_pass pass, gl_capacity capacity);
 
 #ifdef __cplusplus
 }

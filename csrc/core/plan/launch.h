@@ -8,6 +8,7 @@
 enum {
   WARP_LOG2 = 5,
   MANY_ROWS = 8192,
+  ROWS_PER_TEAM = 3, /* so that an uneven last round costs little */
   LONE_ROW_BYTES = 64,
   CHECKING_BLOCKS = 2048 /* at most, in a backward pass that will probably have nothing to do */
 };
@@ -22,13 +23,18 @@ int gl_choose_row_tile(gl_plan *plan, gl_capacity capacity);
 /* Lays a pointwise plan's rows end to end, if they are too short or odd to fill aligned tiles. */
 void gl_flatten_if_faster(gl_plan *plan, gl_pass pass);
 
-/* Chooses a plain rowwise kernel if it can. Rows are cut for the first operand that moves, and
- * stores are aligned, so all gradients must be in phase with it. So must the first `fixed`
- * inputs. */
-bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged);
+/* How the inputs of a plain rowwise kernel may lie. */
+typedef enum gl_leeway { GL_IN_PHASE, GL_ANY_PHASE, GL_ANY_STRIDE } gl_leeway;
 
-/* For a plain kernel, which divides by the size of the first row axis. */
-void gl_prepare_row_division(gl_plan *plan);
+/* Chooses such a kernel if it can. Rows are cut for the first contiguous operand, gradients first.
+ * Stores are aligned, so all gradients must be in phase with it. */
+bool gl_choose_row_packets(gl_plan *plan, gl_leeway leeway, int64_t shortest_ragged);
+
+/* A step `notes` only if the formula can, and one input alone has a gradient. */
+void gl_set_pass(gl_plan *plan, gl_pass pass, bool notes);
+
+/* Past the operand's highest element. */
+const char *gl_end_of(const gl_plan *plan, const gl_operand *operand);
 
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -40,6 +46,11 @@ static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline void prepare_division(gl_launch *launch, uint64_t size) {
   while (UINT64_C(1) << launch->row_log2 < size) launch->row_log2++;
   launch->row_inverse = (uint32_t)(((UINT64_C(1) << (31 + launch->row_log2)) + size - 1) / size);
+}
+
+/* A plain kernel divides by the size of the first row axis. */
+static inline void prepare_row_division(gl_plan *plan) {
+  if (plan->row_dims > 1) prepare_division(&plan->launch, (uint64_t)plan->row_sizes[0]);
 }
 
 static inline bool starts_on_a_packet(const gl_operand *operand) {
@@ -59,11 +70,13 @@ static inline int64_t chunk_length(const gl_plan *plan, int tile, int team_log2)
   return (int64_t)(plan->wide ? GL_PACKET : tile) << team_log2;
 }
 
+/* Where neighbours in memory are rows, not columns, a warp should span rows. */
+static inline bool has_adjacent_rows(const gl_plan *plan) {
+  return plan->inputs[0].column_stride > 1 && plan->inputs[0].row_strides[0] == 1;
+}
+
 static inline int covering_team_log2(const gl_plan *plan, int tile, int64_t width, int largest) {
-  /* Where neighbours in memory are rows, not columns, a warp should span rows. */
-  const gl_operand *first = &plan->inputs[0];
-  if (first->column_stride > 1 && first->row_strides[0] == 1 && plan->rows >= MANY_ROWS)
-    largest = 2;
+  if (has_adjacent_rows(plan) && plan->rows >= MANY_ROWS) largest = 2;
   int team_log2 = 0;
   while (team_log2 < largest && chunk_length(plan, tile, team_log2) < width) team_log2++;
   /* A lone thread's packets would write a long row half a sector at a time. */

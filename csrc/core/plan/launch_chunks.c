@@ -45,7 +45,7 @@ static int32_t packed_dtype(const gl_plan *plan) {
 
 /* Of a pointwise plan. Returns the number of units. */
 static int64_t choose_units(gl_plan *plan, gl_pass pass, gl_capacity capacity) {
-  plan->launch.is_step = pass == GL_STEP;
+  plan->launch.pass = pass;
   gl_flatten_if_faster(plan, pass);
   gl_choose_tile(plan, pass == GL_BACKWARD, capacity);
   plan->launch.alike = packed_dtype(plan);
@@ -107,7 +107,9 @@ bool gl_can_step_by_chunk(const gl_plan *plan) {
 void gl_launch_by_row_chunk(gl_plan *plan, gl_capacity capacity) {
   gl_launch *launch = &plan->launch;
   const int tile = gl_choose_row_tile(plan, capacity);
-  const int64_t units = set_teams_of_chunks(plan, tile, GL_BLOCK_LOG2);
+  launch->rows_first =
+      !launch->plain && has_adjacent_rows(plan) && plan->row_sizes[0] >= 1 << SECTOR_TEAM_LOG2;
+  const int64_t units = set_teams_of_chunks(plan, tile, launch->rows_first ? 0 : GL_BLOCK_LOG2);
   const int64_t each = chunks_per_team(plan, units, ROWWISE_CHUNKS, capacity);
   launch->runs = divide_up(launch->chunks, each);
   launch->run = (uint32_t)divide_up(launch->chunks, larger(1, launch->runs));

@@ -4,6 +4,9 @@
 /* Rows whose head and tail would be too much of the work, with packets of four and of eight. */
 enum { SHORTEST_RAGGED = 16, SHORTEST_RAGGED_EIGHTS = 1024 };
 
+/* Of an input whose elements are gathered, with offsets of 32 bits. */
+enum { WIDEST_STRIDE = 64 };
+
 static bool is_packable(const gl_plan *plan, const gl_operand *operand) {
   if (operand->column_stride != 1 || operand->bytes > 4) return false;
   if (plan->launch.flat && operand->row_strides[0] != 0) return false;
@@ -47,13 +50,13 @@ int gl_choose_tile(gl_plan *plan, bool backward, gl_capacity capacity) {
   return plan->launch.plain ? capacity.plain_tile : GL_TILE;
 }
 
-/* The operands that move along a row, gradients first. Returns how many there are. */
+/* The operands that are contiguous along a row, gradients first. Returns how many there are. */
 static int list_moving_operands(gl_plan *plan, gl_operand **moving) {
   int count = 0;
   for (int i = 0; i < 2 * plan->input_count; i++) {
     gl_operand *operand =
         i < plan->input_count ? &plan->gradients[i] : &plan->inputs[i - plan->input_count];
-    if (moves_along_rows(operand)) moving[count++] = operand;
+    if (operand->column_stride == 1) moving[count++] = operand;
   }
   return count;
 }
@@ -83,39 +86,43 @@ static int32_t alike_dtype(const gl_plan *plan, const gl_operand *lead) {
   const gl_operand *first = &plan->inputs[0];
   for (int i = 0; i < plan->input_count; i++) {
     const gl_operand *input = &plan->inputs[i];
-    if (input->dtype != first->dtype || !moves_along_rows(input) ||
+    if (input->dtype != first->dtype || input->column_stride != 1 ||
         !in_phase(input, lead, 16 / (int)input->bytes))
       return GPULOSS_ABSENT;
   }
   return first->dtype;
 }
 
-void gl_prepare_row_division(gl_plan *plan) {
-  if (plan->row_dims >= 2) prepare_division(&plan->launch, (uint64_t)plan->row_sizes[0]);
+static bool suits_packets(const gl_plan *plan, int index, gl_leeway leeway) {
+  const gl_operand *input = &plan->inputs[index];
+  const int64_t stride = input->column_stride, written = plan->gradients[index].column_stride;
+  return gl_is_floating(input->dtype) && (written == 0 || written == 1) && stride >= 0 &&
+         stride <= (leeway == GL_ANY_STRIDE ? WIDEST_STRIDE : 1);
 }
 
-bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged) {
+bool gl_choose_row_packets(gl_plan *plan, gl_leeway leeway, int64_t shortest_ragged) {
   gl_operand *moving[2 * GL_MAX_INPUTS];
   const int count = list_moving_operands(plan, moving);
   if (count == 0 || plan->wide || plan->row_dims > 2 || !counts_in_32_bits(plan)) return false;
-  for (int i = 0; i < plan->input_count; i++) {
-    if (!gl_is_floating(plan->inputs[i].dtype)) return false;
-  }
   const gl_operand *lead = moving[0];
   const int32_t alike = alike_dtype(plan, lead);
-  bool eights = alike != GPULOSS_ABSENT && (plan->width >= SHORTEST_RAGGED_EIGHTS ||
-                                            are_whole_packets(plan, moving, count, 2 * GL_PACKET));
-  for (int i = 0; i < count; i++) {
-    if (moving[i]->column_stride != 1) return false;
-    eights &= moving[i]->bytes == 2;
+  bool eights = (alike != GPULOSS_ABSENT || leeway == GL_ANY_STRIDE) &&
+                (plan->width >= SHORTEST_RAGGED_EIGHTS ||
+                 are_whole_packets(plan, moving, count, 2 * GL_PACKET));
+  for (int i = 0; i < plan->input_count; i++) {
+    if (!suits_packets(plan, i, leeway)) return false;
+    eights &= plan->inputs[i].bytes == 2 && plan->gradients[i].bytes <= 2;
   }
   const int packet = GL_PACKET << eights;
   const bool ragged = !are_whole_packets(plan, moving, count, packet);
   if (ragged && plan->width < shortest_ragged) return false;
+  uint32_t gathered = 0;
   for (int i = 0; i < plan->input_count; i++) {
     const gl_operand *input = &plan->inputs[i], *gradient = &plan->gradients[i];
     if (moves_along_rows(gradient) && !in_phase(gradient, lead, packet)) return false;
-    if (i < fixed && moves_along_rows(input) && !in_phase(input, lead, packet)) return false;
+    const bool is_shifted = input->column_stride == 1 && !in_phase(input, lead, packet);
+    if (is_shifted && leeway == GL_IN_PHASE) return false;
+    if (is_shifted || input->column_stride != 1) gathered |= 1U << i;
   }
   for (int i = 0; i < count; i++) moving[i]->packed = true;
   plan->launch =
@@ -125,14 +132,15 @@ bool gl_choose_row_packets(gl_plan *plan, int fixed, int64_t shortest_ragged) {
                   .ragged = ragged,
                   .alike = alike,
                   .phase = phase_of(lead),
-                  .phase_steps = {(uint32_t)lead->row_strides[0], (uint32_t)lead->row_strides[1]}};
-  gl_prepare_row_division(plan);
+                  .phase_steps = {(uint32_t)lead->row_strides[0], (uint32_t)lead->row_strides[1]},
+                  .gathered = gathered};
+  prepare_row_division(plan);
   return true;
 }
 
 int gl_choose_row_tile(gl_plan *plan, gl_capacity capacity) {
-  const int fixed = capacity.shifts ? 0 : plan->input_count;
-  if (gl_choose_row_packets(plan, fixed, SHORTEST_RAGGED)) return capacity.plain_tile;
+  const gl_leeway leeway = capacity.shifts ? GL_ANY_PHASE : GL_IN_PHASE;
+  if (gl_choose_row_packets(plan, leeway, SHORTEST_RAGGED)) return capacity.plain_tile;
   choose_packets(plan, true);
   plan->launch.plain = false;
   return GL_TILE;

@@ -11,6 +11,7 @@ enum {
   GL_PACKET = 4,           /* elements in one vector load */
   GL_TILE = 4 * GL_PACKET, /* elements that a thread holds of each input; in float64, a packet */
   GL_ROW_TILE = 8 * GL_PACKET, /* the same where a team takes a whole row */
+  GL_PACKET_BYTES = 16,        /* of the widest load */
   GL_MOST_HELD_CLASSES = 32,   /* of four pixels in a half type, in a thread's registers */
   GL_BLOCK_LOG2 = 8,
   GL_BLOCK = 1 << GL_BLOCK_LOG2, /* threads, unless a team holds its row in registers */
@@ -23,7 +24,10 @@ enum {
   GL_MAX_ROW_PARTS = 4096, /* over all rows, where blocks leave their sums in the workspace */
   GL_ROW_PART_BYTES = 128, /* for one such block's sums, of all passes */
   GL_LARGEST_CLUSTER = 16, /* blocks */
-  GL_INBOX_BYTES = 2560    /* of shared memory, in each block of a cluster */
+  GL_MOST_STAGED_INPUTS = 3,
+  GL_BRIEFS = 3, /* of each team whose rows are in shared memory */
+  GL_BRIEF_BYTES = 80,
+  GL_INBOX_BYTES = 2560 /* of shared memory, in each block of a cluster */
 };
 
 typedef struct gl_operand {
@@ -34,6 +38,31 @@ typedef struct gl_operand {
   uint32_t bytes;
   bool packed; /* every packet is contiguous, and aligned unless the launch is ragged */
 } gl_operand;
+
+/* A step is a forward pass that writes the gradients too. */
+typedef enum gl_pass { GL_FORWARD, GL_BACKWARD, GL_STEP } gl_pass;
+
+/* One operand's lines in a sheet, in bytes. See sheets.cuh. */
+typedef struct gl_sheet_part {
+  const char *end;                        /* past the operand's highest element */
+  uint32_t offset, row_step, column_step; /* in shared memory */
+  uint32_t lines;                         /* 0 if it has no part */
+  uint32_t pitch, line_stride;            /* from line to line, there and in the operand */
+  uint32_t length, growth;                /* of a line with one row, and with each further one */
+  uint32_t packets, inverse_packets;      /* of a line at most, and 2^31 over that */
+  bool has_line_per_row;
+  /* If a whole sheet has only whole packets, this many threads move them, in equal turns. */
+  uint32_t movers, turn_pitch, turn_stride;
+} gl_sheet_part;
+
+typedef struct gl_sheets {
+  uint32_t count, per_axis;
+  uint32_t axis, rows; /* of the first row axis, and of a whole sheet */
+  uint32_t buffer_bytes;
+  uint32_t spread; /* rows between those of a warp's teams */
+  int32_t groups;  /* of four elements of a row in a lane, at most */
+  gl_sheet_part inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS], label;
+} gl_sheets;
 
 /* How CUDA threads cover the rows. A team of threads takes one chunk of a row at a time. */
 typedef struct gl_launch {
@@ -62,11 +91,23 @@ typedef struct gl_launch {
   uint32_t phase, phase_steps[2]; /* where a row starts in its packet, by up to two row axes */
   uint32_t row_inverse, row_log2; /* to divide by row_sizes[0] with a product and a shift */
 
-  /* See staging.cuh. A block's chunks are `leap` elements apart, and the last may be empty. */
-  uint32_t staged_bytes, most_shared_bytes, slot_bytes, middle_slot, leap;
-  uint32_t slot_offsets[GL_MAX_INPUTS], leap_bytes[GL_MAX_INPUTS];
+  bool rows_first; /* in rowwise backward, adjacent teams take adjacent rows */
+
+  uint32_t staged_bytes, most_shared_bytes; /* of dynamic shared memory */
+  /* See staging.cuh. */
+  uint32_t tile_offsets[GL_MAX_INPUTS];
   const char *ends[GL_MAX_INPUTS]; /* past each input's highest element */
-  bool is_step;                    /* the kernel writes the gradients too */
+  /* See slots.cuh. A thread's packets are `leap` apart, and its slots `slot_bytes`. */
+  uint32_t leap, slot_bytes, planes;
+  uint32_t briefs;     /* where those are */
+  uint32_t prefetched; /* elements of the next row, by each of its blocks */
+  uint32_t gathered;   /* a bit per input that is strided, or out of phase with the cut */
+
+  /* For the kernels that take more than one kind of pass. */
+  gl_pass pass;
+  bool notes; /* the last sums leave notes for the only gradient, that of `noted_input` */
+  int32_t noted_input;
+  gl_sheets sheets;
 } gl_launch;
 
 typedef struct gl_statistic {

@@ -10,6 +10,7 @@ static gpuloss_status run_step(const gl_job *job, gl_engine engine, gl_plan *for
   GL_TRY(gl_make_plan(&with_gradients, &backward));
   if (job->backend->step) {
     gl_plan both = backward;
+    if (both.tames_guess) both.row_statistics = NULL; /* no backward pass will read them */
     const gpuloss_status status = job->backend->step(&both, context);
     if (status != GPULOSS_UNSUPPORTED) return status;
   }

@@ -74,8 +74,8 @@ struct FirstPassOf {
   };
 };
 
-/* The steps here see the inputs as they are, and apply any transform. */
-template <class Declared>
+/* The steps here take the inputs as they are and apply any transform, unless it IS_APPLIED. */
+template <class Declared, bool IS_APPLIED = false>
 struct OfRows {
   static constexpr gl_label_kind LABEL = gl_label_of(&GL_DECLARED(float, loss));
   static constexpr gl_weight_kind WEIGHT = gl_weight_of(&GL_DECLARED(float, loss));
@@ -87,22 +87,30 @@ struct OfRows {
                        PASSES = 1 + GL_HAS(row.first_pass);
   static constexpr bool WEIGHTED = WEIGHT != GL_NO_WEIGHT, CANCELS = GL_TRAIT(cancels),
                         LOCATES = GL_TRAIT(locates), TAKES_LOGS = GL_TRAIT(takes_logs),
-                        TAKES_IMAGES = GL_TRAIT(takes_images), TRANSFORMS = GL_HAS(row.transform),
+                        TAKES_IMAGES = GL_TRAIT(takes_images), NOTES = GL_HAS(row.note),
+                        LONG = GL_TRAIT(is_long), TRANSFORMS = GL_HAS(row.transform),
                         SUMS_GRADIENTS = GL_TRAIT(sums_gradients),
                         SCALES_SLOPES = GL_HAS(row.scale_slopes);
   static_assert(LABEL != GL_CLASS || !(TAKES_IMAGES || TRANSFORMS), "these pick the class late");
   static_assert(PASSES == 1 || !TRANSFORMS, "a second pass takes -inf for an absent class");
   using FirstPass = OfRows<FirstPassOf<Declared>>;
+  using Seen = OfRows<Declared, TRANSFORMS>;
+
+  template <class real>
+  GL_INLINE real transform(real logit, Place at, const RowState<real> *row) {
+    constexpr auto own = GL_DECLARED(real, row.transform);
+    if constexpr (TRANSFORMS) return own(logit, at.in<real>(), row);
+    return logit;
+  }
 
   template <class real>
   struct Transformed {
-    real x[INPUTS], slope = 1;
+    real x[INPUTS];
 
     __device__ __forceinline__ Transformed(const real *given, Place at, const RowState<real> *row) {
 #pragma unroll
       for (int i = 0; i < INPUTS; i++) x[i] = given[i];
-      constexpr auto own = GL_DECLARED(real, row.transform);
-      if constexpr (TRANSFORMS) x[0] = own(x[0], at.in<real>(), row, &slope);
+      if (!IS_APPLIED) x[0] = transform<real>(x[0], at, row);
     }
   };
 
@@ -128,9 +136,8 @@ struct OfRows {
   GL_INLINE double term(const RowState<real> *row, real *saved, int64_t label = -1) {
     constexpr auto own = GL_DECLARED(real, row.term);
     if constexpr (TRANSFORMS && LABEL == GL_CLASS_OR_IGNORED) {
-      const real picked[INPUTS] = {row->picked};
       RowState<real> seen = *row;
-      seen.picked = Transformed<real>(picked, {label, true}, row).x[0];
+      seen.picked = transform<real>(row->picked, {label, true}, row);
       return own(&seen, saved);
     } else {
       return own(row, saved);
@@ -142,9 +149,14 @@ struct OfRows {
     constexpr auto own = GL_DECLARED(real, row.derivative);
     const Transformed<real> seen(x, at, row);
     const real slope = own(input, seen.x, at.in<real>(), row);
-    return TRANSFORMS && input == 0 ? slope * seen.slope : slope;
+    constexpr auto inner = GL_DECLARED(real, row.transform_slope);
+    if constexpr (TRANSFORMS)
+      return input == 0 ? slope * inner(seen.x[0], at.in<real>(), row) : slope;
+    return slope;
   }
 
+  GL_FORWARD_TO(row, note)
+  GL_FORWARD_TO(row, recall)
   GL_FORWARD_TO(row, scale_slopes)
 };
 

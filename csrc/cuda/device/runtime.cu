@@ -62,8 +62,8 @@ gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu) {
   return GPULOSS_OK;
 }
 
-gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, int blocks,
-                                    gl_gpu gpu, const gl_context *context, int *bytes) {
+gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, gl_gpu gpu,
+                                    const gl_context *context, int *bytes) {
   std::atomic<int> &own_bytes = record->own_bytes[gpu.index];
   if (own_bytes == 0) {
     cudaFuncAttributes attributes;
@@ -72,7 +72,7 @@ gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record
                     ? gpu.shared_bytes
                     : (int)attributes.sharedSizeBytes + RESERVED_SHARED_BYTES;
   }
-  *bytes = std::max(0, gpu.shared_bytes / blocks - own_bytes);
+  *bytes = gpu.shared_bytes - own_bytes;
   return GPULOSS_OK;
 }
 
@@ -91,40 +91,47 @@ static gpuloss_status raise_limits(const void *kernel, int shared_bytes, bool cl
 struct clustered_launch : cudaLaunchConfig_t {
   cudaLaunchAttribute size = {cudaLaunchAttributeClusterDimension};
 
-  clustered_launch(dim3 blocks, size_t shared_bytes, const gl_context *context)
-      : cudaLaunchConfig_t{blocks, GL_BLOCK, shared_bytes, (cudaStream_t)context->stream,
-                           &size,  1} {
+  clustered_launch(dim3 blocks, unsigned threads, size_t shared_bytes, const gl_context *context)
+      : cudaLaunchConfig_t{blocks, threads, shared_bytes, (cudaStream_t)context->stream, &size, 1} {
     size.val.clusterDim = {1, blocks.y, 1};
   }
 };
 
-static gpuloss_status find_largest_cluster(const void *kernel, int shared_bytes,
-                                           const gl_context *context, int *blocks) {
+static gpuloss_status find_largest_cluster(const void *kernel, const gl_residence &way,
+                                           int most_bytes, const gl_context *context, int *blocks) {
   cudaFuncAttributes attributes;
   GL_TRY(gl_check_cuda(cudaFuncGetAttributes(&attributes, kernel), context));
   *blocks = 1;
   if (!GL_TOOLKIT_HAS_CLUSTERS || attributes.ptxVersion < 90) return GPULOSS_OK;
-  GL_TRY(raise_limits(kernel, shared_bytes, true, context));
-  const cudaLaunchConfig_t any = {GL_LARGEST_CLUSTER, GL_BLOCK, (size_t)shared_bytes};
+  GL_TRY(raise_limits(kernel, most_bytes, true, context));
+  const cudaLaunchConfig_t any = {GL_LARGEST_CLUSTER, (unsigned)way.threads,
+                                  (size_t)way.shared_bytes};
   GL_TRY(gl_check_cuda(cudaOccupancyMaxPotentialClusterSize(blocks, kernel, &any), context));
   *blocks = std::clamp<int>(*blocks, 1, GL_LARGEST_CLUSTER);
   return GPULOSS_OK;
 }
 
-gpuloss_status gl_count_clusters(const void *kernel, gl_kernel_record *record, int shared_bytes,
-                                 gl_gpu gpu, const gl_context *context, int *clusters) {
-  std::atomic<int> *known = record->clusters[gpu.index];
-  int largest = record->largest_cluster[gpu.index];
-  if (largest == 0) {
-    GL_TRY(find_largest_cluster(kernel, shared_bytes, context, &largest));
-    for (int size = 2, count; size <= largest; size++) {
-      const clustered_launch launch(dim3(1, size), shared_bytes, context);
-      GL_TRY(gl_check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &launch), context));
-      known[size] = count;
+gpuloss_status gl_find_residences(const void *kernel, gl_kernel_record *record, gl_gpu gpu,
+                                  const gl_context *context, gl_residence *ways) {
+  int most_bytes;
+  GL_TRY(gl_most_staged_bytes(kernel, record, gpu, context, &most_bytes));
+  for (int i = 0; i < GL_RESIDENCES; i++) {
+    gl_residence &way = ways[i];
+    way = {i + 1 < GL_RESIDENCES ? GL_BLOCK : GL_MAX_TEAM, GL_RESIDENCES - i};
+    way.shared_bytes = std::max(0, gpu.shared_bytes / way.blocks - (gpu.shared_bytes - most_bytes));
+    auto &known = record->clusters[gpu.index][i];
+    int largest = known.largest;
+    if (largest == 0) {
+      GL_TRY(find_largest_cluster(kernel, way, most_bytes, context, &largest));
+      for (int size = 2, count; size <= largest; size++) {
+        const clustered_launch launch(dim3(1, size), way.threads, way.shared_bytes, context);
+        GL_TRY(gl_check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &launch), context));
+        known.counts[size] = count;
+      }
+      known.largest = largest;
     }
-    record->largest_cluster[gpu.index] = largest;
+    std::copy_n(known.counts, largest + 1, way.clusters);
   }
-  std::copy_n(known, largest + 1, clusters);
   return GPULOSS_OK;
 }
 
@@ -178,7 +185,8 @@ gpuloss_status gl_launch_plan(const gl_variants *variants, gl_plan *plan, gl_sum
   if (!clustered)
     return gl_launch_kernel(kernel, blocks, launch.threads, arguments, launch.staged_bytes,
                             context);
-  const clustered_launch clusters(blocks, launch.staged_bytes + GL_INBOX_BYTES, context);
+  const clustered_launch clusters(blocks, launch.threads, launch.staged_bytes + GL_INBOX_BYTES,
+                                  context);
   const cudaError_t error = cudaLaunchKernelExC(&clusters, kernel, arguments);
   const gpuloss_status status = gl_check_cuda(error, context);
   return error == cudaErrorInvalidClusterSize ? GPULOSS_UNSUPPORTED : status;

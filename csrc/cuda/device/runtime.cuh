@@ -47,17 +47,19 @@ gpuloss_status gl_current_gpu(const gl_context *context, gl_gpu *gpu);
 /* What is known of a kernel on each GPU. Each number is 0 until it is found. */
 struct gl_kernel_record {
   std::atomic<int> own_bytes[GL_MAX_GPUS]; /* the shared memory that a block takes before staging */
-  std::atomic<int> largest_cluster[GL_MAX_GPUS], clusters[GL_MAX_GPUS][GL_LARGEST_CLUSTER + 1];
+  struct {
+    std::atomic<int> largest, counts[GL_LARGEST_CLUSTER + 1];
+  } clusters[GL_MAX_GPUS][GL_RESIDENCES];
 };
 
-/* The most that each of a multiprocessor's `blocks` of a kernel can stage. It is 0 if the code that
- * this GPU runs was compiled for one before Ampere. */
-gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, int blocks,
-                                    gl_gpu gpu, const gl_context *context, int *bytes);
+/* The most that a block of a kernel can stage. It is 0 if the code that this GPU runs was compiled
+ * for one before Ampere. */
+gpuloss_status gl_most_staged_bytes(const void *kernel, gl_kernel_record *record, gl_gpu gpu,
+                                    const gl_context *context, int *bytes);
 
-/* Fills in gl_capacity.clusters, for blocks with `shared_bytes`. Before Hopper there are none. */
-gpuloss_status gl_count_clusters(const void *kernel, gl_kernel_record *record, int shared_bytes,
-                                 gl_gpu gpu, const gl_context *context, int *clusters);
+/* Before Hopper there are no clusters. */
+gpuloss_status gl_find_residences(const void *kernel, gl_kernel_record *record, gl_gpu gpu,
+                                  const gl_context *context, gl_residence *ways);
 
 /* Finds a slot that no concurrent launch uses, or NULL if this plan needs none. */
 gpuloss_status gl_find_sum_slot(const gl_plan *plan, gl_gpu gpu, const gl_context *context,
@@ -110,14 +112,6 @@ static inline gpuloss_status gl_count_and_step(const gl_variants *variants, gl_p
   if (counts || plan->guess)
     GL_TRY(counts ? count(plan, slot, context) : gl_cuda_save_guess(plan, context));
   return gl_launch_plan(variants, plan, slot, context);
-}
-
-/* For a kernel that only serves plain plans. */
-static inline gpuloss_status gl_launch_step(const void *kernel, gl_plan *plan, gl_counter count,
-                                            gl_gpu gpu, const gl_context *context) {
-  if (!plan->launch.plain) return GPULOSS_UNSUPPORTED;
-  const gl_variants variants = {kernel};
-  return gl_count_and_step(&variants, plan, count, gpu, context);
 }
 
 #endif

@@ -82,7 +82,7 @@ GL_INLINE void finish_whole_sums(const gl_plan &plan, gl_sum_slot *slot, double 
     for (int e = 0; e < COUNT && left; e++) totals[i] += *own_sum<COUNT>(plan, __ffs(left) - 1, e);
   }
   if (!sum_over_grid(slot, totals)) return;
-  if (plan.launch.is_step && plan.reduction != GPULOSS_NONE)
+  if (plan.launch.pass == GL_STEP && plan.reduction != GPULOSS_NONE)
     gl_write_total(&plan, totals[0], totals[1]);
   left = plan.whole_sums;
 #pragma unroll

@@ -106,7 +106,7 @@ static __global__ __launch_bounds__(
   constexpr int COUNT = ELEMENTS<Formula, real>;
   if (Formula::IDENTITY ? gl_scales_by_one(&plan) : has_nothing_to_do(plan)) return;
   const real upstream = common_upstream<Formula, real, PLAIN>(plan);
-  const bool is_step = !Formula::INTERNAL && plan.launch.is_step;
+  const bool is_step = !Formula::INTERNAL && plan.launch.pass == GL_STEP;
   const bool by_columns = Formula::SUMS_GRADIENTS && plan.column_sums;
   TermTotal<Formula, PLAIN> total;
   if constexpr (Formula::SUMS_GRADIENTS) clear_gradient_sums<COUNT>(plan);

@@ -18,7 +18,8 @@ GL_INLINE bool is_summed(const gl_plan &plan, int input) {
  * and leaves it to the general kernel. */
 template <class Formula, bool PLAIN>
 GL_INLINE bool has_uniform_upstream(const gl_plan &plan) {
-  return (PLAIN && !Formula::INTERNAL) || plan.launch.is_step || plan.reduction != GPULOSS_NONE;
+  return (PLAIN && !Formula::INTERNAL) || plan.launch.pass == GL_STEP ||
+         plan.reduction != GPULOSS_NONE;
 }
 
 /* What multiplies every derivative. A mean over huge weights leaves too few digits in float32, and
@@ -52,7 +53,7 @@ GL_INLINE void write_gradient(const gl_plan &plan, const Work<Formula, real, PLA
   }
   if (Formula::IDENTITY && plan.scales) {
 #pragma unroll
-    for (int e = 0; e < COUNT; e++) slopes[e] = first[e] == 0 ? 0 : slopes[e];
+    for (int e = 0; e < COUNT; e++) slopes[e] = first[e] == 0 ? first[e] : slopes[e];
   }
   fill_except(slopes, work.kept, (real)0);
   if (!is_summed<Formula>(plan, input)) store_tile(plan, plan.gradients[input], work.span, slopes);

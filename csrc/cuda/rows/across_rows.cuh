@@ -114,10 +114,8 @@ static __global__ __launch_bounds__(GL_BLOCK, ACROSS_BLOCKS) void rowwise_across
 
 template <class Formula, class Pixels>
 static const void *across_kernel_with(gl_pass pass) {
-  if constexpr (Formula::SUMS > 0) {
-    if (pass == GL_FORWARD) return (const void *)rowwise_across<Formula, Pixels, false>;
-    if (pass == GL_STEP) return (const void *)rowwise_across<Formula, Pixels, true>;
-  }
+  if (pass == GL_FORWARD) return (const void *)rowwise_across<Formula, Pixels, false>;
+  if (pass == GL_STEP) return (const void *)rowwise_across<Formula, Pixels, true>;
   return (const void *)rowwise_across_backward<Formula, Pixels>;
 }
 

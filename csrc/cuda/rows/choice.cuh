@@ -5,9 +5,9 @@
 
 #include "cuda/rows/across_rows.cuh"
 #include "cuda/rows/group_sums.cuh"
-#include "cuda/rows/narrow_rows.cuh"
 #include "cuda/rows/register_rows.cuh"
 #include "cuda/rows/resident_rows.cuh"
+#include "cuda/rows/short_rows.cuh"
 #include "cuda/rows/summed_rows.cuh"
 
 /* A formula whose weight is absent, and so needs neither a tile nor arithmetic. */
@@ -15,6 +15,7 @@ template <class Formula>
 struct WeightOfOne : Formula {
   static constexpr int INPUTS = Formula::INPUTS - 1, GRADIENTS = INPUTS;
   static constexpr bool WEIGHTED = false;
+  using Seen = WeightOfOne<typename Formula::Seen>;
 
   template <class real>
   struct Element {
@@ -49,18 +50,13 @@ static gpuloss_status launch_row_kernel(gl_plan *plan, gl_pass pass, gl_gpu gpu,
       return launch_row_kernel<WeightOfOne<Formula>>(plan, pass, gpu, context);
   }
   if constexpr (Formula::TAKES_IMAGES) {
-    if (pass == GL_BACKWARD || Formula::SUMS > 0) {
-      if (gl_launch_across_rows(plan, pass, {gpu.multiprocessors, ACROSS_BLOCKS}))
-        return launch_plain_rows<Formula>(across_kernel<Formula>(plan, pass), plan, pass, gpu,
-                                          context);
-      if constexpr (HAS_CLASS<Formula>) {
-        if (gl_launch_narrow_rows(plan, pass, {gpu.multiprocessors, NARROW_BLOCKS}))
-          return launch_plain_rows<Formula>(narrow_kernel<Formula>(pass), plan, pass, gpu, context);
-      }
-    }
+    if (gl_launch_across_rows(plan, pass, {gpu.multiprocessors, ACROSS_BLOCKS}))
+      return launch_plain_rows<Formula>(across_kernel<Formula>(plan, pass), plan, pass, gpu,
+                                        context);
   }
+  gpuloss_status status = launch_short_rows<Formula>(plan, pass, gpu, context);
+  if (status != GPULOSS_UNSUPPORTED) return status;
   if (pass == GL_BACKWARD) return launch_row_gradients<Formula>(plan, gpu, context);
-  gpuloss_status status = GPULOSS_UNSUPPORTED;
   if constexpr (Formula::PASSES > 1) {
     if (pass == GL_FORWARD) status = launch_register_rows<Formula>(*plan, gpu, context);
   }

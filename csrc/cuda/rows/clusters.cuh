@@ -9,8 +9,8 @@
 #define GL_CUDA_ROWS_CLUSTERS_CUH
 
 #include "cuda/device/barriers.cuh"
+#include "cuda/device/copies.cuh"
 #include "cuda/rows/merging.cuh"
-#include "cuda/rows/staging.cuh"
 
 enum { BOXES = 4 };
 
@@ -28,7 +28,7 @@ GL_INLINE Inbox &own_inbox(const gl_plan &plan) {
 /* The whole block calls this before its first merge. */
 GL_INLINE void open_inbox(const gl_plan &plan) {
   if (gridDim.y == 1) return;
-  if (threadIdx.x < BOXES) open_barrier(&own_inbox(plan).filled[threadIdx.x], 1);
+  open_barriers(own_inbox(plan).filled, BOXES, 1);
   sync_cluster();
 }
 

@@ -6,7 +6,7 @@
 #include "cuda/rows/running_sums.cuh"
 
 template <class Formula>
-constexpr bool CAN_BE_HELD = Formula::INPUTS == 1 && Formula::SUMS > 0;
+constexpr bool CAN_BE_HELD = Formula::INPUTS == 1;
 
 template <class Formula, int DTYPE>
 struct HeldPixels {

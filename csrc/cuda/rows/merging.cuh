@@ -109,15 +109,15 @@ GL_INLINE bool in_first_warp(const gl_plan &plan) { return team_lane(plan) < WAR
 
 /* A block that drops its only row meets no barrier for it. */
 GL_INLINE bool block_is_idle(const gl_plan &plan, bool kept) {
-  return !kept && plan.launch.team_log2 == GL_BLOCK_LOG2;
+  return !kept && 1 << plan.launch.team_log2 == plan.launch.threads;
 }
 
 /* Leaves the team's sums in its first warp. `merges` counts this block's calls. The buffers take
  * turns, so each call's barrier frees the one before. */
-template <class Formula, class real, bool COMPENSATED>
+template <int BLOCK_LOG2 = GL_BLOCK_LOG2, class Formula, class real, bool COMPENSATED>
 GL_INLINE void merge_team(const gl_plan &plan, unsigned &merges,
                           RunningSums<Formula, real, COMPENSATED> &sums) {
-  __shared__ Partial<Formula, real> partials[2][GL_BLOCK / WARP];
+  __shared__ Partial<Formula, real> partials[2][(1 << BLOCK_LOG2) / WARP];
   const int team_log2 = plan.launch.team_log2;
   if ((team_log2 == 0 && !Formula::CANCELS) || block_is_idle(plan, sums.row.kept)) return;
   merge_lanes<WARP_LOG2>(sums, team_log2);
@@ -128,7 +128,7 @@ GL_INLINE void merge_team(const gl_plan &plan, unsigned &merges,
   __syncthreads(); /* every warp's sums are written before any are read */
   if (!in_first_warp(plan)) return;
   own[lane & others].give(sums);
-  merge_lanes<GL_BLOCK_LOG2 - WARP_LOG2>(sums, team_log2 - WARP_LOG2, true);
+  merge_lanes<BLOCK_LOG2 - WARP_LOG2>(sums, team_log2 - WARP_LOG2, true);
 }
 
 /* Returns the term, and replaces the row's saved numbers. Both are right in the first warp. */

@@ -62,7 +62,7 @@ static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_in_registers(
   const auto stage = [&](uint32_t index) {
     const Line<true> line(plan, index);
     const bool kept = index < plan.rows && is_kept<true>(plan, line.row);
-    Filler<INPUTS, COUNT>(plan, line, kept).copy(plan, 0);
+    if (kept) stage_row<INPUTS, COUNT>(plan, line);
     end_copies();
     return kept;
   };
@@ -77,7 +77,7 @@ static __global__ __launch_bounds__(GL_MAX_TEAM) void rowwise_in_registers(
     const auto span = Cursor<COUNT>(plan, line).span(plan, line.row);
     float tiles[INPUTS][COUNT];
     await_copies<0>();
-    read_slot<INPUTS>(plan, 0, tiles);
+    read_tiles<INPUTS>(plan, tiles);
     pad_with_nothing<INPUTS>(tiles, span.inside);
 #pragma unroll
     for (int i = 0; i < INPUTS; i++) {
@@ -112,7 +112,7 @@ static gpuloss_status launch_register_rows(gl_plan plan, gl_gpu gpu, const gl_co
   const void *kernel = (const void *)rowwise_in_registers<Formula>;
   static gl_kernel_record record;
   int most_bytes;
-  GL_TRY(gl_most_staged_bytes(kernel, &record, 1, gpu, context, &most_bytes));
+  GL_TRY(gl_most_staged_bytes(kernel, &record, gpu, context, &most_bytes));
   if (!gl_launch_by_register_row(&plan, gpu.multiprocessors, most_bytes))
     return GPULOSS_UNSUPPORTED;
   return launch_plain_rows<Formula>(kernel, &plan, GL_FORWARD, gpu, context);

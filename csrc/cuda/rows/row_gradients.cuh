@@ -32,17 +32,23 @@ GL_INLINE void differentiate(const gl_plan &plan, const OpenRow<real> &row, real
   }
 }
 
+template <class Formula, bool PLAIN, class real>
+GL_INLINE void write_lone_gradients(const gl_plan &plan, gl_row place, uint32_t column,
+                                    const OpenRow<real> &row, real upstream, const real (*x)[1]) {
+  differentiate<Formula>(plan, row, upstream, x, Span<1, PLAIN>{place, column, 1, 1, 1},
+                         column == row.label, [&](const gl_operand &target, const real *tile) {
+                           store_real(target, offset_of<PLAIN>(plan, target, place) + column,
+                                      tile[0]);
+                         });
+}
+
 template <class Formula, class real, bool PLAIN>
 GL_INLINE void write_edge_gradients(const gl_plan &plan, const Line<PLAIN> &line,
                                     const OpenRow<real> &row, real upstream) {
   line.for_each_edge(plan, [&](uint32_t column) {
     real edge[Formula::INPUTS][1] = {};
     if (Formula::SUMS > 0 && row.kept) load_edge<Formula>(plan, line.row, column, edge);
-    differentiate<Formula>(plan, row, upstream, edge, Span<1, PLAIN>{line.row, column, 1, 1, 1},
-                           column == row.label, [&](const gl_operand &target, const real *tile) {
-                             store_real(target, offset_of<PLAIN>(plan, target, line.row) + column,
-                                        tile[0]);
-                           });
+    write_lone_gradients<Formula, PLAIN>(plan, line.row, column, row, upstream, edge);
   });
 }
 
@@ -67,25 +73,27 @@ GL_INLINE void write_gradients(const gl_plan &plan, const Line<PLAIN> &line, Ind
       [&](const gl_operand &target, const real *tile) { store_tile(plan, target, span, tile); });
 }
 
-/* With what forward saved. Its derivatives are to be multiplied by `upstream`. */
+/* Gives a row what forward saved. Returns what its derivatives are to be multiplied by. */
+template <bool PLAIN, class Formula, class real>
+GL_INLINE real restore_row(const gl_plan &plan, Index<PLAIN> index, gl_row place,
+                           const Upstream<Formula, real> &reduced_upstream, RowState<real> &state) {
+  read_saved<Formula::SAVED>(plan, index, state.saved);
+#pragma unroll
+  for (int i = 0; i < Formula::OUTPUTS; i++) {
+    state.upstream[i] = plan.reduction != GPULOSS_NONE
+                            ? reduced_upstream.factor
+                            : load_real<real>(plan.output, output_at<PLAIN>(plan, place, i));
+  }
+  reduced_upstream.balance(state);
+  return Formula::OUTPUTS > 1 ? 1 : state.upstream[0];
+}
+
 template <class Formula, bool PLAIN, class real>
 GL_INLINE OpenRow<real> open_saved_row(const gl_plan &plan, Index<PLAIN> index, gl_row place,
                                        const Upstream<Formula, real> &reduced_upstream,
                                        real &upstream) {
-  const bool reduced = plan.reduction != GPULOSS_NONE;
-  real saved[GL_MAX_SAVED], upstreams[Formula::OUTPUTS];
-  read_saved<Formula::SAVED>(plan, index, saved);
-#pragma unroll
-  for (int i = 0; i < Formula::OUTPUTS; i++)
-    upstreams[i] = reduced ? reduced_upstream.factor
-                           : load_real<real>(plan.output, output_at<PLAIN>(plan, place, i));
   OpenRow<real> row = open_row<Formula, real, PLAIN>(plan, place, true);
-#pragma unroll
-  for (int i = 0; i < Formula::SAVED; i++) row.state.saved[i] = saved[i];
-#pragma unroll
-  for (int i = 0; i < Formula::OUTPUTS; i++) row.state.upstream[i] = upstreams[i];
-  reduced_upstream.balance(row.state);
-  upstream = Formula::OUTPUTS > 1 ? 1 : upstreams[0];
+  upstream = restore_row<PLAIN>(plan, index, place, reduced_upstream, row.state);
   return row;
 }
 
@@ -97,7 +105,9 @@ static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, PLAIN>)) void
   const Index<PLAIN> runs = plan.launch.runs;
   for (Index<PLAIN> index = team_index(plan); index < (Index<PLAIN>)plan.rows * runs;
        index += team_count(plan)) {
-    const auto unit = unit_at<PLAIN>(plan, index, runs);
+    const bool rows_first = !PLAIN && plan.launch.rows_first;
+    auto unit = unit_at<PLAIN>(plan, index, rows_first ? plan.rows : runs);
+    if (rows_first) unit = {unit.chunk, unit.row};
     const Line<PLAIN> line(plan, unit.row);
     real upstream;
     const OpenRow<real> row =

@@ -189,17 +189,23 @@ GL_INLINE void record_term(const gl_plan &plan, gl_row place, double term, doubl
     gl_store(plan.output.data, plan.output.dtype, output_at<PLAIN>(plan, place, 0), term);
 }
 
-/* The whole team calls this. */
 template <class Formula, bool PLAIN, class real>
-GL_INLINE void record_row(const gl_plan &plan, int64_t index, gl_row place,
-                          const OpenRow<real> &row, double term, Total &total) {
-  if (team_lane(plan) != 0 || index >= plan.rows || !records_rows()) return;
+GL_INLINE void record_own_row(const gl_plan &plan, int64_t index, gl_row place,
+                              const OpenRow<real> &row, double term, Total &total) {
   record_term<PLAIN>(plan, place, term, count_of(plan, row), total);
   write_saved<Formula::SAVED>(plan, index, row.state.saved);
 #pragma unroll
   for (int i = 1; i < Formula::OUTPUTS; i++)
     gl_store(plan.output.data, plan.output.dtype, output_at<PLAIN>(plan, place, i),
              row.state.saved[Formula::SAVED + i - 1]);
+}
+
+/* The whole team calls this. */
+template <class Formula, bool PLAIN, class real>
+GL_INLINE void record_row(const gl_plan &plan, int64_t index, gl_row place,
+                          const OpenRow<real> &row, double term, Total &total) {
+  if (team_lane(plan) == 0 && index < plan.rows && records_rows())
+    record_own_row<Formula, PLAIN>(plan, index, place, row, term, total);
 }
 
 template <int MOST_THREADS = GL_BLOCK>
@@ -211,6 +217,11 @@ GL_INLINE void finish_rows(const gl_plan &plan, gl_sum_slot *slot, Total total) 
 gpuloss_status gl_count_rows(const gl_plan *plan, gl_sum_slot *slot, const gl_context *context);
 gpuloss_status gl_cuda_count_rows(gl_plan *plan, const gl_context *context);
 
+template <class Formula>
+static gl_row_needs row_needs() {
+  return {Formula::SUMS > 0 ? Formula::PASSES : 0, Formula::TRANSFORMS, Formula::NOTES};
+}
+
 /* For a kernel that has only a PLAIN instance. */
 template <class Formula>
 static gpuloss_status launch_plain_rows(const void *kernel, gl_plan *plan, gl_pass pass, gl_gpu gpu,
@@ -218,7 +229,7 @@ static gpuloss_status launch_plain_rows(const void *kernel, gl_plan *plan, gl_pa
   const gl_variants variants = {kernel};
   if (pass == GL_FORWARD) return gl_launch_summing(&variants, plan, gpu, context);
   if (pass == GL_BACKWARD) return gl_launch_plan(&variants, plan, nullptr, context);
-  return gl_launch_step(kernel, plan, gl_count_rows, gpu, context);
+  return gl_count_and_step(&variants, plan, gl_count_rows, gpu, context);
 }
 
 #endif

@@ -105,7 +105,7 @@ struct StackedPixels {
       constexpr int COUNT = stack.SIZE;
       constexpr unsigned ROW_BITS = WHOLE<COUNT> / 15; /* every fourth */
       float tiles[Formula::INPUTS][COUNT] = {};
-      if (Formula::SUMS > 0 && any) load_stacks<Formula::INPUTS>(plan, offsets, stack, tiles);
+      if (any) load_stacks<Formula::INPUTS>(plan, offsets, stack, tiles);
       unsigned at_label = 0, reached = 0;
 #pragma unroll
       for (int r = 0; r < GL_PACKET; r++) {

@@ -15,10 +15,9 @@ static place place_of(const open_row *row, int64_t column) {
 
 /* Returns the transform's slope. */
 static real transform(const open_row *row, int64_t column, real *logit) {
-  real slope = 1;
-  if (row->steps->transform)
-    *logit = row->steps->transform(*logit, place_of(row, column), &row->state, &slope);
-  return slope;
+  if (!row->steps->transform) return 1;
+  *logit = row->steps->transform(*logit, place_of(row, column), &row->state);
+  return row->steps->transform_slope(*logit, place_of(row, column), &row->state);
 }
 
 /* Likewise. */

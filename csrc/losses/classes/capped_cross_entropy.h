@@ -6,6 +6,7 @@
 LOSS(capped_cross_entropy) = {
     .loss = {OF_CROSS_ENTROPY(LABEL_WEIGHT(weight)), .is_internal = true},
     .row = {.transform = cross_entropy_cap,
+            .transform_slope = cross_entropy_cap_slope,
             .peaks = largest_logit,
             .rebase = cross_entropy_rebase,
             .accumulate = cross_entropy_accumulate,

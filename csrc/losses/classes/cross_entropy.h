@@ -48,8 +48,12 @@ FORMULA real cross_entropy_derivative(int input, const real *x, place at, const 
   return smoothed_slope(x[0], 1, at, row);
 }
 
-FORMULA real cross_entropy_cap(real logit, place at, const row_state *row, real *slope) {
-  return squash(cross_entropy_options(row), logit, slope);
+FORMULA real cross_entropy_cap(real logit, place at, const row_state *row) {
+  return squash(cross_entropy_options(row), logit);
+}
+
+FORMULA real cross_entropy_cap_slope(real seen, place at, const row_state *row) {
+  return squash_slope(cross_entropy_options(row), seen);
 }
 
 PLANNING const char *special_cross_entropy(const double *parameter, bool weighted) {

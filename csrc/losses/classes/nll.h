@@ -15,7 +15,6 @@ LOSS(nll) = {
     .loss = {.engine = GL_ROWS,
              .inputs = {INPUT(input), CLASS_OR_IGNORED(target), LABEL_WEIGHT(weight)},
              .parameters = {ANY(ignore_index)},
-             .takes_images = true,
              .steepest = slope_of_one},
     .row = {.term = nll_term, .derivative = nll_derivative, .scale_slopes = scale_class_slopes},
 };

@@ -48,8 +48,8 @@ FORMULA kl_pair below_peaks(const real *x, const real *peak, real scale) {
 
 /* The sum of the excesses, once every p and q is multiplied by those of `factor`. */
 FORMULA real rescaled_excess(kl_pair factor, real scale, const real *sum) {
-  return factor.p * sum[EXCESS_SUM] + factor.weighted * scale * sum[DIFFERENCE_SUM] +
-         factor.excess * sum[Q_SUM];
+  return factor.p * (factor.p == 0 ? 0 : sum[EXCESS_SUM]) +
+         factor.weighted * scale * sum[DIFFERENCE_SUM] + factor.excess * sum[Q_SUM];
 }
 
 FORMULA void kl_divergence_rebase(const row_state *row, const real *peak, real *sum) {

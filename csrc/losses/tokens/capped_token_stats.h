@@ -1,10 +1,16 @@
 /* A token's statistics under a softcap. */
 #include "losses/tokens/token_stats.h"
 
-FORMULA real token_stats_cap(real logit, place at, const row_state *row, real *slope) {
-  const real rate = row->parameter[SCALE] / row->parameter[SOFTCAP], squashed = tanh(logit * rate);
-  *slope = (1 - squashed * squashed) * rate;
-  return squashed;
+FORMULA real cap_rate(const row_state *row) {
+  return row->parameter[SCALE] / row->parameter[SOFTCAP];
+}
+
+FORMULA real token_stats_cap(real logit, place at, const row_state *row) {
+  return tanh(logit * cap_rate(row));
+}
+
+FORMULA real token_stats_cap_slope(real seen, place at, const row_state *row) {
+  return (1 - seen * seen) * cap_rate(row);
 }
 
 PLANNING const char *uncapped_token_stats(const double *parameter, bool weighted) {
@@ -14,5 +20,7 @@ PLANNING const char *uncapped_token_stats(const double *parameter, bool weighted
 LOSS(capped_token_stats) = {
     .loss = {OF_TOKEN_STATS(FACTOR(scale), CAP(softcap)), .choose = uncapped_token_stats,
              .steepest = token_stats_steepest},
-    .row = {.transform = token_stats_cap, STEPS_OF_TOKEN_STATS},
+    .row = {.transform = token_stats_cap,
+            .transform_slope = token_stats_cap_slope,
+            STEPS_OF_TOKEN_STATS},
 };

@@ -1,12 +1,17 @@
-/* The triplet loss for a p between 1 and 64 without swap, which needs two sums and no special case.
+/* The triplet loss for a p between 1 and 32 without swap, which needs two sums and no special case.
  */
 #pragma once
 
 #include "losses/triplets/triplet_margin.h"
 
+FORMULA void power_triplet_rebase(const row_state *row, const real *peak, real *sum) {
+  for (int pair = 0; pair < 2; pair++)
+    sum[pair] *= rough_pow(rescaling(row->peak[pair], peak[pair]), row->parameter[NORM]);
+}
+
 FORMULA void power_triplet_accumulate(const real *x, place at, const row_state *row, real *sum) {
   for (int pair = 0; pair < 2; pair++) {
-    const real scale = reciprocal(norm_reference(row->peak[pair], 1));
+    const real scale = binary_scale(row->peak[pair]);
     sum[pair] += rough_pow(fabs(triplet_gap(pair, x, row)) * scale, row->parameter[NORM]);
   }
 }
@@ -25,7 +30,7 @@ FORMULA real power_triplet_derivative(int input, const real *x, place at, const 
 LOSS(power_triplet) = {
     .loss = {OF_TRIPLETS, .peaks = 2, .sums = 2, .saved = 6, .cancels = true, .is_internal = true},
     .row = {.peaks = largest_gaps,
-            .rebase = triplet_margin_rebase,
+            .rebase = power_triplet_rebase,
             .accumulate = power_triplet_accumulate,
             .term = triplet_margin_term,
             .derivative = power_triplet_derivative},

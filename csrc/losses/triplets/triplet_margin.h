@@ -11,6 +11,15 @@ FORMULA real norm_reference(real size, real p) {
   return isinf(p) ? fabs(size) : fmin(fmax(fabs(size), REAL_MIN), 1 / REAL_MIN);
 }
 
+/* The sums' reference is a power of two where that cannot overflow. Most parts of a row then share
+ * one, and so are merged without an approximate power. */
+enum { LARGEST_TAME_NORM = 32 };
+
+FORMULA real sum_reference(real peak, real p) {
+  return fabs(p) <= LARGEST_TAME_NORM ? reciprocal(binary_scale(fabs(peak)))
+                                      : norm_reference(peak, p);
+}
+
 /* (size / reference)^exponent. For an infinite p it only asks whether they are equal. */
 FORMULA real relative_power(real size, real reference, real exponent) {
   const real power = rough_pow(size * reciprocal(reference), exponent);
@@ -25,7 +34,7 @@ FORMULA void triplet_margin_peaks(const real *x, const row_state *row, real *pea
 FORMULA void triplet_margin_rebase(const row_state *row, const real *peak, real *sum) {
   const real p = row->parameter[NORM];
   for (int pair = 0; pair < 3; pair++) {
-    const real from = norm_reference(row->peak[pair], p), to = norm_reference(peak[pair], p);
+    const real from = sum_reference(row->peak[pair], p), to = sum_reference(peak[pair], p);
     sum[pair] = p == 0 || sum[pair] == 0 ? sum[pair] : sum[pair] * relative_power(from, to, p);
   }
 }
@@ -34,7 +43,7 @@ FORMULA void triplet_margin_accumulate(const real *x, place at, const row_state 
   const real p = row->parameter[NORM];
   for (int pair = 0; pair < 3; pair++) {
     const real size = fabs(triplet_gap(pair, x, row));
-    const real power = relative_power(size, norm_reference(row->peak[pair], p), p);
+    const real power = relative_power(size, sum_reference(row->peak[pair], p), p);
     sum[pair] += p != 0 ? power : size > 0 ? 1 : size;
   }
 }
@@ -44,7 +53,7 @@ FORMULA double triplet_margin_term(const row_state *row, real *saved) {
   double distance[3];
   for (int pair = 0; pair < 3; pair++) {
     const double sum = row->wide_sum[pair];
-    const real reference = norm_reference(row->peak[pair], p);
+    const real reference = sum_reference(row->peak[pair], p);
     if (p == 0 || isnan(sum) || isinf(row->inverse_width)) {
       distance[pair] = sum;
     } else if (isinf(p)) {
@@ -79,7 +88,7 @@ FORMULA real triplet_margin_derivative(int input, const real *x, place at, const
 PLANNING const char *faster_triplet(const double *parameter, bool weighted) {
   const double p = parameter[NORM];
   if (p == 1 || p == 2) return p == 1 ? "manhattan_triplet" : "euclidean_triplet";
-  return p > 1.001 && p <= 64 && parameter[SWAP] == 0 ? "power_triplet" : NULL;
+  return p > 1.001 && p <= LARGEST_TAME_NORM && parameter[SWAP] == 0 ? "power_triplet" : NULL;
 }
 
 LOSS(triplet_margin) = {
