@@ -5,14 +5,15 @@ import datetime
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import gpuloss
-from benchmarks import timing
-from benchmarks.measure import measure
+from benchmarks import timing, workers
+from benchmarks.measure import prepare
 from benchmarks.report import share_of_limit
 from benchmarks.workloads import WORKLOADS
 
@@ -31,6 +32,7 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", default=[], help="contenders, such as compile")
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/<GPU>.json")
     parser.add_argument("--resume", action="store_true", help="keep the rows in the output")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile")
     options = parser.parse_args()
     chosen = [workload for workload in WORKLOADS if re.search(options.only, workload.name)]
     if not chosen:
@@ -59,13 +61,12 @@ def main() -> None:
         done = {result["name"] for result in run["results"]}
         chosen = [workload for workload in chosen if workload.name not in done]
     output.parent.mkdir(parents=True, exist_ok=True)
-    with gpuloss.backend("native"):
-        for number, workload in enumerate(chosen, 1):
-            print(f"[{number}/{len(chosen)}] {workload.name}: ", end="", flush=True)
-            run["results"].append(measure(workload, bandwidth, options.skip))
-            print(_summary(run["results"][-1]), flush=True)
-            torch.cuda.empty_cache()
-            output.write_text(json.dumps(run, indent=1) + "\n")
+    order = [workload.name for workload in WORKLOADS]
+    results = workers.in_turns(partial(prepare, bandwidth, options.skip), chosen, options.jobs)
+    for number, (workload, result) in enumerate(results, 1):
+        print(f"[{number}/{len(chosen)}] {workload.name}: {_summary(result)}", flush=True)
+        run["results"] = sorted([*run["results"], result], key=lambda x: order.index(x["name"]))
+        output.write_text(json.dumps(run, indent=1) + "\n")
     print(f"Wrote {output}")
 
 

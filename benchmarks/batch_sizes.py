@@ -32,7 +32,7 @@ def _curves(function: Function) -> dict[str, list[float]]:
     return curves
 
 
-def measure() -> dict[str, Any]:
+def measure(_jobs: int) -> dict[str, Any]:
     contenders = {"gpuloss": LOSSES["FastAP"].fused, **LOSSES["FastAP"].peers}
     return {
         "gpu": torch.cuda.get_device_name(),

@@ -1,16 +1,9 @@
 """Times a compiled step of torch's loss and of gpuloss's, on a leaf and behind a producer."""
 
 import argparse
-import contextlib
-import multiprocessing
-import os
-import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from threading import Barrier, Lock
-from types import FunctionType
 from typing import Any
 from unittest import mock
 
@@ -18,7 +11,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from benchmarks import timing
+from benchmarks import timing, workers
 from benchmarks.losses import CHAINS, LOSSES, OF_TOKENS, ON_PAIRS, WITH_HEADS, Function
 from benchmarks.workloads import Workload
 from gpuloss._runtime.compiled import routes
@@ -51,7 +44,7 @@ class Row:
         trained = LOSSES[self.workload.loss].trained
         return [x.requires_grad_(i in trained) for i, x in enumerate(self.workload.inputs())]
 
-    def program(self, loss: Function) -> Function:
+    def program(self, loss: Function, *, compiles: bool = True) -> Function:
         produce, is_unreduced = PLACES[self.place], self.place == "unreduced"
 
         def program(first: Tensor, *rest: Tensor) -> Any:
@@ -59,8 +52,7 @@ class Row:
                 return (loss(first, *rest, reduction="none") * rest[0]).mean()
             return loss(produce(first), *rest)
 
-        # The compiler remembers a function by its code.
-        return FunctionType(program.__code__.replace(), globals(), closure=program.__closure__)
+        return workers.compiled(program) if compiles else program
 
 
 def _producer_for(loss: str) -> str:
@@ -98,7 +90,7 @@ def _compile(row: Row, inputs: list[Tensor], forced: Route | None) -> tuple[Func
         taken.append(forced if forced and is_forced else choose(*arguments))
         return taken[-1]
 
-    compiled = torch.compile(row.program(LOSSES[row.workload.loss].fused), dynamic=False)
+    compiled = row.program(LOSSES[row.workload.loss].fused)
     with mock.patch.object(routes, "choose", note):
         _step(compiled, inputs)
     return compiled, taken[-1]
@@ -113,7 +105,7 @@ def _contenders(row: Row, forced: list[Route]) -> tuple[dict[str, Function], Rou
             compiled, taken = _compile(row, inputs, route)
             contenders.setdefault(taken.value, compiled)
     if row.workload.loss != _TOO_LARGE_FOR_TORCH:
-        contenders["torch"] = torch.compile(row.program(loss.plain), dynamic=False)
+        contenders["torch"] = row.program(loss.plain)
         _step(contenders["torch"], inputs)
     return contenders, chosen
 
@@ -122,13 +114,18 @@ def _line(row: Row, contenders: dict[str, Function], chosen: Route, forced: list
     inputs = row.inputs()
     got, want = (
         _step(function, inputs)
-        for function in (contenders[chosen.value], row.program(LOSSES[row.workload.loss].fused))
+        for function in (
+            contenders[chosen.value],
+            row.program(LOSSES[row.workload.loss].fused, compiles=False),
+        )
     )
     pairs = zip(got, want, strict=True)
     error = max(((a - b).norm() / b.norm()).item() for a, b in pairs)
     del got, want, pairs
-    steps = {name: partial(_step, function, inputs) for name, function in contenders.items()}
-    times = timing.microseconds(steps, 5, 0.01)
+    times = {
+        name: timing.gpu_microseconds(partial(_step, function, inputs), 5)
+        for name, function in contenders.items()
+    }
     shown = {name: f"{time:.0f}" for name, time in times.items()}
     ratio = f"{times[chosen.value] / times['torch']:.2f}" if "torch" in times else ""
     cells = [row.name, shown.get("torch", ""), shown[chosen.value], ratio, chosen.value]
@@ -136,31 +133,9 @@ def _line(row: Row, contenders: dict[str, Function], chosen: Route, forced: list
     return f"| {' | '.join(cells)} |"
 
 
-def _work(rows: list[Row], forced: list[Route], compiled: Barrier, turn: Lock) -> dict[Row, str]:
-    """All processes compile at once, and then take turns on an idle machine."""
+def _prepare(forced: list[Route], row: Row) -> Callable[[], str]:
     torch._functorch.config.enable_autograd_cache = False  # its key does not know a forced route
-    ready, lines = {}, {}
-
-    @contextlib.contextmanager
-    def reporting(row: Row) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the others wait for this process
-            lines[row] = f"| {row.name} | {type(error).__name__}: {str(error)[:200]!r} |"
-        if row in lines:
-            print(lines[row], file=sys.stderr, flush=True)
-        torch.cuda.empty_cache()
-
-    for row in rows:
-        with reporting(row):
-            ready[row] = _contenders(row, forced)
-    compiled.wait()
-    with turn:
-        for row, (contenders, chosen) in ready.items():
-            with reporting(row):
-                lines[row] = _line(row, contenders, chosen, forced)
-    compiled.wait()
-    return lines
+    return partial(_line, row, *_contenders(row, forced), forced)
 
 
 def main() -> None:
@@ -180,19 +155,12 @@ def main() -> None:
     ]
     if not rows:
         parser.error("no row has such a name")
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    jobs, context = min(options.jobs, len(rows)), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        work = partial(
-            _work, forced=options.force, compiled=manager.Barrier(jobs), turn=manager.Lock()
-        )
-        shares = pool.map(work, [rows[index::jobs] for index in range(jobs)])
-        lines = {row: line for share in shares for row, line in share.items()}
     columns = ["Step in µs", "torch", "gpuloss", "Ratio", "Route", "From eager gpuloss"]
     columns += [route.value for route in options.force]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}.\n")
     print(f"| {' | '.join(columns)} |\n| --- |{' --: |' * (len(columns) - 1)}")
-    print("\n".join(lines[row] for row in rows))
+    for _, line in workers.in_turns(partial(_prepare, options.force), rows, options.jobs):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

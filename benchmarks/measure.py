@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import peers, timing
+import gpuloss
+from benchmarks import peers, timing, workers
 from benchmarks.losses import LOSSES, Function
 from benchmarks.workloads import Workload
 
@@ -65,7 +66,7 @@ def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[T
     if name in ("eager", "compile") and (rounded or workload.loss == _WRONG_ON_CUDA):
         return error
     if not error < (2e-2 if rounded or workload.group == "products" else 1e-4):
-        raise SystemExit(f"{workload.name}: {name} differs from the plain formula by {error:.1e}")
+        raise ValueError(f"{workload.name}: {name} differs from the plain formula by {error:.1e}")
     return error
 
 
@@ -76,8 +77,7 @@ def _three_products(input: Tensor, weight: Tensor) -> None:
 
 def _contenders(workload: Workload, skipped: Collection[str]) -> dict[str, Function]:
     fused, plain = workload.functions()
-    torch.compiler.reset()
-    compiled = torch.compile(plain, dynamic=False)
+    compiled = workers.compiled(plain)
     others = {"eager": plain, "compile": compiled, **LOSSES[workload.loss].peers}
     if not workload.compiled:
         others = {"eager": plain}
@@ -85,11 +85,29 @@ def _contenders(workload: Workload, skipped: Collection[str]) -> dict[str, Funct
     return {name: workload.in_loop(function) for name, function in chosen.items()}
 
 
-def measure(workload: Workload, bandwidth: float, skipped: Collection[str]) -> dict[str, Any]:
+def prepare(
+    bandwidth: float, skipped: Collection[str], workload: Workload
+) -> Callable[[], dict[str, Any]]:
+    contenders = _contenders(workload, skipped)
+    if compiled := contenders.get("compile"):
+        inputs = workload.inputs()
+        compiled(*inputs)
+        leaves = [inputs[index].requires_grad_() for index in LOSSES[workload.loss].trained]
+        step(compiled, inputs, leaves, workload.upstream(inputs))
+
+    def natively() -> dict[str, Any]:
+        with gpuloss.backend("native"):
+            return _measure(workload, bandwidth, contenders)
+
+    return natively
+
+
+def _measure(
+    workload: Workload, bandwidth: float, contenders: dict[str, Function]
+) -> dict[str, Any]:
     inputs, trained = workload.inputs(), LOSSES[workload.loss].trained
     tracked = [x.detach().requires_grad_(index in trained) for index, x in enumerate(inputs)]
     leaves = [tracked[index] for index in trained]
-    contenders = _contenders(workload, skipped)
     upstream = workload.upstream(inputs)
     want = _in_float32(workload, tracked, upstream)
     arguments = dict.fromkeys(contenders, (tracked, leaves, upstream))

@@ -14,13 +14,15 @@ Run = dict[str, Any]
 
 
 def main(
-    name: str, about: str | None, measure: Callable[[], Run], draw: Callable[[Run, Path], None]
+    name: str, about: str | None, measure: Callable[[int], Run], draw: Callable[[Run, Path], None]
 ) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=about)
     parser.add_argument("--plot-only", action="store_true", help="from the recorded run")
     recorded = Path(__file__).parent / f"{name}.json"
-    if not parser.parse_args().plot_only:
+    parser.add_argument("--jobs", type=int, default=4, help="processes that compile")
+    options = parser.parse_args()
+    if not options.plot_only:
         timing.require_gpu()
         with gpuloss.backend("native"):
-            recorded.write_text(json.dumps(measure()) + "\n")
+            recorded.write_text(json.dumps(measure(options.jobs)) + "\n")
     draw(json.loads(recorded.read_text()), DOCS / f"{name.replace('_', '-')}.png")

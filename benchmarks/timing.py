@@ -1,4 +1,4 @@
-"""Wall-clock timing around synchronised loops."""
+"""Timing of synchronised loops."""
 
 import statistics
 import sys
@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 
 import torch
+
+_WAITING_CYCLES = 3_000_000  # more than the host takes to queue a compiled step
 
 
 def require_gpu() -> None:
@@ -34,6 +36,20 @@ def microseconds(
         {name: _loop(call, counts[name]) for name, call in calls.items()} for _ in range(loops)
     ]
     return {name: 1e6 * statistics.median(sample[name] for sample in samples) for name in calls}
+
+
+def gpu_microseconds(call: Callable[[], object], count: int = 3) -> float:
+    """The GPU's own time, with the calls queued behind a wait, as behind a model's other work."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()
+    torch.cuda._sleep(_WAITING_CYCLES * (count + 1))
+    call()
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return 1e3 * float(start.elapsed_time(end)) / count
 
 
 def copy_bandwidth() -> float:

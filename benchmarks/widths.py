@@ -1,71 +1,90 @@
-"""Times the rowwise engine against the width of its rows, and plots the bandwidth."""
+"""Times a step of each rowwise loss against its rows' width, and plots it beside its rivals'."""
 
+import itertools
+import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import plots, timing
+from benchmarks import peers, plots, timing, workers
+from benchmarks.losses import LOSSES
 from benchmarks.measure import fewest_bytes, step
 from benchmarks.workloads import Workload
 
-_ELEMENTS, _MOST_ROWS = 2**27, 2**24
-_LOSSES = ("cross-entropy", "distillation")
-_DTYPES = (torch.float32, torch.bfloat16)
-# Each power of two, and an odd width halfway to the next.
-_WIDTHS = sorted(
-    {2**power for power in range(1, 28)} | {3 * 2**power | 1 for power in range(1, 26)} | {3, 50257}
+_ELEMENTS, _MOST_ROWS = 2**26, 2**23
+_LOSSES = (
+    *("cross-entropy", "chi-square", "distillation", "triplet", "soft cross-entropy"),
+    *("cosine", "Jensen-Shannon", "NLL", "multi-margin", "multilabel soft margin"),
 )
+_DTYPES = (torch.float32, torch.bfloat16)
+_WIDTHS = (
+    *(2, 3, 5, 8, 16, 19, 33, 64, 100, 129, 256, 513, 1025),
+    *(3001, 8192, 12001, 32001, 50257, 131072, 262144),
+)
+_FEW_ROWS = list(itertools.product((1, 16, 256), (1000, 131072)))
+_NOISE = 1.05
 
 
-def _bandwidths(workload: Workload) -> dict[str, float]:
-    """The fewest bytes over the time, in TB/s."""
-    inputs = workload.inputs()
-    tracked = [inputs[0].detach().requires_grad_(), *inputs[1:]]
-    fused = workload.functions()[0]
-    calls = {
-        "forward": lambda: fused(*inputs),
-        "step": lambda: step(fused, tracked, tracked[:1]),
-    }
-    sizes = fewest_bytes(workload, inputs)
-    times = timing.microseconds(calls, 3, loop_seconds=0.005)
-    return {name: round(sizes[name] / times[name] / 1e6, 3) for name in calls}
+def _prepare(workload: Workload) -> Callable[[], dict[str, float]]:
+    fused, plain = workload.functions()
+    functions = {"gpuloss": fused, "compile": workers.compiled(plain)}
+    if workload.loss == "cross-entropy":
+        functions |= peers.cross_entropy()
+
+    def steps() -> tuple[dict[str, Callable[[], object]], int]:
+        inputs = workload.inputs()
+        leaves = [inputs[index].requires_grad_() for index in LOSSES[workload.loss].trained]
+        calls: dict[str, Callable[[], object]] = {
+            name: partial(step, function, inputs, leaves) for name, function in functions.items()
+        }
+        return calls, fewest_bytes(workload, inputs)["step"]
+
+    def measure() -> dict[str, float]:
+        calls, size = steps()
+        times = {name: round(timing.gpu_microseconds(call), 1) for name, call in calls.items()}
+        return {"bytes": size, **times}
+
+    for call in steps()[0].values():
+        call()
+    return measure
 
 
-def measure() -> dict[str, Any]:
-    curves: dict[str, dict[str, list[float]]] = {}
-    for loss in _LOSSES:
-        for dtype in _DTYPES:
-            shapes = [
-                (min(_MOST_ROWS, max(1, round(_ELEMENTS / width))), width) for width in _WIDTHS
-            ]
-            points = [_bandwidths(Workload("large", loss, shape, dtype)) for shape in shapes]
-            title = f"{loss}, {str(dtype).removeprefix('torch.')}"
-            curves[title] = {name: [point[name] for point in points] for name in points[0]}
-    return {
-        "gpu": torch.cuda.get_device_name(),
-        "copy": round(timing.copy_bandwidth() / 1e12, 3),
-        "widths": _WIDTHS,
-        "curves": curves,
-    }
+def measure(jobs: int) -> dict[str, Any]:
+    shapes = [(min(_MOST_ROWS, _ELEMENTS // width), width) for width in _WIDTHS] + _FEW_ROWS
+    workloads = [
+        Workload("large", loss, shape, dtype)
+        for loss, dtype, shape in itertools.product(_LOSSES, _DTYPES, shapes)
+    ]
+    run: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "copy": timing.copy_bandwidth()}
+    found = {}
+    for workload, times in workers.in_turns(_prepare, workloads, jobs):
+        found[workload] = times
+        is_behind = times["gpuloss"] > _NOISE * times["compile"]
+        print(workload.name, times, "behind" * is_behind, file=sys.stderr, flush=True)
+    return run | {"points": {workload.name: found[workload] for workload in workloads}}
 
 
 def draw(run: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    grid = figure.subplots(len(_LOSSES), len(_DTYPES), sharex=True, sharey=True)
-    for axes, (title, curves) in zip(grid.flat, run["curves"].items(), strict=True):
-        for name, bandwidths in curves.items():
-            axes.plot(run["widths"], bandwidths, marker=".", markersize=3, linewidth=1, label=name)
-        axes.axhline(run["copy"], color="black", linewidth=0.8, label="a device copy")
+    figure = Figure(figsize=(13, 11), layout="constrained")
+    grid = figure.subplots(len(_LOSSES) // 2, 2 * len(_DTYPES), sharex=True, sharey=True)
+    for axes, (loss, dtype) in zip(grid.flat, itertools.product(_LOSSES, _DTYPES), strict=True):
+        shapes = [(min(_MOST_ROWS, _ELEMENTS // width), width) for width in _WIDTHS]
+        points = [run["points"][Workload("large", loss, shape, dtype).name] for shape in shapes]
+        for name in [name for name in points[0] if name != "bytes"]:
+            shares = [1e8 * point["bytes"] / run["copy"] / point[name] for point in points]
+            axes.plot(_WIDTHS, shares, marker=".", markersize=3, linewidth=1, label=name)
         axes.set_xscale("log", base=2)
-        axes.set_ylim(0, 1.1 * run["copy"])
-        axes.set_title(title, fontsize=10)
+        axes.set_ylim(0, 100)
+        axes.set_title(f"{loss}, {str(dtype).removeprefix('torch.')}", fontsize=10)
     grid[0, 0].legend(fontsize=8)
     figure.supxlabel("Classes per row", fontsize=10)
-    figure.supylabel(f"TB/s, {run['gpu']}", fontsize=10)
-    figure.savefig(path, dpi=100)
+    figure.supylabel(f"Percent of the one-pass limit, {run['gpu']}", fontsize=10)
+    figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":

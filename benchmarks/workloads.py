@@ -19,7 +19,7 @@ class Workload:
     loss: str
     shape: Shape
     dtype: torch.dtype = torch.float32
-    # "mask", "channels-last", "expect_grad", "broadcast" for a second input of one row, "mixed" for
+    # "mask", "channels-last", "broadcast" for a second input of one row, "mixed" for
     # float32 in all inputs but the first, or "sliced" for rows padded to a multiple of 64.
     # For other upstream gradients: "loss / 4", "loss / 3", "none" for one per term, and
     # "loss scale" or "mixed loss scale" for float16 under autocast.
@@ -52,8 +52,6 @@ class Workload:
     def functions(self) -> tuple[Function, Function]:
         """gpuloss's and the plain one, each over `inputs()`."""
         loss = LOSSES[self.loss]
-        if self.variant == "expect_grad":
-            return partial(loss.fused, expect_grad=1.0), loss.plain
         if self.variant == "none":
             return partial(loss.fused, reduction="none"), partial(loss.plain, reduction="none")
         if self.variant != "mask":
@@ -116,26 +114,21 @@ WORKLOADS = [
         for variant in ("", "channels-last")
         for dtype in _DTYPES
     ),
-    Workload("large", "cross-entropy", _IMAGES, variant="expect_grad"),
     Workload("large", "BCE with logits", _LARGE, torch.bfloat16, "mixed"),
     Workload("large", "Poisson", _SQUARE, variant="broadcast"),
     Workload("large", "Poisson", _SQUARE, variant="mask"),
-    *(Workload("large", "Poisson", _SQUARE, dtype, "expect_grad") for dtype in _DTYPES),
     Workload("large", "chi-square", (65536, 4096)),
     Workload("large", "chi-square", (4096, 50257)),
     *(
         Workload("tokens", loss, shape, torch.bfloat16, variant)
         for loss, shape, variant in [
             ("token cross-entropy", _TOKENS, ""),
-            ("token cross-entropy", _TOKENS, "expect_grad"),
             ("token cross-entropy", _ODD, ""),
-            ("token cross-entropy", _ODD, "expect_grad"),
             ("token cross-entropy", _ODD, "sliced"),
             ("capped cross-entropy", _TOKENS, ""),
             ("token statistics", _TOKENS, ""),
             ("distillation", _PAIRS, ""),
             ("Jensen-Shannon", _PAIRS, ""),
-            ("Jensen-Shannon", _PAIRS, "expect_grad"),
         ]
     ),
     Workload("tokens", "token cross-entropy", (32768, 4096)),
