@@ -4,9 +4,10 @@
 enum {
   OTHER_SHARED_BYTES = 2048, /* of a block: the system's, and those for its sum */
   BANK_BYTES = 128,          /* of all banks together */
-  FEWEST_THREADS = 64,       /* that a sheet must keep busy */
-  FEWEST_HELD = 4,           /* elements of a lane, where a team grows to fill the GPU */
-  SHEETS_PER_BLOCK = 8       /* so that an uneven last round costs little */
+  SECTOR_BYTES = 2 * GL_PACKET_BYTES,
+  FEWEST_THREADS = 64, /* that a sheet must keep busy */
+  FEWEST_HELD = 4,     /* elements of a lane, where a team grows to fill the GPU */
+  SHEETS_PER_BLOCK = 8 /* so that an uneven last round costs little */
 };
 
 typedef struct cut {
@@ -71,8 +72,8 @@ static double cut_part(const gl_plan *plan, const gl_operand *operand, int64_t w
   const bool has_dense_rows = row_span == width * bytes;
   const bool is_dense = has_dense_rows && down == (rows - 1) * row_span;
   /* Without padding, these would all start in the same few banks. */
-  const bool conflicts = is_dense && row_step > 0 && row_step % (2 * GL_PACKET_BYTES) == 0 &&
-                         launch->team_log2 < WARP_LOG2;
+  const bool conflicts =
+      is_dense && row_step > 0 && row_step % SECTOR_BYTES == 0 && launch->team_log2 < WARP_LOG2;
   const bool skips_gaps =
       !is_dense && (written || (has_dense_rows && row_step >= row_span + GL_PACKET_BYTES));
   const double as_one = conflicts || skips_gaps ? HUGE_VAL : bytes_of(whole);
@@ -191,7 +192,7 @@ static bool fit_sheets(gl_plan *plan, bool reads_inputs, gl_capacity capacity, i
  * The widths are where the two cross on an H200. */
 static bool sheets_pay(const gl_plan *plan, gl_pass pass, gl_row_needs needs, int tile) {
   if (plan->inputs[0].column_stride != 1) return true;
-  if (pass == GL_STEP && needs.passes > 0) return plan->width < 16 * tile;
+  if (pass == GL_STEP && needs.passes > 0) return plan->width < INT64_C(16) * tile;
   if (needs.passes > 1) return plan->width < 32;
   return plan->width < 64 && (plan->width % tile != 0 || needs.passes == 0);
 }
