@@ -19,18 +19,11 @@ GL_INLINE uint32_t address_in(unsigned block, const void *place) {
   return address;
 }
 
-/* The whole block calls this, and other blocks may use them after the next sync_cluster. It is a
- * loop, since under a mere predicate the sanitizers take every lane's register for an address. */
-GL_INLINE void open_barriers(uint64_t *barriers, int count, uint32_t arrivals) {
-  if (threadIdx.x > 0) count = 0;
-  asm volatile("" : "+r"(count));
-#pragma unroll 1
-  for (int i = 0; i < count; i++) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barriers + i)),
-                 "r"(arrivals)
-                 : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
+/* Other blocks may use it after the next sync_cluster. */
+GL_INLINE void open_barrier(uint64_t *barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 /* Every thread of the cluster calls this. It orders no memory but the barriers. */

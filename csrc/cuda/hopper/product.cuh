@@ -212,9 +212,11 @@ static __global__ void ONE_BLOCK_EACH hopper_product(const __grid_constant__ Fac
   const typename T::Order schedule(extent);
   if (blockIdx.x == 0 && threadIdx.x == 0) epilogue.announce(schedule.splits, schedule.part_step());
   if (own_pair() >= schedule.tiles) return;
-  open_barriers(ring.filled, T::STAGES, 1);
-  open_barriers(ring.freed, T::STAGES, GL_PAIR * CREWS / T::SLABS * CREW / WARP);
-  open_barriers(ring.tickets.posted, Tickets::SLOTS, 1);
+  if (threadIdx.x < T::STAGES) {
+    open_barrier(&ring.filled[threadIdx.x], 1);
+    open_barrier(&ring.freed[threadIdx.x], GL_PAIR * CREWS / T::SLABS * CREW / WARP);
+  }
+  if (threadIdx.x < Tickets::SLOTS) open_barrier(&ring.tickets.posted[threadIdx.x], 1);
   sync_cluster();
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0); /* now known to be uniform */
   if (warp >= CREWS * CREW / WARP) {

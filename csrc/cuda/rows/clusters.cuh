@@ -28,7 +28,10 @@ GL_INLINE Inbox &own_inbox(const gl_plan &plan) {
 /* The whole block calls this before its first merge. */
 GL_INLINE void open_inbox(const gl_plan &plan) {
   if (gridDim.y == 1) return;
-  open_barriers(own_inbox(plan).filled, BOXES, 1);
+  /* A loop: under a mere predicate the sanitizers take each lane's register for an address. */
+  const int boxes = opaque(threadIdx.x == 0 ? BOXES : 0);
+#pragma unroll 1
+  for (int box = 0; box < boxes; box++) open_barrier(&own_inbox(plan).filled[box], 1);
   sync_cluster();
 }
 
