@@ -91,8 +91,10 @@ static gpuloss_status prepare_head(const gl_heads_work *work, int index) {
   GL_TRY(gl_convert(work, gl_matrix_of(&work->call->heads[index].bias), head->rounded_bias));
   GL_TRY(gl_convert(work, head->rounded_bias, head->bias));
   if (gl_exists(head->ones)) GL_TRY(gl_set_scalar(work, GL_ONE, NULL, 1));
-  /* A transform reads, and then drops, the rows that the library's product skips. */
-  if (work->plan.pairs > 0 && head->seen.data != head->logits.data)
+  /* Transforms and sheets read, and then drop, the rows that the library's product skips. */
+  const bool fits_sheets =
+      work->plan.way == GL_BY_ROWS && head->logits.sizes[1] <= GL_ROW_TILE << WARP_LOG2;
+  if (work->plan.pairs > 0 && (fits_sheets || head->seen.data != head->logits.data))
     GL_TRY(gl_fill(work, head->logits, 0));
   return fill_last_packets(work, head->seen);
 }
