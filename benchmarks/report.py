@@ -17,7 +17,6 @@ _PASSES = ("forward_us", "step_us")
 # The README's names for the workloads that it shows. Ties and losses to compile are among them.
 _HEADLINES = {
     "token cross-entropy 8192x131072 bfloat16": "Cross-entropy",
-    "token cross-entropy 8192x131072 bfloat16 expect_grad": "Cross-entropy, expect_grad",
     "Jensen-Shannon 4096x131072 bfloat16": "Jensen-Shannon",
     "cross-entropy 16x19x512x1024 float32": "Cross-entropy, images",
     "MSE 16384x8192 float32": "MSE",
