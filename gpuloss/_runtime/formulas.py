@@ -12,6 +12,7 @@ from gpuloss._runtime.extension import build
 OPEN_BOUNDS = build.OPEN_BOUNDS
 BAD_MASK = "mask must hold only 0 and 1"  # as the core says it
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+COSINE_EPS = 9.999999960041972e-13  # torch's, a float32
 
 
 def product(factor: Tensor, value: Tensor) -> Tensor:
@@ -28,10 +29,14 @@ def softplus(x: Tensor) -> Tensor:
     return torch.nn.functional.softplus(x, threshold=40)
 
 
+def has_slope(shortfall: Tensor) -> Tensor:
+    """Whether torch's clamp at 0 passes a gradient on."""
+    return shortfall > 0 if OPEN_BOUNDS else shortfall >= 0
+
+
 def hinge(shortfall: Tensor) -> Tensor:
     """max(0, shortfall), with the slope of torch's clamp at 0, and none at NaN."""
-    sloped = shortfall > 0 if OPEN_BOUNDS else shortfall >= 0
-    return torch.where(sloped, shortfall, shortfall.detach().clamp_min(0))
+    return torch.where(has_slope(shortfall), shortfall, shortfall.detach().clamp_min(0))
 
 
 def largest_of(logits: Tensor) -> Tensor:

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 
 from gpuloss._runtime import checks, dtypes
 from gpuloss._runtime.dispatch import run
-from gpuloss._runtime.formulas import (
-    hinge,
-)
+from gpuloss._runtime.formulas import COSINE_EPS, hinge
 from gpuloss._runtime.keywords import Keywords, Step, Unpack
 from gpuloss._runtime.loss import declare
 from gpuloss._runtime.modules import DropIn
@@ -42,8 +40,7 @@ def _margin_ranking_terms(first: Tensor, second: Tensor, sign: Tensor, margin: f
 
 
 def _cosine_embedding_terms(first: Tensor, second: Tensor, label: Tensor, margin: float) -> Tensor:
-    eps = 9.999999960041972e-13  # torch's, a float32
-    squares = (first.square().sum(-1) + eps) * (second.square().sum(-1) + eps)
+    squares = (first.square().sum(-1) + COSINE_EPS) * (second.square().sum(-1) + COSINE_EPS)
     cosine = (first * second).sum(-1) / squares.sqrt()
     push = torch.where(label == -1, hinge(cosine - margin), 0.0)
     terms = torch.where(label == 1, 1 - cosine, push)

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from gpuloss._runtime.compiled.sums import any_by_part
 from gpuloss._runtime.formulas import (
+    COSINE_EPS,
     HALF_LOG_TWO_PI,
-    OPEN_BOUNDS,
     at_classes,
     check_classes,
+    has_slope,
     reject,
 )
 
@@ -49,11 +50,6 @@ def _wide_product(factor: Tensor, value: Tensor) -> Tensor:
 def _half_difference(first: Tensor, second: Tensor) -> Tensor:
     """Unlike the whole, it cannot overflow."""
     return first * 0.5 - second * 0.5
-
-
-def _is_sloped(shortfall: Tensor) -> Tensor:
-    """Whether torch's clamp at 0 passes a gradient on."""
-    return shortfall > 0 if OPEN_BOUNDS else shortfall >= 0
 
 
 def _log1p_of_ratio(small: Tensor, large: Tensor | float) -> Tensor:
@@ -233,7 +229,7 @@ def _hinge_embedding(distance: Tensor, label: Tensor, margin: float) -> Traced:
     terms = torch.where(pushes, shortfall.clamp_min(0), 0.0) + torch.where(pulls, distance, 0.0)
 
     def gradients(upstream: Tensor) -> Gradients:
-        slope = pulls.to(distance.dtype) - (pushes & _is_sloped(shortfall)).to(distance.dtype)
+        slope = pulls.to(distance.dtype) - (pushes & has_slope(shortfall)).to(distance.dtype)
         return upstream * slope, torch.zeros_like(upstream)
 
     return Traced(torch.where(label == label, terms, label), gradients)
@@ -245,7 +241,7 @@ def _margin_ranking(first: Tensor, second: Tensor, sign: Tensor, margin: float) 
     wide = margin - sign.double() * half_gap.double() * 2
 
     def gradients(upstream: Tensor) -> Gradients:
-        is_sloped = _is_sloped(half_shortfall)
+        is_sloped = has_slope(half_shortfall)
         by_second = upstream * torch.where(is_sloped | (sign != sign), sign, 0.0)
         by_sign = -2 * upstream * torch.where(is_sloped | (half_gap != half_gap), half_gap, 0.0)
         return -by_second, by_second, by_sign
@@ -254,11 +250,10 @@ def _margin_ranking(first: Tensor, second: Tensor, sign: Tensor, margin: float) 
 
 
 def _cosine_embedding(first: Tensor, second: Tensor, label: Tensor, margin: float) -> Traced:
-    eps = 9.999999960041972e-13  # torch's, a float32
     real, wide = first.dtype, (first.double(), second.double())
-    inverse_norms = [(x.square().sum(-1) + eps).rsqrt() for x in wide]
+    inverse_norms = [(x.square().sum(-1) + COSINE_EPS).rsqrt() for x in wide]
     cosine = ((wide[0] * wide[1]).sum(-1) * inverse_norms[0] * inverse_norms[1]).to(real)
-    pushes = (label == -1) & _is_sloped(cosine - margin)
+    pushes = (label == -1) & has_slope(cosine - margin)
     terms = torch.where(label == 1, 1 - cosine, torch.where(pushes, cosine - margin, 0.0))
     scales = [x.to(real).unsqueeze(-1) for x in inverse_norms]
 
@@ -297,7 +292,7 @@ def _triplet_margin(
     shortfall = (margin + (near - torch.minimum(far, other))).to(real)
 
     def gradients(upstream: Tensor) -> Gradients:
-        slope = torch.where(_is_sloped(shortfall), upstream.to(real), 0.0).unsqueeze(-1)
+        slope = torch.where(has_slope(shortfall), upstream.to(real), 0.0).unsqueeze(-1)
         pull, push = slope * near_slope, slope * far_slope
         if not swap:
             return pull - push, -pull, push
