@@ -1,7 +1,6 @@
 /* Hands each plan to the kernels of its loss. */
 #include <algorithm>
 
-#include "cuda/device/guess.cuh"
 #include "cuda/hopper/products.cuh"
 #include "cuda/products/pairs.cuh"
 #include "cuda/rows/rows.cuh"

@@ -1,5 +1,5 @@
 /* One thread saves the upstream gradient that a forward pass writes its gradients for. */
-#include "cuda/device/guess.cuh"
+#include "cuda/device/runtime.cuh"
 
 /* Never freed, so a captured graph may point here. */
 static __device__ uint32_t histories[GPULOSS_MAX_SITE];

@@ -98,6 +98,7 @@ static inline gpuloss_status gl_launch_summing(const gl_variants *variants, gl_p
 }
 
 gpuloss_status gl_cuda_save_guess(const gl_plan *plan, const gl_context *context);
+gpuloss_status gl_cuda_find_history(int64_t site, const gl_context *context, uint32_t **history);
 
 /* Launches what counts the terms of a mean, and saves the guess. Each engine has its own. */
 typedef gpuloss_status (*gl_counter)(const gl_plan *plan, gl_sum_slot *slot,

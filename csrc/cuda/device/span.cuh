@@ -46,11 +46,15 @@ GL_INLINE int64_t team_count(const gl_plan &plan) {
   return ((int64_t)gridDim.x * blockDim.x) >> plan.launch.team_log2;
 }
 
+/* By what the planner gave to prepare_division. */
+GL_INLINE uint32_t divided(const gl_plan &plan, uint32_t number) {
+  return __umulhi(2 * number, plan.launch.row_inverse) >> plan.launch.row_log2;
+}
+
 template <bool PLAIN>
 GL_INLINE gl_row row_at(const gl_plan &plan, int64_t index) {
   if (!PLAIN) return gl_split_row(&plan, index);
-  const uint32_t outer =
-      __umulhi(2 * (uint32_t)index, plan.launch.row_inverse) >> plan.launch.row_log2;
+  const uint32_t outer = divided(plan, (uint32_t)index);
   return {(uint32_t)index - outer * (uint32_t)plan.row_sizes[0], outer};
 }
 

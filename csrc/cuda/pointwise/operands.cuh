@@ -7,10 +7,6 @@
 #include "cuda/device/tile.cuh"
 #include "formulas/prelude.h"
 
-GL_INLINE uint32_t divided(const gl_plan &plan, uint32_t number) {
-  return __umulhi(2 * number, plan.launch.row_inverse) >> plan.launch.row_log2;
-}
-
 /* As span_of_unit, but a plain launch divides by its chunks with a product. */
 template <int COUNT, bool PLAIN>
 GL_INLINE Span<COUNT, PLAIN> span_at(const gl_plan &plan, Index<PLAIN> unit) {
