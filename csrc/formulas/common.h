@@ -2,7 +2,7 @@
 
 /* Zero cancels an infinity, but not a NaN. */
 FORMULA real product(real factor, real value) {
-  return factor == 0 && !isnan(value) ? 0 : factor * value;
+  return ((factor == 0) & !isnan(value)) ? 0 : factor * value;
 }
 
 /* Unlike fmax, this keeps a NaN. */

@@ -9,17 +9,14 @@
   .parameters = {ANY(margin), ANY(p), ANY(eps), FLAG(swap)}, .is_long = true
 enum { MARGIN, NORM, EPS, SWAP };
 
+FORMULA bool triplet_swaps(const row_state *row) { return row->parameter[SWAP] != 0; }
+
 FORMULA real triplet_gap(int pair, const real *x, const row_state *row) {
   return x[pair == 2] - x[pair == 0 ? 1 : 2] + row->parameter[EPS];
 }
 
-FORMULA bool triplet_uses(int pair, const row_state *row) {
-  return pair < 2 || row->parameter[SWAP] != 0;
-}
-
 /* Returns the term, and writes its derivative by each distance. A tie is shared, as in torch. */
-FORMULA real triplet_hinge(const double *distance, const row_state *row, real *slope) {
-  const bool swap = triplet_uses(2, row);
+FORMULA real triplet_hinge(const double *distance, bool swap, const row_state *row, real *slope) {
   const real swapped = !swap || distance[1] < distance[2] ? 0
                        : distance[1] == distance[2]       ? (real)0.5
                                                           : (real)1;

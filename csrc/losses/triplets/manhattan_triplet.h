@@ -12,7 +12,7 @@ FORMULA void manhattan_triplet_accumulate(const real *x, place at, const row_sta
 FORMULA double manhattan_triplet_term(const row_state *row, real *saved) {
   double distance[3];
   for (int pair = 0; pair < 3; pair++) distance[pair] = row->wide_sum[pair] * 0x1p32;
-  return (double)triplet_hinge(distance, row, saved);
+  return (double)triplet_hinge(distance, triplet_swaps(row), row, saved);
 }
 
 FORMULA real manhattan_triplet_derivative(int input, const real *x, place at,

@@ -16,6 +16,10 @@ FORMULA void power_triplet_accumulate(const real *x, place at, const row_state *
   }
 }
 
+FORMULA double power_triplet_term(const row_state *row, real *saved) {
+  return term_of_norms(false, row, saved);
+}
+
 FORMULA real power_triplet_derivative(int input, const real *x, place at, const row_state *row) {
   real by_gap[3] = {0, 0, 0};
   for (int pair = 0; pair < 2; pair++) {
@@ -32,6 +36,6 @@ LOSS(power_triplet) = {
     .row = {.peaks = largest_gaps,
             .rebase = power_triplet_rebase,
             .accumulate = power_triplet_accumulate,
-            .term = triplet_margin_term,
+            .term = power_triplet_term,
             .derivative = power_triplet_derivative},
 };

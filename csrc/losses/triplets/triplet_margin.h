@@ -48,10 +48,11 @@ FORMULA void triplet_margin_accumulate(const real *x, place at, const row_state 
   }
 }
 
-FORMULA double triplet_margin_term(const row_state *row, real *saved) {
+FORMULA double term_of_norms(bool swap, const row_state *row, real *saved) {
   const real p = row->parameter[NORM];
-  double distance[3];
+  double distance[3] = {0, 0, 0};
   for (int pair = 0; pair < 3; pair++) {
+    if (pair == 2 && !swap) break;
     const double sum = row->wide_sum[pair];
     const real reference = sum_reference(row->peak[pair], p);
     if (p == 0 || isnan(sum) || isinf(row->inverse_width)) {
@@ -62,7 +63,7 @@ FORMULA double triplet_margin_term(const row_state *row, real *saved) {
       distance[pair] = rough_pow(sum, 1 / (double)p) / (double)reciprocal(reference);
     }
   }
-  const real term = triplet_hinge(distance, row, saved);
+  const real term = triplet_hinge(distance, swap, row, saved);
   for (int pair = 0; pair < 3; pair++) {
     const real size = (real)distance[pair], reference = norm_reference(size, p);
     if (p == 0 || size == 0) saved[pair] = 0;
@@ -73,6 +74,10 @@ FORMULA double triplet_margin_term(const row_state *row, real *saved) {
     saved[3 + pair] = reference;
   }
   return (double)term;
+}
+
+FORMULA double triplet_margin_term(const row_state *row, real *saved) {
+  return term_of_norms(triplet_swaps(row), row, saved);
 }
 
 FORMULA real triplet_margin_derivative(int input, const real *x, place at, const row_state *row) {
@@ -87,13 +92,19 @@ FORMULA real triplet_margin_derivative(int input, const real *x, place at, const
 
 PLANNING const char *faster_triplet(const double *parameter, bool weighted) {
   const double p = parameter[NORM];
-  if (p == 1 || p == 2) return p == 1 ? "manhattan_triplet" : "euclidean_triplet";
+  if (p == 1) return "manhattan_triplet";
+  if (p == 2) return parameter[SWAP] == 0 ? "euclidean_triplet" : "swapped_triplet";
   return p > 1.001 && p <= LARGEST_TAME_NORM && parameter[SWAP] == 0 ? "power_triplet" : NULL;
+}
+
+/* From p = 1 on, a norm's slopes are at most 1, and each input is in two norms. */
+PLANNING double triplet_steepest(int input, const double *parameter) {
+  return parameter[NORM] >= 1 ? 2 : HUGE_VAL;
 }
 
 LOSS(triplet_margin) = {
     .loss = {OF_TRIPLETS, .peaks = 3, .sums = 3, .saved = 6, .cancels = true,
-             .choose = faster_triplet},
+             .choose = faster_triplet, .steepest = triplet_steepest},
     .row = {.peaks = triplet_margin_peaks,
             .rebase = triplet_margin_rebase,
             .accumulate = triplet_margin_accumulate,
