@@ -21,6 +21,25 @@ def test_every_size_of_team(case, dtype):
         assert_accurate(case, inputs, reduction="none")
 
 
+@cases("rowwise")
+@single_and_half
+def test_rows_of_whole_packets(case, dtype):
+    for width in [4, 12, 36, 100, 128, 252]:
+        inputs = case.inputs((300_000 // width + 1, width), dtype, "cuda")
+        assert_accurate(case, inputs, reduction="none")
+
+
+@kinds
+@single_and_half
+@pytest.mark.parametrize("width", [64, 128, 256, 301, 512, 515])
+def test_many_rows_around_the_widest_sheet(case, dtype, width):
+    """Past it, so many rows share a warp."""
+    mask = torch.rand(80_001, device="cuda") < 0.8
+    made = case.inputs((889, width), dtype, "cuda")
+    inputs = [x.repeat(90, *[1] * (x.dim() - 1))[: len(mask)] if len(x) == 889 else x for x in made]
+    assert_accurate(case, inputs, reduction="none", mask=mask)
+
+
 @kinds
 @single_and_half
 @pytest.mark.parametrize("width", [2, 3, 4, 8, 13, 24, 32, 40])

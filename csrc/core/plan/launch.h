@@ -35,6 +35,7 @@ void gl_set_pass(gl_plan *plan, gl_pass pass, bool notes);
 
 /* Past the operand's highest element. */
 const char *gl_end_of(const gl_plan *plan, const gl_operand *operand);
+void gl_find_ends(gl_plan *plan); /* of the inputs, for the launch */
 
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -2,10 +2,12 @@
 #include "core/plan/launch.h"
 
 enum {
-  SMALLEST_TEAM_LOG2 = 4, /* which has a lane for each edge */
+  SMALLEST_TEAM_LOG2 = 2, /* more teams would fill shared memory with briefs */
+  RAGGED_TEAM_LOG2 = 4,   /* which has a lane for each edge */
   CHUNKS_PER_MERGE = 4,   /* what a block could read while its cluster merges */
   CHUNKS_TO_SPLIT = 4,    /* of a team that grows to fill the GPU */
-  PREFETCHED_PART = 4     /* more of a row crowds the L2 cache, and pays only where loads wait */
+  PREFETCHED_PART = 4,    /* more of a row crowds the L2 cache, and pays only where loads wait */
+  SHORTEST_PREFETCHED = 384
 };
 
 static int64_t briefs_bytes(const gl_launch *launch) {
@@ -39,7 +41,8 @@ static int64_t best_cluster(const gl_plan *plan, const gl_residence *way, int64_
 static void choose_team(gl_plan *plan, const gl_residence *way, int64_t blocks) {
   gl_launch *launch = &plan->launch;
   const int64_t packets = larger(1, plan->width / (GL_PACKET << launch->eights));
-  for (launch->team_log2 = SMALLEST_TEAM_LOG2;; launch->team_log2++) {
+  for (launch->team_log2 = launch->ragged ? RAGGED_TEAM_LOG2 : SMALLEST_TEAM_LOG2;;
+       launch->team_log2++) {
     const int64_t team = 1 << launch->team_log2;
     const bool lacks_rows = plan->rows < ROWS_PER_TEAM * (blocks * launch->threads / team);
     launch->chunks = divide_up(packets, team);
@@ -65,8 +68,8 @@ static bool fit(gl_plan *plan, bool transforms, int multiprocessors, const gl_re
   launch->briefs = (uint32_t)divide_up(launch->chunks, parts) * launch->slot_bytes;
   launch->staged_bytes = launch->briefs + (uint32_t)briefs_bytes(launch);
   const int64_t share = divide_up(plan->width, parts);
-  const int part = way->blocks == 1 ? 1 : launch->gathered ? PREFETCHED_PART / 2 : PREFETCHED_PART;
-  launch->prefetched = (uint32_t)(share / part);
+  const int part = way->blocks == 1 ? 1 : PREFETCHED_PART;
+  launch->prefetched = share < SHORTEST_PREFETCHED ? 0 : (uint32_t)(share / part);
   return true;
 }
 
@@ -75,6 +78,7 @@ bool gl_launch_by_resident_row(gl_plan *plan, gl_pass pass, gl_row_needs needs, 
   if (plan->width == 0 || plan->rows == 0 || !moves_along_rows(plan->inputs) ||
       !gl_choose_row_packets(plan, GL_ANY_STRIDE, 0))
     return false;
+  gl_find_ends(plan);
   plan->launch.most_shared_bytes = (uint32_t)ways[GL_RESIDENCES - 1].shared_bytes;
   for (const gl_residence *way = ways; way < ways + GL_RESIDENCES; way++) {
     /* A lone block leaves its multiprocessor idle while it merges, which only a step makes up for.

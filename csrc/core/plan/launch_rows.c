@@ -96,6 +96,11 @@ const char *gl_end_of(const gl_plan *plan, const gl_operand *operand) {
   return (const char *)operand->data + (last + 1) * operand->bytes;
 }
 
+void gl_find_ends(gl_plan *plan) {
+  for (int i = 0; i < plan->input_count; i++)
+    plan->launch.ends[i] = gl_end_of(plan, &plan->inputs[i]);
+}
+
 void gl_set_pass(gl_plan *plan, gl_pass pass, bool notes) {
   int gradients = 0;
   for (int i = 0; i < plan->input_count; i++) {
@@ -122,10 +127,10 @@ bool gl_launch_by_register_row(gl_plan *plan, int multiprocessors, int shared_by
   set_blocks(plan, plan->rows,
              smaller((int64_t)multiprocessors * blocks_each, GL_MAX_PARTIAL_SUMS));
   for (int i = 0; i < plan->input_count; i++) {
-    launch->ends[i] = gl_end_of(plan, &plan->inputs[i]);
     launch->tile_offsets[i] = launch->staged_bytes;
     launch->staged_bytes += (uint32_t)launch->threads * GL_ROW_TILE * plan->inputs[i].bytes;
   }
+  gl_find_ends(plan);
   launch->most_shared_bytes = (uint32_t)shared_bytes;
   return launch->staged_bytes <= launch->most_shared_bytes;
 }

@@ -7,6 +7,7 @@ enum {
   SECTOR_BYTES = 2 * GL_PACKET_BYTES,
   FEWEST_THREADS = 64, /* that a sheet must keep busy */
   FEWEST_HELD = 4,     /* elements of a lane, where a team grows to fill the GPU */
+  PACKET_LOG2 = 2,
   SHEETS_PER_BLOCK = 8 /* so that an uneven last round costs little */
 };
 
@@ -48,6 +49,11 @@ static void plan_turns(cut lines, gl_sheet_part *part) {
   }
 }
 
+/* What a team reads of its row at a time, if that is contiguous. */
+static int64_t run_of(const gl_launch *launch, int64_t bytes) {
+  return bytes << (launch->team_log2 + launch->sheets.lane_log2);
+}
+
 /* Chooses the lines that take the least room, and returns that. Those that are `written` have no
  * gaps. */
 static double cut_part(const gl_plan *plan, const gl_operand *operand, int64_t width, bool written,
@@ -64,7 +70,7 @@ static double cut_part(const gl_plan *plan, const gl_operand *operand, int64_t w
                               GL_PACKET_BYTES ==
                           0;
   const cut whole = {1, down + row_span, 0, 0, is_aligned};
-  const cut by_row = {rows, row_span, row_step, bytes << launch->team_log2,
+  const cut by_row = {rows, row_span, row_step, run_of(launch, bytes),
                       is_aligned && row_step % GL_PACKET_BYTES == 0};
   const cut by_column = {width, down + bytes, column_step, bytes << (WARP_LOG2 - launch->team_log2),
                          is_aligned && column_step % GL_PACKET_BYTES == 0};
@@ -78,7 +84,9 @@ static double cut_part(const gl_plan *plan, const gl_operand *operand, int64_t w
       !is_dense && (written || (has_dense_rows && row_step >= row_span + GL_PACKET_BYTES));
   const double as_one = conflicts || skips_gaps ? HUGE_VAL : bytes_of(whole);
   const double as_rows = written && !has_dense_rows ? HUGE_VAL : bytes_of(by_row);
-  const double as_columns = written && down != (rows - 1) * bytes ? HUGE_VAL : bytes_of(by_column);
+  const bool has_gaps_down = written && down != (rows - 1) * bytes;
+  const double as_columns =
+      has_gaps_down || (width > 1 && launch->sheets.lane_log2 > 0) ? HUGE_VAL : bytes_of(by_column);
   const double least = fmin(as_one, fmin(as_rows, as_columns));
   if (least > launch->most_shared_bytes) return HUGE_VAL;
 
@@ -97,6 +105,9 @@ static double cut_part(const gl_plan *plan, const gl_operand *operand, int64_t w
                           .packets = (uint32_t)packets,
                           .inverse_packets = (uint32_t)divide_up(INT64_C(1) << 31, packets),
                           .has_line_per_row = is_by_row};
+  part->element_step = part->column_step << launch->sheets.step_log2;
+  part->group_step = part->column_step << launch->sheets.group_log2;
+  part->last_group = part->column_step * (uint32_t)launch->sheets.last_column;
   plan_turns(lines, part);
   return least;
 }
@@ -112,9 +123,35 @@ static bool replaces(const gl_plan *plan, int input) {
          ((uintptr_t)read->data - (uintptr_t)written->data) % GL_PACKET_BYTES == 0;
 }
 
+static bool has_whole_packets(const gl_operand *operand, int size) {
+  if (operand->dtype == GPULOSS_ABSENT) return true;
+  const int64_t start = (int64_t)((uintptr_t)operand->data / operand->bytes);
+  return operand->column_stride == 1 &&
+         (start | operand->row_strides[0] | operand->row_strides[1]) % size == 0;
+}
+
+static bool moves_in_packets(const gl_plan *plan, int size) {
+  bool all = plan->width % size == 0;
+  for (int i = 0; i < plan->input_count; i++)
+    all &=
+        has_whole_packets(&plan->inputs[i], size) && has_whole_packets(&plan->gradients[i], size);
+  return all;
+}
+
+static void share_columns(gl_plan *plan) {
+  gl_sheets *sheets = &plan->launch.sheets;
+  const bool in_packets = moves_in_packets(plan, GL_PACKET);
+  sheets->lane_log2 = in_packets ? PACKET_LOG2 : 0;
+  sheets->step_log2 = in_packets ? 0 : plan->launch.team_log2;
+  sheets->group_log2 = plan->launch.team_log2 + PACKET_LOG2;
+  sheets->groups = (int32_t)divide_up(plan->width, 1 << sheets->group_log2);
+  sheets->last_column = (sheets->groups - 1) << sheets->group_log2;
+}
+
 /* Returns how many such blocks a multiprocessor holds. */
 static int lay_out_sheet(gl_plan *plan, int64_t rows, bool reads_inputs, int shared_bytes) {
   gl_sheets *sheets = &plan->launch.sheets;
+  share_columns(plan);
   sheets->rows = (uint32_t)smaller(rows, sheets->axis);
   sheets->per_axis = (uint32_t)divide_up(sheets->axis, sheets->rows);
   double used = 0;
@@ -157,7 +194,7 @@ static uint32_t spread_of(const gl_plan *plan) {
   const gl_sheet_part *first = &plan->launch.sheets.inputs[0];
   uint32_t spread = 1;
   while (first->lines == 1 && spread < GL_BLOCK >> WARP_LOG2 &&
-         first->row_step * spread % (plan->inputs[0].bytes << plan->launch.team_log2) != 0)
+         first->row_step * spread % run_of(&plan->launch, plan->inputs[0].bytes) != 0)
     spread *= 2;
   return spread;
 }
@@ -182,7 +219,6 @@ static bool fit_sheets(gl_plan *plan, bool reads_inputs, gl_capacity capacity, i
   if (blocks == 0) return false;
   capacity.plain_blocks = (int)smaller(blocks, capacity.plain_blocks);
   sheets->count = (uint32_t)(plan->rows / sheets->axis * sheets->per_axis);
-  sheets->groups = (int32_t)divide_up(plan->width, GL_PACKET << launch->team_log2);
   sheets->spread = spread_of(plan);
   launch->blocks = (uint32_t)smaller(sheets->count, resident_blocks(plan, capacity));
   return true;
@@ -192,7 +228,12 @@ static bool fit_sheets(gl_plan *plan, bool reads_inputs, gl_capacity capacity, i
  * The widths are where the two cross on an H200. */
 static bool sheets_pay(const gl_plan *plan, gl_pass pass, gl_row_needs needs, int tile) {
   if (plan->inputs[0].column_stride != 1) return true;
-  if (pass == GL_STEP && needs.passes > 0) return plan->width < INT64_C(16) * tile;
+  if (pass == GL_STEP && needs.passes > 0) {
+    bool in_eights = moves_in_packets(plan, 2 * GL_PACKET);
+    for (int i = 0; i < plan->input_count; i++)
+      in_eights &= plan->inputs[i].bytes == 2 && plan->gradients[i].bytes <= 2;
+    return plan->width < (in_eights ? 512 >> plan->input_count : 16 * tile);
+  }
   if (needs.passes > 1) return plan->width < 32;
   return plan->width < 64 && (plan->width % tile != 0 || needs.passes == 0);
 }

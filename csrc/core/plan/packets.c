@@ -106,9 +106,10 @@ bool gl_choose_row_packets(gl_plan *plan, gl_leeway leeway, int64_t shortest_rag
   if (count == 0 || plan->wide || plan->row_dims > 2 || !counts_in_32_bits(plan)) return false;
   const gl_operand *lead = moving[0];
   const int32_t alike = alike_dtype(plan, lead);
-  bool eights = (alike != GPULOSS_ABSENT || leeway == GL_ANY_STRIDE) &&
-                (plan->width >= SHORTEST_RAGGED_EIGHTS ||
-                 are_whole_packets(plan, moving, count, 2 * GL_PACKET));
+  bool eights =
+      leeway == GL_ANY_STRIDE || /* that kernel has a lane for each edge */
+      (alike != GPULOSS_ABSENT && (plan->width >= SHORTEST_RAGGED_EIGHTS ||
+                                   are_whole_packets(plan, moving, count, 2 * GL_PACKET)));
   for (int i = 0; i < plan->input_count; i++) {
     if (!suits_packets(plan, i, leeway)) return false;
     eights &= plan->inputs[i].bytes == 2 && plan->gradients[i].bytes <= 2;

@@ -44,12 +44,13 @@ typedef enum gl_pass { GL_FORWARD, GL_BACKWARD, GL_STEP } gl_pass;
 
 /* One operand's lines in a sheet, in bytes. See sheets.cuh. */
 typedef struct gl_sheet_part {
-  const char *end;                        /* past the operand's highest element */
-  uint32_t offset, row_step, column_step; /* in shared memory */
-  uint32_t lines;                         /* 0 if it has no part */
-  uint32_t pitch, line_stride;            /* from line to line, there and in the operand */
-  uint32_t length, growth;                /* of a line with one row, and with each further one */
-  uint32_t packets, inverse_packets;      /* of a line at most, and 2^31 over that */
+  const char *end;                               /* past the operand's highest element */
+  uint32_t offset, row_step, column_step;        /* in shared memory */
+  uint32_t element_step, group_step, last_group; /* there, from a lane's first element */
+  uint32_t lines;                                /* 0 if it has no part */
+  uint32_t pitch, line_stride;                   /* from line to line, there and in the operand */
+  uint32_t length, growth;           /* of a line with one row, and with each further one */
+  uint32_t packets, inverse_packets; /* of a line at most, and 2^31 over that */
   bool has_line_per_row;
   /* If a whole sheet has only whole packets, this many threads move them, in equal turns. */
   uint32_t movers, turn_pitch, turn_stride;
@@ -61,6 +62,9 @@ typedef struct gl_sheets {
   uint32_t buffer_bytes;
   uint32_t spread; /* rows between those of a warp's teams */
   int32_t groups;  /* of four elements of a row in a lane, at most */
+  /* The columns from lane to lane, within a group, and from group to group. See held_rows.cuh. */
+  int32_t lane_log2, step_log2, group_log2;
+  int32_t last_column; /* where the last groups start */
   gl_sheet_part inputs[GL_MAX_INPUTS], gradients[GL_MAX_INPUTS], label;
 } gl_sheets;
 
@@ -94,9 +98,8 @@ typedef struct gl_launch {
   bool rows_first; /* in rowwise backward, adjacent teams take adjacent rows */
 
   uint32_t staged_bytes, most_shared_bytes; /* of dynamic shared memory */
-  /* See staging.cuh. */
-  uint32_t tile_offsets[GL_MAX_INPUTS];
-  const char *ends[GL_MAX_INPUTS]; /* past each input's highest element */
+  uint32_t tile_offsets[GL_MAX_INPUTS];     /* see staging.cuh */
+  const char *ends[GL_MAX_INPUTS];          /* past each input's highest element */
   /* See slots.cuh. A thread's packets are `leap` apart, and its slots `slot_bytes`. */
   uint32_t leap, slot_bytes, planes;
   uint32_t briefs;     /* where those are */

@@ -29,7 +29,7 @@ struct OpenSheet : Sheet {
 
 GL_INLINE StagedRow staged_row(uint32_t start, const gl_operand &operand, const gl_sheet_part &part,
                                uint32_t own) {
-  return {start + own * part.row_step, part.column_step, operand.dtype};
+  return {part, start + own * part.row_step, operand.dtype};
 }
 
 /* Most teams are small, so this stops at their size. */
@@ -99,35 +99,53 @@ GL_INLINE double sum_held(const gl_plan &plan, Held<Pass> &held, OpenRow<float> 
 /* The class's element, `labelled`, is written again at the end, which spares the others a test. */
 template <class Formula>
 GL_INLINE void differentiate_held(const gl_plan &plan, const Sheet &sheet, uint32_t own,
-                                  const Held<Formula> &held, const float *labelled,
+                                  Held<Formula> &held, const float *labelled,
                                   const OpenRow<float> &row, float upstream) {
-  const auto target = [&](int input) {
+  constexpr int GRADIENTS = Formula::GRADIENTS;
+  const auto gradient = [&](int input, const float *x, Place at) {
+    const float slope = Formula::template derivative<float>(input, x, at, &row.state);
+    return reached_bits<Formula, 1>(true, at.is_label) ? upstream * slope : 0;
+  };
+  const auto write = [&](int input, float *tile) {
+    if (!row.kept) held.clear(tile);
+    const gl_operand &operand = plan.gradients[input];
     const gl_sheet_part &part = plan.launch.sheets.gradients[input];
-    return staged_row(sheet.offset(plan.gradients[input], part), plan.gradients[input], part, own);
+    const StagedRow target = staged_row(sheet.offset(operand, part), operand, part, own);
+    const float of_class = HAS_CLASS<Formula> ? gradient(input, labelled, {held.label, true}) : 0;
+    target.with_elements([&](auto elements) {
+      held.write(target, elements, tile);
+      if (HAS_CLASS<Formula> && held.labelled >= 0) elements.write(target.at(held.label), of_class);
+    });
   };
   if constexpr (Formula::NOTES) {
     const int input = plan.launch.noted_input;
     if (plan.launch.notes) {
-      return held.write(target(input), [&](int, const float *notes) {
-        const float slope = Formula::template recall<float>(input, notes, &row.state);
-        return row.kept ? upstream * slope : 0;
+      held.for_each([&](int e, const float *notes) {
+        held.tiles[0][e] = upstream * Formula::template recall<float>(input, notes, &row.state);
       });
+      return write(input, held.tiles[0]);
     }
   }
+  /* Gradients take their inputs' registers, once no other needs those. */
+  constexpr int APART = Formula::LONG ? 0 : GRADIENTS - 1;
 #pragma unroll
-  for (int input = 0; input < Formula::GRADIENTS; input++) {
+  for (int input = 0; input < APART; input++) {
     if (plan.gradients[input].dtype == GPULOSS_ABSENT) continue;
-    const auto gradient = [&](const float *x, Place at) {
-      const float slope = Formula::template derivative<float>(input, x, at, &row.state);
-      return reached_bits<Formula, 1>(row.kept, at.is_label) ? upstream * slope : 0;
-    };
-    const StagedRow written = target(input);
-    held.write(written,
-               [&](int e, const float *x) { return gradient(x, {held.column(e), false}); });
-    if (HAS_CLASS<Formula> && held.labelled() >= 0) {
-      const float found = gradient(labelled, {held.label, true});
-      written.writing([&](auto write) { write(written.at(held.label), found); });
-    }
+    float found[PLAIN_TILE<Formula>];
+    fill_with_anything<PLAIN_TILE<Formula>>(found);
+    held.for_each(
+        [&](int e, const float *x) { found[e] = gradient(input, x, {held.column(e), false}); });
+    write(input, found);
+  }
+  if (APART > 0 && plan.gradients[APART].dtype == GPULOSS_ABSENT) return;
+  held.for_each([&](int e, const float *x) {
+#pragma unroll
+    for (int input = APART; input < GRADIENTS; input++)
+      held.tiles[input][e] = gradient(input, x, {held.column(e), false});
+  });
+#pragma unroll
+  for (int input = APART; input < GRADIENTS; input++) {
+    if (plan.gradients[input].dtype != GPULOSS_ABSENT) write(input, held.tiles[input]);
   }
 }
 
@@ -150,9 +168,9 @@ GL_INLINE void hold_row(const gl_plan &plan, const OpenSheet<Formula> &sheet, ui
   for (int i = 0; i < Formula::INPUTS; i++) {
     const StagedRow row =
         staged_row(sheet.inputs[i], plan.inputs[i], plan.launch.sheets.inputs[i], own);
-    row.reading([&](auto read) {
-      if (HAS_CLASS<Formula>) labelled[i] = read(row.at(max(held.label, 0)));
-      held.fill(i, row, read);
+    row.with_elements([&](auto elements) {
+      if (HAS_CLASS<Formula>) labelled[i] = elements.read(row.at(max(held.label, 0)));
+      held.read(row, elements, held.tiles[i]);
     });
   }
   state.picked = labelled[0];
@@ -167,6 +185,7 @@ GL_INLINE void hold_row(const gl_plan &plan, const OpenSheet<Formula> &sheet, ui
 /* Whole warps come here. A team past the sheet's end reads and writes no element. */
 template <class Formula>
 GL_INLINE void take_short_row(const gl_plan &plan, const OpenSheet<Formula> &sheet, uint32_t own,
+                              const HeldColumns &columns,
                               const Upstream<Formula, float> &reduced_upstream, Total &total) {
   using Seen = typename Formula::Seen;
   const gl_pass pass = plan.launch.pass;
@@ -175,13 +194,11 @@ GL_INLINE void take_short_row(const gl_plan &plan, const OpenSheet<Formula> &she
   const gl_row place = {(uint32_t)sheet.first.inner + own, sheet.first.outer};
   const uint32_t index = (uint32_t)place.outer * plan.launch.sheets.axis + (uint32_t)place.inner;
   OpenRow<float> row = open_short_row<Formula>(plan, sheet, own, place, exists);
-  Held<Formula> held(plan, HAS_CLASS<Formula> && row.kept ? (int)row.label : -1);
+  Held<Formula> held(plan, columns, HAS_CLASS<Formula> && row.kept ? (int)row.label : -1);
   float labelled[Formula::INPUTS] = {}, upstream = reduced_upstream.factor;
-  if (Formula::SUMS > 0 && exists) {
-    hold_row<Formula>(plan, sheet, own, held, labelled, row.state);
-  } else {
-    held.fill_with_anything();
-  }
+#pragma unroll
+  for (int i = 0; i < Formula::INPUTS; i++) fill_with_anything<PLAIN_TILE<Formula>>(held.tiles[i]);
+  if (Formula::SUMS > 0 && exists) hold_row<Formula>(plan, sheet, own, held, labelled, row.state);
   if (Formula::SUMS == 0 && pass != GL_BACKWARD)
     pick<Formula>(plan, offset_of<true>(plan, plan.inputs[0], place), row);
   if (pass == GL_BACKWARD) {
@@ -189,7 +206,7 @@ GL_INLINE void take_short_row(const gl_plan &plan, const OpenSheet<Formula> &she
   } else {
     if constexpr (Formula::PASSES > 1) sum_held<typename Formula::FirstPass>(plan, held, row);
     const double term = sum_held<Seen>(plan, held, row);
-    if (exists && held.lane == 0)
+    if (exists && held.first == 0)
       record_own_row<Formula, true>(plan, index, place, row, term, total);
     if (pass == GL_FORWARD || Formula::OUTPUTS > 1) return;
     reduced_upstream.balance(row.state);
@@ -226,6 +243,7 @@ static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, true>)) void 
       plan, pass == GL_STEP || (pass == GL_BACKWARD && plan.reduction != GPULOSS_NONE));
   Total total = {0, 0};
   const uint32_t first_own = opaque(first_own_row(plan));
+  const HeldColumns columns(plan);
   uint32_t buffer = 0;
   for (uint32_t index = blockIdx.x; index < sheets.count; index += gridDim.x) {
     const OpenSheet<Formula> sheet(plan, Sheet(plan, index, buffer));
@@ -236,7 +254,7 @@ static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, true>)) void 
       fetch_sheet<Formula>(plan, Sheet(plan, index + gridDim.x, buffer));
 #pragma unroll 1
     for (uint32_t first = 0; first < sheet.rows; first += GL_BLOCK >> plan.launch.team_log2)
-      take_short_row<Formula>(plan, sheet, first + first_own, upstream, total);
+      take_short_row<Formula>(plan, sheet, first + first_own, columns, upstream, total);
     if (pass == GL_FORWARD) continue;
     __syncthreads(); /* all gradients are in the sheet */
 #pragma unroll

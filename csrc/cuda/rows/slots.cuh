@@ -119,50 +119,67 @@ struct Refill {
   }
 };
 
-/* A packet at any address or stride. Adjacent halves are loaded in aligned pairs, and shifted. */
+/* A packet at any stride. */
 template <int SIZE, class Element>
 GL_INLINE uint4 gather_packet(const Element *from, int stride) {
-  constexpr int WORDS = SIZE * sizeof(Element) / 4;
-  uint32_t words[5] = {};
-  if constexpr (sizeof(Element) == 4) {
+  constexpr int PER_WORD = 4 / sizeof(Element);
+  uint32_t words[4] = {};
 #pragma unroll
-    for (int i = 0; i < WORDS; i++) words[i] = __ldg(from + i * stride);
-  } else if (stride != 1) {
-#pragma unroll
-    for (int i = 0; i < WORDS; i++)
-      words[i] = __ldg(from + 2 * i * stride) | (uint32_t)__ldg(from + (2 * i + 1) * stride) << 16;
-  } else {
-    const uint32_t is_odd = (uintptr_t)from / 2 % 2;
-#pragma unroll
-    for (int i = 0; i < WORDS; i++) words[i] = __ldg((const uint32_t *)(from - is_odd) + i);
-    words[WORDS] = __ldg(from + SIZE - 1);
-#pragma unroll
-    for (int i = 0; i < WORDS; i++) words[i] = __funnelshift_r(words[i], words[i + 1], 16 * is_odd);
-  }
+  for (int e = 0; e < SIZE; e++)
+    words[e / PER_WORD] |= (uint32_t)__ldg(from + e * stride) << e % PER_WORD * 16;
   return {words[0], words[1], words[2], words[3]};
 }
 
-template <int INPUTS, int SIZE, class Element>
-GL_INLINE void gather_input(const gl_plan &plan, int input, const Line<true> &line) {
-  enum { IN_FLIGHT = 5 };
-  const gl_operand &operand = plan.inputs[input];
-  const int stride = (int)operand.column_stride;
-  const Element *start = (const Element *)operand.data + offset_of<true>(plan, operand, line.row) +
-                         line.head(plan) * stride;
-  const uint32_t packets = line.body(plan) / SIZE;
+/* A contiguous packet at any address, from the two aligned ones that hold it. */
+template <class Packet>
+GL_INLINE uint4 shift_packet(const void *from) {
+  constexpr int WORDS = sizeof(Packet) / 4;
+  const uint32_t shift = (uintptr_t)from % sizeof(Packet);
+  const Packet *first = (const Packet *)((const char *)from - shift);
+  const Packet both[] = {__ldg(first), __ldg(first + 1)};
+  uint32_t words[8] = {};
+  memcpy(words, both, sizeof both);
+#pragma unroll
+  for (int step = WORDS / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int i = 0; i < WORDS + step; i++) words[i] = shift & 4 * step ? words[i + step] : words[i];
+  }
+#pragma unroll
+  for (int i = 0; i < WORDS; i++) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * shift);
+  return {words[0], words[1], words[2], words[3]};
+}
+
+template <int INPUTS, int SIZE, class Load>
+GL_INLINE void fill_slots(const gl_plan &plan, int input, uint32_t packets, Load load) {
+  enum { IN_FLIGHT = 4 };
 #pragma unroll 1
   for (Slot<INPUTS, SIZE> slot(plan); slot.packet < packets;) {
     uint4 found[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) {
-      const uint32_t packet = min(slot.packet + i * plan.launch.leap, packets - 1);
-      found[i] = gather_packet<SIZE>(start + (uint64_t)packet * (uint32_t)(SIZE * stride), stride);
-    }
+    for (int i = 0; i < IN_FLIGHT; i++)
+      found[i] = load(min(slot.packet + i * plan.launch.leap, packets - 1));
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++, slot.advance(plan)) {
       if (slot.packet < packets) slot.bits(input) = found[i];
     }
   }
+}
+
+template <int INPUTS, int SIZE, class Element>
+GL_INLINE void gather_input(const gl_plan &plan, int input, const Line<true> &line) {
+  using Packet = std::conditional_t<SIZE * sizeof(Element) == sizeof(uint4), uint4, uint2>;
+  const gl_operand &operand = plan.inputs[input];
+  const int stride = (int)operand.column_stride;
+  const Element *start = (const Element *)operand.data + offset_of<true>(plan, operand, line.row) +
+                         line.head(plan) * stride;
+  const uint32_t packets = line.body(plan) / SIZE;
+  if (stride == 1 && (const char *)((const Packet *)start + packets + 1) <= plan.launch.ends[input])
+    return fill_slots<INPUTS, SIZE>(plan, input, packets, [&](uint32_t packet) {
+      return shift_packet<Packet>(start + (uint64_t)packet * SIZE);
+    });
+  fill_slots<INPUTS, SIZE>(plan, input, packets, [&](uint32_t packet) {
+    return gather_packet<SIZE>(start + (uint64_t)packet * (uint32_t)(SIZE * stride), stride);
+  });
 }
 
 /* Loads the inputs that are strided, or out of phase with the cut. */
