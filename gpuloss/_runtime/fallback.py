@@ -46,7 +46,9 @@ def _rowwise_terms(
 ) -> _Terms:
     leading = loss.leading(inputs)
     rank = max([tensor.dim() for tensor in leading])
-    rows = [tensor[(None,) * (rank - tensor.dim())].movedim(dim, -1) for tensor in leading]
+    rows = [x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in leading]
+    if dim not in (-1, rank - 1):  # even a view hides a producer from Inductor's patterns
+        rows = [tensor.movedim(dim, -1) for tensor in rows]
     whole_rows = None if kept is None else kept.unsqueeze(-1)
     arguments: list[Tensor | None] = [*_harmless_where_dropped(rows, whole_rows)]
     if loss.label_input:

@@ -207,7 +207,8 @@ def test_small_losses_keep_their_digits(case, device):
         ((40, 600), (0, 1), 40),
         ((600, 40), (1, 0), 600),
         ((8, 30, 100), (2, 0, 1), 8),
-        ((2**15,), (0,), 4),
+        ((2**15,), (0,), 64),
+        ((2**21,), (0,), 1024),
         ((10007, 17), (0, 1), 10007),
         ((10007,), (0,), 1),
     ],
@@ -251,6 +252,22 @@ PLACES = {
 def test_the_place_decides(function, route, device):
     x, y = torch.randn(2, 8, 8, device=device)
     compiled = Compiled(function)
+    got, want = (value_and_gradients(partial(f, y=y), [x]) for f in (compiled, function))
+    torch.testing.assert_close(got, want)
+    assert compiled.route is route
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "route"),
+    [
+        (1025, torch.bfloat16, Route.STEP),
+        (1032, torch.bfloat16, Route.FORMULA),
+        (1025, torch.float32, Route.FORMULA),
+    ],
+)
+def test_long_odd_rows_of_halves_keep_the_core(width, dtype, route, device):
+    x, y = torch.randn(2, 8, width, device=device).to(dtype)
+    compiled = Compiled(function := PLACES["scaled logits"][0])
     got, want = (value_and_gradients(partial(f, y=y), [x]) for f in (compiled, function))
     torch.testing.assert_close(got, want)
     assert compiled.route is route

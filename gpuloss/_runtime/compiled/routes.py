@@ -22,12 +22,13 @@ from torch.fx import Node
 
 from gpuloss._runtime import fallback
 from gpuloss._runtime.compiled import producers, sums
-from gpuloss._runtime.compiled.traced import SLOW_ON_IMAGES, Formula, formula_for
+from gpuloss._runtime.compiled.traced import SOFTMAXES, Formula, formula_for
 from gpuloss._runtime.loss import BY_NAME, NONE, POINTWISE, Loss
 
 _ops = torch.ops.gpuloss
 # Two passes repeat some arithmetic, so they must save more than a few bytes.
 _READS_PER_WRITE = 1.75
+_LONG_ROW = 1024
 
 
 class Route(enum.Enum):
@@ -44,6 +45,19 @@ def _is_fused_past_casts(node: Node) -> bool:
     return producers.is_fused(producers.widened_from(node) or node)
 
 
+def _stored_dtype(tensor: Tensor, node: Node) -> torch.dtype:
+    source = producers.widened_from(node)
+    return tensor.dtype if source is None else source.meta["val"].dtype
+
+
+def _is_slow_softmax(logits: Tensor, node: Node, dim: int) -> bool:
+    """Whether the core is ahead even behind a producer: with classes along an outer axis, or on
+    long rows of halves that Inductor would load one at a time."""
+    width = sums.expected(logits.shape[dim])
+    is_odd = _stored_dtype(logits, node).itemsize == 2 and width > _LONG_ROW and width % 8 != 0
+    return dim != -1 or is_odd
+
+
 def choose(
     loss: Loss,
     inputs: Sequence[Tensor],
@@ -58,16 +72,12 @@ def choose(
     large = [index for index, count in enumerate(counts) if 2 * count > max(counts)]
     fused = {index for index in large if _is_fused_past_casts(nodes[index])}
     feeds_a_consumer = loss.engine == POINTWISE and reduction == NONE
-    if (
-        has_formula
-        and (fused or feeds_a_consumer)
-        and (dim == -1 or loss.name not in SLOW_ON_IMAGES)
-    ):
+    is_slow = loss.name in SOFTMAXES and _is_slow_softmax(inputs[0], nodes[0], dim)
+    if has_formula and (fused or feeds_a_consumer) and not is_slow:
         return Route.FORMULA
     read = written = 0
     for index in large:
-        source = producers.widened_from(nodes[index])
-        dtype = inputs[index].dtype if source is None else source.meta["val"].dtype
+        dtype = _stored_dtype(inputs[index], nodes[index])
         read += counts[index] * dtype.itemsize
         if _is_trained(inputs[index]) and index not in fused:
             # A step's float16 gradient may wait in float32.
@@ -123,9 +133,7 @@ def by_formula(formula: Formula, name: str, inputs: Sequence[Tensor], *rest: Any
     """Dtypes, weights, masks and means are those of the references."""
     loss = BY_NAME[name]
     loss = replace(loss, reference=partial(_Terms.apply, formula, loss.engine))
-    arguments: list[Any] = [[*map(_frozen, inputs)], *map(_frozen, rest)]
-    if loss.engine == POINTWISE:
-        arguments.append(sums.add_up)
+    arguments: list[Any] = [[*map(_frozen, inputs)], *map(_frozen, rest), sums.add_up]
     return fallback.evaluate_by(loss, *arguments)
 
 

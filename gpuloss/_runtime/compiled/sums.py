@@ -19,9 +19,10 @@ def expected(size: Any) -> int:
 
 
 def _even_part(count: int, row: int) -> int:
-    """A size of whole rows that divides `count`, and is aligned if it can be. 0 if none does."""
+    """A size of whole rows that divides `count`, and is aligned and fills a GPU if it can. 0 if
+    none divides it."""
     sizes = [n for n in range(_SMALLEST_PART, _FEW_ELEMENTS + 1) if count % n == n % row == 0]
-    return max(sizes, key=lambda size: (size % 16 == 0, size), default=0)
+    return max(sizes, key=lambda n: (n % 16 == 0, min(count // n, _FEWEST_PARTS), n), default=0)
 
 
 def _in_parts(tensor: Tensor, like: Tensor) -> tuple[Tensor, list[int]]:

@@ -5,6 +5,7 @@ last product and the sums are float64, and the rest is float32. Gradients are wr
 they stay float32 and meet the upstream gradient before they can overflow.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from gpuloss._runtime.formulas import (
 )
 
 Gradients = Sequence[Tensor | None]
+_LOG2_E = math.log2(math.e)
 
 
 class Traced(NamedTuple):
@@ -265,15 +267,24 @@ def _cosine_embedding(first: Tensor, second: Tensor, label: Tensor, margin: floa
     return Traced(torch.where((cosine + label).isnan(), torch.nan, terms), gradients)
 
 
-def _distance(first: Tensor, second: Tensor, p: float, eps: float) -> tuple[Tensor, Tensor]:
-    """The p-norm of each row's difference, and its slope by `first`."""
-    difference = first - second + eps
-    norm = difference.abs().double().pow(int(p)).sum(-1).pow(1 / p)
-    if p == 1:
-        return norm, difference.sign()
-    inverse = torch.where(norm == 0, 0.0, norm.reciprocal()).to(first.dtype).unsqueeze(-1)
-    unit = torch.where(inverse == 0, 0.0, difference * inverse)  # an infinite one may be inactive
-    return norm, unit if p == 2 else unit * unit.abs().pow(int(p) - 2)
+def _distances(
+    pairs: Sequence[tuple[Tensor, Tensor]], p: int, eps: float
+) -> list[tuple[Tensor, Tensor]]:
+    """For each pair, the p-norm of each row's difference, and its slope by the first."""
+    differences = [first - second + eps for first, second in pairs]
+    sums = [x.abs().double().pow(p).sum(-1) for x in differences]
+    # Unless they are stacked, every thread of a row's sum goes on to take its root.
+    norms = torch.stack(torch.broadcast_tensors(*sums)).pow(1 / p)
+    inverses = torch.where(norms == 0, 0.0, norms.reciprocal()).to(differences[0].dtype)
+
+    def slope(difference: Tensor, inverse: Tensor) -> Tensor:
+        if p == 1:
+            return difference.sign()
+        # An infinite difference may be inactive.
+        unit = torch.where(inverse == 0, 0.0, difference * inverse)
+        return unit if p == 2 else unit * unit.abs().pow(p - 2)
+
+    return [(norms[i], slope(x, inverses[i].unsqueeze(-1))) for i, x in enumerate(differences)]
 
 
 def _triplet_margin(
@@ -285,9 +296,9 @@ def _triplet_margin(
     eps: float,
     swap: float,
 ) -> Traced:
-    near, near_slope = _distance(anchor, positive, p, eps)
-    far, far_slope = _distance(anchor, negative, p, eps)
-    other, other_slope = _distance(positive, negative, p, eps) if swap else (far, far_slope)
+    pairs = [(anchor, positive), (anchor, negative), (positive, negative)]
+    found = _distances(pairs if swap else pairs[:2], int(p), eps)
+    (near, near_slope), (far, far_slope), (other, other_slope) = found[0], found[1], found[-1]
     real = anchor.dtype
     shortfall = (margin + (near - torch.minimum(far, other))).to(real)
 
@@ -329,9 +340,18 @@ def _nll(log_p: Tensor, target: Tensor, weight: Tensor | None, ignore_index: flo
     def gradients(upstream: Tensor) -> Gradients:
         weighted = upstream if weight is None else upstream * labels.counts
         slope = torch.where(labels.kept, -weighted.to(log_p.dtype), 0.0)
-        return (torch.where(labels.is_own(log_p), slope.unsqueeze(-1), 0.0),)
+        slopes = torch.where(labels.is_own(log_p), slope.unsqueeze(-1), 0.0)
+        return (torch.empty_like(log_p).copy_(slopes),)  # or an image's would be channels-last
 
     return Traced(torch.where(labels.kept, terms, 0.0), gradients, labels.counts)
+
+
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Its logarithm, and itself. With exp, Inductor would take an online softmax, which costs more
+    than a second read."""
+    lowered = logits - logits.amax(-1, keepdim=True)
+    log_p = lowered - (lowered * _LOG2_E).exp2().sum(-1, keepdim=True).log()
+    return log_p, (log_p * _LOG2_E).exp2()
 
 
 def _cross_entropy(
@@ -343,7 +363,7 @@ def _cross_entropy(
     *_unused: float,
 ) -> Traced:
     real, width = logits.dtype, logits.shape[-1]
-    labels, log_p = _labels(target, width, weight, ignore_index), logits.log_softmax(-1)
+    labels, (log_p, p) = _labels(target, width, weight, ignore_index), _softmax(logits)
     own_mass = (1 - smoothing) * labels.counts.double()
     terms = _product(own_mass, -at_classes(log_p, labels.classes).double())
     if smoothing:
@@ -357,7 +377,7 @@ def _cross_entropy(
             each = (upstream * (smoothing / width)).unsqueeze(-1)
             mass = mass + (each if weight is None else each * weight).to(real)
         # The sum is known, but with one Inductor finds a row's numbers once and not per class.
-        slopes = mass.sum(-1, keepdim=True) * log_p.exp() - mass
+        slopes = mass.sum(-1, keepdim=True) * p - mass
         return (torch.where(labels.kept.unsqueeze(-1), slopes, 0.0),)
 
     return Traced(torch.where(labels.kept, terms, 0.0), gradients, labels.counts)
@@ -368,13 +388,13 @@ def _soft_cross_entropy(
 ) -> Traced:
     if smoothing:
         target = target * (1 - smoothing) + smoothing / logits.shape[-1]
-    mass, log_p = target if weight is None else _product(target, weight), logits.log_softmax(-1)
+    mass, (log_p, p) = target if weight is None else _product(target, weight), _softmax(logits)
     total = mass.sum(-1, keepdim=True)
 
     def gradients(upstream: Tensor) -> Gradients:
         of_row = upstream.to(logits.dtype).unsqueeze(-1)
         weighted = log_p if weight is None else _product(weight, log_p)
-        by_logits = of_row * (total * log_p.exp() - mass)
+        by_logits = of_row * (total * p - mass)
         return by_logits, of_row * (smoothing - 1) * weighted, -of_row * _product(target, log_p)
 
     return Traced(-_product(mass, log_p).sum(-1), gradients)
@@ -413,8 +433,7 @@ _FORMULAS: dict[str, tuple[Formula, Callable[..., bool]]] = {
     "cross_entropy": (_cross_entropy, _has_only_torchs_options),
     "soft_cross_entropy": (_soft_cross_entropy, _has_only_torchs_options),
 }
-# With classes along an outer axis, the core is ahead of these even behind a producer.
-SLOW_ON_IMAGES = ("cross_entropy", "soft_cross_entropy")
+SOFTMAXES = ("cross_entropy", "soft_cross_entropy")
 
 
 def formula_for(name: str, parameters: Sequence[float]) -> Formula | None:
