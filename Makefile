@@ -51,7 +51,8 @@ format: $(VENV)/.extras
 # Without torch's allocator each tensor has its exact size, so that memcheck sees any overrun.
 # With Hopper's product, synccheck's table of barriers overflows at its own choice of size.
 sanitize: $(VENV)/.built $(VENV)/.extras
-	for tool in memcheck racecheck initcheck synccheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	for tool in memcheck racecheck initcheck synccheck; do \
+	  SANITIZER=$$tool PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	  compute-sanitizer --tool $$tool --num-cuda-barriers 4096 --error-exitcode 1 \
 	  $(BIN)/python tests/support/every_kernel.py || exit 1; done
 

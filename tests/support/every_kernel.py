@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import os
 import sys
 import warnings
 from functools import partial
@@ -36,15 +37,22 @@ SHORT_ROWS = [((1501, 3), dtype, "unaligned_slice", {}, True) for dtype in (BFLO
 LONG_ROWS = [
     ((3, 40003), BFLOAT, "contiguous", WRONG_GUESS, False),
     ((2, 70001), SINGLE, "offset", {}, False),
+    ((3, 2051), HALF, "offset", {}, False),
 ]
 # In a cluster, which uses each box of its inboxes again, and in parts that a last launch merges.
 SHARED_ROWS = [((200, 131072), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
+# These take clusters of over 8 blocks. The synccheck of CUDA 13.0 crashes on more than a few of
+# those, whatever the kernel.
+WIDE_CLUSTERS = [
+    (2 if os.environ.get("SANITIZER") == "synccheck" else rows, width)
+    for rows, width in [(50, 70001), (9, 262144)]
+]
 PAST_A_CLUSTER = [((2, 300001), SINGLE, "contiguous", {}, False)]
 TWO_PASSES = ("chi_square", "js", "js_skewed", "total_variation", "hellinger")
 # So many that a block takes several in turn, and reuses its shared memory.
 MANY_ROWS = [((1100, 4099), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
 # So many that a part of a warp takes each, in several chunks, or a block takes several sheets.
-SHARED_WARPS = [((40001, 300), BFLOAT, "contiguous", {}, True)]
+SHARED_WARPS = [((40001, width), BFLOAT, "contiguous", {}, True) for width in (256, 300)]
 IMAGES = [
     (shape, dtype, layout, keywords, True)
     for shape, dtype, layout in [
@@ -158,7 +166,7 @@ def calls():
             yield partial(step_of_statistics, function, makers, *variant)
     yield step_with_a_weight_per_element
     for dtype in (BFLOAT, SINGLE):
-        shapes = [(20001, 19), (900, 1029), (50, 70001), (9, 262144)]
+        shapes = [(20001, 19), (900, 1029), *WIDE_CLUSTERS]
         yield from (partial(step_of_one_side, shape, dtype) for shape in shapes)
     for dtype in (BFLOAT, SINGLE, DOUBLE):
         for shape in [(64, 64), (700, 12), (300, 1031)]:
