@@ -12,7 +12,7 @@ import torch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_ITEMS_PER_ROUND = 4  # of each process
+_ITEMS_PER_ROUND = 11  # of each process
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
