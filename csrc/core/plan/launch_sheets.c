@@ -194,7 +194,7 @@ static uint32_t spread_of(const gl_plan *plan) {
   const gl_sheet_part *first = &plan->launch.sheets.inputs[0];
   uint32_t spread = 1;
   while (first->lines == 1 && spread < GL_BLOCK >> WARP_LOG2 &&
-         first->row_step * spread % run_of(&plan->launch, plan->inputs[0].bytes) != 0)
+         (int64_t)first->row_step * spread % run_of(&plan->launch, plan->inputs[0].bytes) != 0)
     spread *= 2;
   return spread;
 }
