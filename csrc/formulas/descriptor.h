@@ -14,8 +14,8 @@ enum {
   GL_MAX_PARAMETERS = 8,
   /* The last parameter is the engine's: 1 if a clamp has no slope exactly at its bound. */
   GL_OPEN_BOUNDS = GL_MAX_PARAMETERS - 1,
-  GL_MAX_SUMS = 8,
-  GL_MAX_SAVED = 8,  /* per row */
+  GL_MAX_SUMS = 9,
+  GL_MAX_SAVED = 9,  /* per row */
   GL_MAX_OUTPUTS = 5 /* per row */
 };
 
@@ -84,6 +84,7 @@ typedef struct gl_input {
 #define FLAG(name)         {#name, "0 or 1", 0, 1, GPULOSS_WHOLE}
 #define ONE_OR_TWO(name)   {#name, "1 or 2", 1, 2, GPULOSS_WHOLE}
 #define ONE_OF_THREE(name) {#name, "0, 1 or 2", 0, 2, GPULOSS_WHOLE}
+#define ONE_OF_FOUR(name)  {#name, "0, 1, 2 or 3", 0, 3, GPULOSS_WHOLE}
 #define NATURAL(name)      {#name, "a positive integer", 1, DBL_MAX, GPULOSS_WHOLE}
 #define POSITIVE(name)     {#name, "positive", DBL_TRUE_MIN, HUGE_VAL, GPULOSS_REAL}
 #define FROM_ZERO(name)    {#name, "at least 0", 0, HUGE_VAL, GPULOSS_REAL}
@@ -141,6 +142,7 @@ typedef struct gl_loss {
 
   /* Rowwise. */
   const char *outputs[GL_MAX_OUTPUTS]; /* if a row has several */
+  int width;                           /* of every row, or 0 for any */
   int peaks, sums, saved;              /* how many of each a row has */
   bool cancels;      /* the term is a small difference of sums, which it gets in float64 */
   bool locates;      /* the last output is the first column that holds the first peak */

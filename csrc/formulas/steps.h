@@ -9,7 +9,7 @@ typedef struct element_steps {
   real (*term)(const real *x, const real *parameter);
   real (*derivative)(int input, const real *x, const real *parameter);
   /* Optional: returns what is wrong with an element, or NULL. */
-  const char *(*fault)(const real *x);
+  const char *(*fault)(const real *x, const real *parameter);
   /* Optional: writes what is averaged over the kept elements. */
   void (*statistics)(const real *x, const real *parameter, real *statistic);
 } element_steps;
@@ -34,7 +34,8 @@ typedef struct row_state {
 struct declaration;
 
 typedef struct row_steps {
-  /* Optional: a formula that runs over the row first, and whose saved numbers this one sees. */
+  /* Optional: a formula that runs over the row first, and whose saved numbers this one sees. It
+   * may take only the first inputs. */
   const struct declaration *first_pass;
   /* Optional: what the other steps see in place of x[0], and the term in place of `picked`. The
    * second finds its derivative from its result, and the engine applies the chain rule. */

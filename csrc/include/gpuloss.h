@@ -343,6 +343,7 @@ typedef struct gpuloss_loss_info {
   int32_t most_inputs;     /* with those that may be left out, which come last */
   int32_t mean_by_weights; /* 1 if a mean divides by the sum of the weight input */
   int32_t takes_heads;
+  int32_t width; /* that a rowwise loss's rows must have, or 0 */
   const char *const *input_names, *const *statistic_names;
   const gpuloss_parameter *parameters;
 } gpuloss_loss_info;

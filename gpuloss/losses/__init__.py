@@ -2,11 +2,13 @@
 class, and lists the last two in `__all__`. `gpuloss.functional` and `gpuloss` hand them on."""
 
 from gpuloss.losses.binary import *
+from gpuloss.losses.boxes import *
 from gpuloss.losses.class_margins import *
 from gpuloss.losses.classes import *
 from gpuloss.losses.contrastive import *
 from gpuloss.losses.counts import *
 from gpuloss.losses.divergences import *
+from gpuloss.losses.focal import *
 from gpuloss.losses.linear import *
 from gpuloss.losses.linear_tokens import *
 from gpuloss.losses.margins import *

@@ -213,7 +213,7 @@ def ignoring(target: Tensor, ignore_index: int) -> tuple[Tensor, float]:
     return target, float(ignore_index)
 
 
-def _index_inputs(
+def index_inputs(
     inputs: tuple[Tensor, ...], ignore_index: int
 ) -> tuple[tuple[Tensor, ...], float, int]:
     """Returns the inputs and ignore_index as the core takes them, and the axis of the classes."""
@@ -246,7 +246,7 @@ def nll_loss(
     """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(NLL, input, target, weight)
-    inputs, ignored, dim = _index_inputs(inputs, checks.integer("ignore_index", ignore_index))
+    inputs, ignored, dim = index_inputs(inputs, checks.integer("ignore_index", ignore_index))
     return run(NLL, inputs, (ignored,), code, keywords, dim)
 
 
@@ -257,7 +257,7 @@ def check_probabilities(target: Tensor) -> None:
         )
 
 
-def _probability_inputs(
+def probability_inputs(
     input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
 ) -> tuple[tuple[Tensor, ...], int]:
     check_probabilities(target)
@@ -345,12 +345,12 @@ def cross_entropy(
         )
     if checks.same_shape(target.shape, input.shape):
         loss = SOFT_CROSS_ENTROPY
-        inputs, dim = _probability_inputs(input, target, weight, ignore_index)
+        inputs, dim = probability_inputs(input, target, weight, ignore_index)
         if input.shape[dim] == 0 and code == MEAN and keywords.get("divisor") is None:
             keywords["divisor"] = 0  # torch's mean over no classes is NaN
     else:
         loss = CROSS_ENTROPY
-        inputs, ignored, dim = _index_inputs(inputs, ignore_index)
+        inputs, ignored, dim = index_inputs(inputs, ignore_index)
         parameters = (ignored, *parameters)
     shard = shards.vocabulary(vocab_group, vocab_start)
     if shard is not None:

@@ -54,6 +54,9 @@ static const struct {
                         {"token_stats", {-100, 2}},
                         {"triplet_margin", {1, 2, 1e-6, 1}},
                         {"cosine_embedding", {0}},
+                        {"focal", {-100, 1.5}},
+                        {"indexed_sigmoid_focal", {2, 0.25, 0.75, 1}},
+                        {"box_iou", {2, 1, 0}},
                         {"js_divergence", {2, 0.3}},
                         {"fast_ap", {10, 0, 0}},
                         {"supcon", {3, 0}},
@@ -181,6 +184,7 @@ static inline void add_outputs(fixture *f, const gpuloss_loss_info *info) {
 }
 
 static inline void set_up(fixture *f, const gpuloss_loss_info *info, settings with) {
+  if (info->width != 0) with.columns = info->width;
   *f = (fixture){.with = with, .parameters = {1, 1, 1}};
   for (int i = 0; i < COUNT(usual_parameters); i++) {
     if (strcmp(usual_parameters[i].loss, info->name) == 0)

@@ -111,7 +111,7 @@ static void test_counts_and_sizes(void) {
   static const int64_t negative[] = {-5, 4}, past_64_bits[] = {INT64_MAX, 4},
                        past_54_bits[] = {INT64_C(1) << 27, (INT64_C(1) << 27) + 1},
                        far[] = {INT64_MAX / 2, 1}, lowest[] = {INT64_MIN, 1}, still[] = {0, 0},
-                       other[] = {6, 4};
+                       other[] = {6, 4}, narrow[] = {5, 3};
   INVALID(f.call.struct_size = 0, "struct_size 0");
   INVALID(f.call.struct_size = SIZE_MAX - 7, "struct_size");
   INVALID(f.call.input_count = INT32_MAX, "inputs");
@@ -123,6 +123,7 @@ static void test_counts_and_sizes(void) {
   INVALID_IF(headed, f.call.strip_rows = INT64_MIN, "strip_rows");
   INVALID_IF(info->engine == GPULOSS_ROWWISE, f.call.dim = INT32_MIN, "dim");
   INVALID_IF(info->statistics == 0, f.call.statistics = f.inputs, "has no statistics");
+  INVALID_IF(info->width != 0, f.inputs[0].sizes = f.inputs[1].sizes = narrow, "takes rows of 4");
   INVALID(f.call.output.ndim = 0, "output has 0 axes");
   INVALID_IF(info->engine == GPULOSS_POINTWISE, f.inputs[1].sizes = other, "size 6 on axis 0");
   INVALID(f.inputs[0].ndim = INT32_MAX, "axes");

@@ -125,6 +125,11 @@ def with_bad_temperature():
     return gpuloss.functional.supcon_loss(*inputs, torch.tensor(-0.1, device="cuda"))
 
 
+def with_bad_anchor():
+    logits, classes = torch.zeros(2, 8, device="cuda"), torch.tensor([8, 9]).cuda()
+    return gpuloss.functional.sigmoid_focal_loss(logits, classes, reduction="sum")
+
+
 def with_bad_ids(*ids):
     input, weight, _ = head((1,), dtype=torch.bfloat16, device="cuda")
     return gpuloss.functional.linear_log_probs(input, weight, torch.tensor([ids]).cuda()).sum()
@@ -145,6 +150,7 @@ def with_bad_ids(*ids):
         ("with_bad_input('negative_binomial', 1, -0.5)", "negative count"),
         ("with_bad_input('poisson_exact', 1, -0.5)", "negative count"),
         ("with_bad_input('bce', 1, 1.5, (7, 11))", "should be between 0 and 1"),
+        ("with_bad_anchor()", "class index in targets is out of bounds"),
         ("with_bad_mask('mse', 0.5, torch.float32)", BAD_MASK),
         ("with_bad_mask('mse', 255, torch.uint8)", BAD_MASK),
         ("with_bad_mask('mse', 2, torch.int64, (7, 1))", BAD_MASK),

@@ -109,6 +109,19 @@ def for_ppo_and_counts():
     return {**tensors, "valid": torch.rand(4, 9) < 0.8, "counts": torch.ones(4, 9), "genes": 9}
 
 
+def for_dense_prediction():
+    return {
+        "scores": trained(2, 30, 5),
+        "labels": torch.randint(-1, 6, (2, 30)),
+        "positives": torch.tensor(9),
+        "logits": trained(2, 4, 8, 8),
+        "target": torch.randint(4, (2, 8, 8)).byte(),
+        "boxes": torch.rand(9, 4, requires_grad=True),
+        "matched": torch.rand(9, 4),
+        "quality": torch.rand(9),
+    }
+
+
 def for_compatibility():
     def train():
         assert ran_in_the_core(torch.nn.functional.mse_loss(trained(2), trained(2)))
@@ -124,6 +137,7 @@ GIVEN = {
     "losses": for_losses,
     "embeddings": for_embeddings,
     "ppo-and-counts": for_ppo_and_counts,
+    "dense-prediction": for_dense_prediction,
     "compatibility": for_compatibility,
 }
 

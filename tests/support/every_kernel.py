@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 import os
 import sys
 import warnings
@@ -12,6 +13,7 @@ from unittest import mock
 
 import heads
 import torch
+from detection import ANCHORS, BOXES
 from layouts import LAYOUTS
 from table import BY_NAME, CASES, channels_first, classes_or_ignored, distributions, normal
 from two_passes import in_two_passes
@@ -141,6 +143,16 @@ def step_of_distillation(dtype, classes, softcap, device):
         return step(lambda *x: G.linear_distillation_loss(*x, *frozen, **keywords), student, device)
 
 
+def step_of_boxes(way, case, dtype, layout, device):
+    """With so short an inner axis they fill no sheet, unless the axes merge."""
+    inputs = case.inputs((301, 4, 4), dtype)
+
+    def of_three(*tensors):
+        return way(case)(*(x[:, :3] for x in tensors))
+
+    return step(way(case), inputs, device, layout) + step(of_three, inputs, device, layout)
+
+
 def variants_of(case):
     if case.engine != "rowwise":
         return PAIRS if case.engine == "strips" else INSTANCES + SHORT_ROWS
@@ -152,9 +164,12 @@ def variants_of(case):
 
 def calls():
     """Each takes the device, and returns what it computed."""
-    for case in CASES:
+    for case in [*CASES, ANCHORS]:
         for way in (partial, in_two_passes):
             yield from (partial(step_of_case, way, case, *variant) for variant in variants_of(case))
+    for way, case in itertools.product((partial, in_two_passes), BOXES[-2:]):
+        for dtype, layout in [(SINGLE, "contiguous"), (HALF, "every_other"), (DOUBLE, "offset")]:
+            yield partial(step_of_boxes, way, case, dtype, layout)
     statistics = [
         (partial(G.token_stats, softcap=softcap), (normal, classes_or_ignored))
         for softcap in (None, 2.0)

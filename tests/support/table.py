@@ -202,6 +202,22 @@ def chi_square(p, q, eps=1e-8, dim=-1, temperature=1.0):
     return ((p - q).square() / (q + eps)).sum(dim)
 
 
+def sigmoid_focal(inputs, targets, alpha=0.25, gamma=2.0, reduction=None):
+    miss = inputs.sigmoid() * (1 - targets) + (-inputs).sigmoid() * targets
+    terms = F.binary_cross_entropy_with_logits(inputs, targets, reduction="none") * miss**gamma
+    return terms if alpha == -1 else terms * (alpha * targets + (1 - alpha) * (1 - targets))
+
+
+def focal(input, target, weight=None, gamma=2.0):
+    axis = min(1, input.dim() - 1)
+    log_p = input.log_softmax(axis)
+    focused = (1 - log_p.exp()) ** gamma * log_p
+    if not target.is_floating_point():
+        return nll_loss(focused, target, weight=weight)
+    terms = -(focused * target).movedim(axis, -1)
+    return (terms if weight is None else terms * weight).sum(-1)
+
+
 def poisson(input, target, full=False, **options):
     """torch's, but for the NaN that its unused Stirling term gives a zero count's gradient."""
     large = target > 1
@@ -267,7 +283,7 @@ class Case:
 
     def call(self, function, inputs, **keywords):
         positional, options = self.arguments(inputs)
-        return function(*positional, **options, **keywords)
+        return function(*positional, **(options | keywords))
 
     def __call__(self, *inputs, **keywords):
         return self.call(self.function, inputs, **keywords)
@@ -373,6 +389,10 @@ chi = lines(R, G.chi_square_divergence, gpuloss.ChiSquareDivergence, TWO, oracle
 f = lines(R, G.f_divergence, gpuloss.FDivergence, TWO, oracle=divergence)
 distil = lines(R, G.distillation_loss, gpuloss.DistillationLoss, TWO, oracle=distillation)
 js = lines(R, G.js_divergence, gpuloss.JSDivergence, TWO, oracle=partial(divergence, kind="js"))
+tilted = lines(
+    P, G.sigmoid_focal_loss, gpuloss.SigmoidFocalLoss, (normal, probabilities), oracle=sigmoid_focal
+)
+focused = lines(R, G.focal_loss, gpuloss.FocalLoss, **INDEXED, oracle=focal)
 
 S, PAIRED = "strips", (short_rows, short_rows)
 LABELLED = {"makers": (normal, classes), "traits": "labelled"}
@@ -395,6 +415,7 @@ siglip = lines(
 
 WEIGHT, CLASS_WEIGHT = {"weight": positive}, {"weight": class_weights}
 EXTENDED = {"oracle": cross_entropy, "traits": "extended"}
+SOFT = {"makers": (normal, distributions), "counted": None}
 OLD = {"old_values": normal}
 EXACT = {"oracle": exact_poisson, "traits": "extended"}
 SCALED = {"logit_scale": 0.6, "z_loss": 0.01}
@@ -461,6 +482,10 @@ CASES = [
     soft("ce_soft_capped", CAPPED, extra=CLASS_WEIGHT, **EXTENDED),
     soft("ce_soft_capped_alone", {"softcap": 2.0}, **EXTENDED),
     soft("ce_soft_both", {"label_smoothing": 0.2}, extra=CLASS_WEIGHT),
+    tilted("sigmoid_focal", {"gamma": 1.5, "reduction": "mean"}),
+    focused("focal", {"gamma": 1.5}, extra=CLASS_WEIGHT, constant=(2,)),
+    focused("focal_soft", **SOFT),
+    focused("focal_soft_weighted", {"gamma": 1.5}, extra=CLASS_WEIGHT, **SOFT),
     tags("multilabel_soft", traits="broadcasts"),
     tags("multilabel_soft_weighted", extra=CLASS_WEIGHT),
     multi("multi_margin"),

@@ -36,6 +36,7 @@ static void complete(gl_entry *entry, const gl_loss *loss) {
   info->statistics = gl_count_names(loss->statistics, GPULOSS_MAX_STATISTICS);
   info->sums_gradients = loss->sums_gradients;
   info->mean_by_weights = entry->weight == GL_MEAN_WEIGHT;
+  info->width = loss->width;
   info->takes_heads = loss->takes_heads;
   info->input_names = entry->input_names;
   info->statistic_names = loss->statistics;

@@ -78,6 +78,9 @@ static gpuloss_status derive_shape(gl_job *job) {
     if (call->dim < -ndim || call->dim >= ndim)
       return INVALID("dim %d is out of range for %d axes", call->dim, ndim);
     job->class_axis = call->dim < 0 ? call->dim + ndim : call->dim;
+    const int64_t width = job->shape.sizes[job->class_axis];
+    if (job->loss->info.width != 0 && width != job->loss->info.width)
+      return INVALID("%s takes rows of %d, not %" PRId64, call->loss, job->loss->info.width, width);
   }
   return GPULOSS_OK;
 }

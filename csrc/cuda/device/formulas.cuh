@@ -59,9 +59,9 @@ struct OfElements {
   GL_FORWARD_TO(element, statistics)
 
   template <class real>
-  GL_INLINE const char *fault(const real *x) {
+  GL_INLINE const char *fault(const real *x, const real *parameter) {
     constexpr auto own = GL_DECLARED(real, element.fault);
-    if constexpr (CHECKED) return own(x);
+    if constexpr (CHECKED) return own(x, parameter);
     return nullptr;
   }
 };
@@ -82,7 +82,7 @@ struct OfRows {
   static constexpr int DATA = gl_count_data(&GL_DECLARED(float, loss)),
                        INPUTS = DATA + (WEIGHT == GL_ELEMENT_WEIGHT || WEIGHT == GL_CLASS_WEIGHT),
                        GRADIENTS = LABEL == GL_NO_LABEL ? INPUTS : DATA, PEAKS = GL_TRAIT(peaks),
-                       SUMS = GL_TRAIT(sums), SAVED = GL_TRAIT(saved),
+                       WIDTH = GL_TRAIT(width), SUMS = GL_TRAIT(sums), SAVED = GL_TRAIT(saved),
                        OUTPUTS = gl_count_outputs(&GL_DECLARED(float, loss)),
                        PASSES = 1 + GL_HAS(row.first_pass);
   static constexpr bool WEIGHTED = WEIGHT != GL_NO_WEIGHT, CANCELS = GL_TRAIT(cancels),

@@ -58,10 +58,14 @@ static gpuloss_status launch_row_kernel(gl_plan *plan, gl_pass pass, gl_gpu gpu,
   if (status != GPULOSS_UNSUPPORTED) return status;
   if (pass == GL_BACKWARD) return launch_row_gradients<Formula>(plan, gpu, context);
   if constexpr (Formula::PASSES > 1) {
-    if (pass == GL_FORWARD) status = launch_register_rows<Formula>(*plan, gpu, context);
+    constexpr bool ARE_ALL_SOFTMAXES = Formula::FirstPass::INPUTS == Formula::INPUTS;
+    if constexpr (ARE_ALL_SOFTMAXES) {
+      if (pass == GL_FORWARD) status = launch_register_rows<Formula>(*plan, gpu, context);
+    }
   }
-  /* Without sums no row is read twice, and several outputs are never reduced. */
-  if constexpr (Formula::SUMS > 0 && Formula::OUTPUTS == 1) {
+  /* Without sums no row is read twice, several outputs are never reduced, and a fixed width is
+   * short. */
+  if constexpr (Formula::SUMS > 0 && Formula::OUTPUTS == 1 && Formula::WIDTH == 0) {
     if (pass == GL_STEP || (Formula::PASSES > 1 && status == GPULOSS_UNSUPPORTED))
       status = launch_resident_rows<Formula>(*plan, pass, gpu, context);
   }

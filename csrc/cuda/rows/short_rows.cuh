@@ -46,8 +46,8 @@ GL_INLINE void combine_few_lanes(const gl_plan &plan, real *values) {
 }
 
 /* Returns the term, and replaces the row's saved numbers, and the elements by any notes. */
-template <class Pass>
-GL_INLINE double sum_held(const gl_plan &plan, Held<Pass> &held, OpenRow<float> &row) {
+template <class Pass, class Row>
+GL_INLINE double sum_held(const gl_plan &plan, Row &held, OpenRow<float> &row) {
   RunningSums<Pass, float, false> sums;
   sums.start(row);
   RowState<float> &state = sums.row.state;

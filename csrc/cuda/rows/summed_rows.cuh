@@ -10,10 +10,9 @@
 #include "cuda/rows/lines.cuh"
 #include "cuda/rows/merging.cuh"
 
-template <bool PLAIN, class Formula, class real>
+template <int COUNT, bool PLAIN, class Formula, class real>
 GL_INLINE void sum_own_share(const gl_plan &plan, const Line<PLAIN> &line,
                              RunningSums<Formula, real> &sums) {
-  constexpr int COUNT = TILE_OF<Formula, real, PLAIN>;
   for (Index<PLAIN> chunk = own_part(); chunk < (Index<PLAIN>)plan.launch.chunks;
        chunk += gridDim.y) {
     const auto span = line.template span<COUNT>(plan, chunk);
@@ -34,7 +33,7 @@ GL_INLINE void sum_own_share(const gl_plan &plan, const Line<PLAIN> &line,
 GL_INLINE bool leaves_parts() { return gridDim.y > 1; }
 
 /* Pass number `pass`. Returns the term, which only the first warp has, and its saved numbers. */
-template <class Formula, bool PLAIN, class real>
+template <class Formula, bool PLAIN, int COUNT, class real>
 GL_INLINE double sum_row(const gl_plan &plan, char *all_parts, unsigned pass, unsigned &merges,
                          Index<PLAIN> index, OpenRow<real> &row) {
   using Part = Partial<Formula, real>;
@@ -47,7 +46,7 @@ GL_INLINE double sum_row(const gl_plan &plan, char *all_parts, unsigned pass, un
   if (EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], line.row), sums.row);
   const bool was_summed = pass < plan.launch.summed_passes;
   if constexpr (Formula::SUMS > 0) {
-    if (row.kept && !was_summed) sum_own_share(plan, line, sums);
+    if (row.kept && !was_summed) sum_own_share<COUNT>(plan, line, sums);
   }
   if (!EARLY) pick<Formula>(plan, offset_of<PLAIN>(plan, plan.inputs[0], line.row), sums.row);
   if constexpr (Formula::SUMS > 0) {
@@ -69,17 +68,18 @@ GL_INLINE double sum_row(const gl_plan &plan, char *all_parts, unsigned pass, un
 template <class Formula, class real, bool PLAIN>
 static __global__ __launch_bounds__(GL_BLOCK, (ROW_BLOCKS<Formula, PLAIN>)) void rowwise_summed(
     const __grid_constant__ gl_plan plan, gl_sum_slot *slot, char *parts) {
+  constexpr int COUNT = TILE_OF<Formula, real, PLAIN>;
   Total total = {0, 0};
   unsigned merges = 0;
   FOR_EACH_ROW_OF_TEAM(PLAIN, plan, index) {
     auto row = open_row<Formula, real, PLAIN>(plan, row_at<PLAIN>(plan, index), index < plan.rows);
     if constexpr (Formula::PASSES > 1) {
-      sum_row<typename Formula::FirstPass, PLAIN>(plan, parts, 0, merges, index, row);
+      sum_row<typename Formula::FirstPass, PLAIN, COUNT>(plan, parts, 0, merges, index, row);
       if (leaves_parts() && plan.launch.summed_passes == 0) continue;
       share_saved<typename Formula::FirstPass>(plan, row.kept, row.state.saved);
     }
     const double term =
-        sum_row<Formula, PLAIN>(plan, parts, Formula::PASSES - 1, merges, index, row);
+        sum_row<Formula, PLAIN, COUNT>(plan, parts, Formula::PASSES - 1, merges, index, row);
     if (leaves_parts()) continue;
     record_row<Formula, PLAIN>(plan, index, row_at<PLAIN>(plan, opaque(index)), row, term, total);
   }

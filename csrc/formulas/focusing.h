@@ -1,0 +1,17 @@
+/* What the focal losses share. A miss is a probability of being wrong. */
+#pragma once
+
+FORMULA real focus_on(real miss, real gamma) {
+  const real power = rough_pow(miss, gamma);
+  return gamma == 2 ? miss * miss : gamma == 0 ? 1 : power;
+}
+
+/* A log loss and its miss vanish together. */
+FORMULA real loss_per_miss(real loss, real miss) {
+  return fabs(miss) < REAL_MIN ? 1 : loss * reciprocal(miss);
+}
+
+/* The derivative of focus * surprise by the surprise of a class with this probability. */
+FORMULA real focused_slope(real probability, real surprise, real miss, real gamma) {
+  return focus_on(miss, gamma) * (1 + gamma * product(probability, loss_per_miss(surprise, miss)));
+}

@@ -1,0 +1,212 @@
+"""Cross-entropies that count an easy example less, by a power of its chance of being missed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gpuloss._runtime import checks, dtypes
+from gpuloss._runtime.dispatch import run
+from gpuloss._runtime.formulas import log_softmax, product, reject, softplus
+from gpuloss._runtime.keywords import Keywords, Settings, Step, Unpack
+from gpuloss._runtime.loss import declare
+from gpuloss._runtime.modules import OwnLoss
+from gpuloss._runtime.public import public
+from gpuloss.losses.classes import index_inputs, nll_terms, probability_inputs
+
+__all__ = ["FocalLoss", "SigmoidFocalLoss", "focal_loss", "sigmoid_focal_loss"]
+
+_MOST_CLASSES = 2**24 - 1  # float32 tells these apart, and the background from what is past it
+
+
+def _focused(loss: Tensor, miss: Tensor, gamma: float) -> Tensor:
+    """Below a gamma of 1, the power's own slope at a miss of 0 would be infinite."""
+    if gamma == 0:
+        return loss
+    is_hit = miss.abs() < torch.finfo(miss.dtype).tiny
+    focus = torch.where(is_hit, 0.0, torch.where(is_hit, 1.0, miss).abs().pow(gamma))
+    is_endless = loss.isinf()  # its miss is at an end, where that has no slope
+    return torch.where(is_endless, focus.detach(), focus) * loss
+
+
+def _sigmoid_focal_terms(
+    logits: Tensor, targets: Tensor, gamma: float, positive: float, negative: float
+) -> Tensor:
+    no = 1 - targets
+    loss = product(no, softplus(logits)) + product(targets, softplus(-logits))
+    miss = no * logits.sigmoid() + targets * (-logits).sigmoid()
+    return product(positive * targets + negative * no, _focused(loss, miss, gamma))
+
+
+def _indexed_sigmoid_focal_terms(
+    logits: Tensor, classes: Tensor, columns: Tensor, *parameters: float
+) -> Tensor:
+    *options, background = parameters
+    is_unknown = (classes < 0) | (classes > background)
+    reject(is_unknown, IndexError, "a class index in targets is out of bounds")
+    return _sigmoid_focal_terms(logits, (classes == columns).to(logits.dtype), *options)
+
+
+def _focused_log_p(logits: Tensor, gamma: float) -> Tensor:
+    log_p = log_softmax(logits)
+    return _focused(log_p, -log_p.expm1(), gamma)
+
+
+def _focal_terms(
+    logits: Tensor, classes: Tensor, weight: Tensor | None, ignore_index: float, gamma: float
+) -> tuple[Tensor, Tensor]:
+    kept = classes.long() != int(ignore_index)
+    focused = _focused_log_p(torch.where(kept.unsqueeze(-1), logits, 0.0), gamma)
+    return nll_terms(focused, classes, weight, ignore_index)
+
+
+def _soft_focal_terms(
+    logits: Tensor, target: Tensor, weight: Tensor | None, gamma: float
+) -> Tensor:
+    mass = target if weight is None else product(target, weight)
+    return product(mass, -_focused_log_p(logits, gamma)).sum(-1)
+
+
+def _dtype_of_logits(logits: Tensor, *_others: Tensor) -> torch.dtype:
+    return dtypes.arithmetic(logits.dtype)
+
+
+_OF_INDICES = {"result_dtype": _dtype_of_logits, "floating": (0,), "bad_data": IndexError}
+SIGMOID_FOCAL = declare("sigmoid_focal", _sigmoid_focal_terms, floating=(0,))
+INDEXED_SIGMOID_FOCAL = declare(
+    "indexed_sigmoid_focal", _indexed_sigmoid_focal_terms, nestings=("0",), **_OF_INDICES
+)
+FOCAL = declare("focal", _focal_terms, **_OF_INDICES)
+SOFT_FOCAL = declare("soft_focal", _soft_focal_terms, floating=(0,))
+
+
+def _gamma(value: float) -> float:
+    gamma = checks.number("gamma", value)
+    if not 0 <= gamma < math.inf:
+        raise ValueError(f"gamma must be finite and at least 0, but is {gamma}")
+    return gamma
+
+
+def _factors(value: float) -> tuple[float, float]:
+    """Of a positive and of a negative."""
+    alpha = checks.number("alpha", value)
+    if alpha == -1:
+        return 1.0, 1.0
+    if not 0 <= alpha <= 1:
+        raise ValueError(f"alpha must be from 0 to 1, or -1 for none, but is {alpha}")
+    return alpha, 1 - alpha
+
+
+def _holds_classes(inputs: Tensor, targets: Tensor) -> bool:
+    is_integer = not (targets.is_floating_point() or targets.dtype == torch.bool)
+    return is_integer and inputs.dim() > 0 and checks.same_shape(targets.shape, inputs.shape[:-1])
+
+
+@public
+def sigmoid_focal_loss(
+    inputs: Tensor,
+    targets: Tensor,
+    alpha: float = 0.25,
+    gamma: float = 2.0,
+    reduction: str = "none",
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """The cross-entropy of p = sigmoid(inputs), times (p (1 - y) + (1 - p) y)^gamma, and times
+    alpha y + (1 - alpha) (1 - y) unless alpha is -1. The arguments are torchvision's.
+
+    `targets` has each y, in the shape of `inputs`. Or it has an integer class for each row of C
+    logits, where C is the background. The loss has a term for each logit either way.
+    """
+    code = checks.reduction(reduction)
+    checks.tensors(SIGMOID_FOCAL, inputs, targets)
+    parameters = (_gamma(gamma), *_factors(alpha))
+    if checks.same_shape(targets.shape, inputs.shape):
+        return run(SIGMOID_FOCAL, (inputs, targets), parameters, code, keywords)
+    if not _holds_classes(inputs, targets):
+        raise ValueError(
+            f"inputs has shape {list(inputs.shape)}, so targets must have the same or hold "
+            f"integer classes in the shape {list(inputs.shape[:-1])}, but it is {targets.dtype} "
+            f"in the shape {list(targets.shape)}"
+        )
+    count = inputs.shape[-1]
+    if count > _MOST_CLASSES:
+        raise ValueError(f"class indices serve up to {_MOST_CLASSES} classes, not {count}")
+    checks.same_device("targets", targets, "inputs", inputs)
+    columns = torch.arange(count, dtype=torch.float32, device=inputs.device)
+    # Floating inputs move in packets.
+    indexed = (inputs, targets.to(inputs.device, torch.float32).unsqueeze(-1), columns)
+    return run(INDEXED_SIGMOID_FOCAL, indexed, (*parameters, float(count)), code, keywords)
+
+
+@public
+def focal_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    gamma: float = 2.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """`cross_entropy`, with each class's -log p multiplied by (1 - p)^gamma.
+
+    `target` holds class indices, or probabilities in the input's shape. With indices, "mean"
+    divides by the weights of the targets that are not ignored.
+    """
+    code = checks.reduction(reduction)
+    inputs = checks.tensors(FOCAL, input, target, weight)
+    ignore_index = checks.integer("ignore_index", ignore_index)
+    if checks.same_shape(target.shape, input.shape):
+        inputs, dim = probability_inputs(input, target, weight, ignore_index)
+        return run(SOFT_FOCAL, inputs, (_gamma(gamma),), code, keywords, dim)
+    inputs, ignored, dim = index_inputs(inputs, ignore_index)
+    return run(FOCAL, inputs, (ignored, _gamma(gamma)), code, keywords, dim)
+
+
+class SigmoidFocalLoss(OwnLoss):
+    """See `gpuloss.functional.sigmoid_focal_loss`."""
+
+    def __init__(
+        self,
+        alpha: float = 0.25,
+        gamma: float = 2.0,
+        reduction: str = "none",
+        *,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(reduction=reduction, out_dtype=out_dtype)
+        self.alpha, self.gamma = alpha, gamma
+
+    def forward(self, inputs: Tensor, targets: Tensor, **step: Unpack[Step]) -> Tensor:
+        options = (self.alpha, self.gamma)
+        return sigmoid_focal_loss(inputs, targets, *options, **self.settings(), **step)
+
+
+class FocalLoss(OwnLoss):
+    """See `gpuloss.functional.focal_loss`."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        gamma: float = 2.0,
+        ignore_index: int = -100,
+        **settings: Unpack[Settings],
+    ) -> None:
+        super().__init__(**settings)
+        self.register_buffer("weight", weight)
+        self.gamma, self.ignore_index = gamma, ignore_index
+
+    def forward(self, input: Tensor, target: Tensor, **step: Unpack[Step]) -> Tensor:
+        return focal_loss(
+            input,
+            target,
+            self.weight,
+            gamma=self.gamma,
+            ignore_index=self.ignore_index,
+            **self.settings(),
+            **step,
+        )

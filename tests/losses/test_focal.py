@@ -1,0 +1,136 @@
+"""What is particular to the focal losses. The table has the rest."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compare import assert_accurate, error, floats, modes, reductions, value_and_gradients
+from detection import ANCHORS
+from layouts import LAYOUTS
+from table import BY_NAME
+from torchvision import ops
+from two_passes import in_two_passes
+
+import gpuloss
+from gpuloss import functional as G
+
+gammas = pytest.mark.parametrize("gamma", [0, 0.25, 1, 2, 3.5])
+
+
+@gammas
+@pytest.mark.parametrize("alpha", [-1, 0, 0.25])
+@reductions
+@modes
+def test_torchvision(alpha, gamma, reduction, mode, device):
+    x, soft = BY_NAME["sigmoid_focal"].inputs((30, 20), torch.float64, device)
+    for y in (soft, soft.round()):
+        with gpuloss.backend(mode):
+            got, want = (
+                value_and_gradients(f, [x, y], alpha=alpha, gamma=gamma, reduction=reduction)
+                for f in (G.sigmoid_focal_loss, ops.sigmoid_focal_loss)
+            )
+        assert max(map(error, got, want)) < 1e-12
+
+
+@floats
+@reductions
+def test_classes_stand_for_their_one_hot(dtype, reduction, device):
+    for shape in [(7,), (301, 1), (301, 80), (3, 50, 91), (5, 4099)]:
+        inputs = ANCHORS.inputs(shape, dtype, device)
+        assert_accurate(ANCHORS, inputs, reduction=reduction)
+        assert_accurate(ANCHORS, inputs, in_two_passes(ANCHORS), reduction=reduction)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@modes
+def test_a_masked_anchor_may_hold_anything(layout, mode, device):
+    x, classes = ANCHORS.inputs((200, 12), device=device)
+    kept = torch.rand(200, device=device) < 0.7
+    want = assert_accurate(ANCHORS, [x, classes], mask=kept[:, None], divisor=7)
+    x[~kept], classes[~kept] = torch.nan, -1
+    inputs = [LAYOUTS[layout](x), classes.to(torch.int16)]
+    with gpuloss.backend(mode):
+        got = value_and_gradients(ANCHORS, inputs, mask=kept[:, None], divisor=7)
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("bad", [-1, 13, 2**32 + 1])
+@modes
+def test_a_class_past_the_background(bad, mode):
+    x, classes = ANCHORS.inputs((5, 12))
+    classes[3] = bad
+    with gpuloss.backend(mode), pytest.raises(IndexError, match="class index in targets is out"):
+        ANCHORS(x, classes)
+
+
+@gammas
+@pytest.mark.parametrize("size", [30, 95, 200, 1e30])
+@modes
+def test_saturated_logits(size, gamma, mode, device):
+    x = torch.tensor([-1.0, -1, 1, 1], device=device) * size
+    y = torch.tensor([0.0, 1, 0, 1], device=device)
+    logits, classes = torch.stack([torch.zeros_like(x), x], 1), y.long()
+    for function, input in [
+        (partial(G.sigmoid_focal_loss, targets=y, alpha=-1), x),
+        (partial(G.focal_loss, target=classes), logits),
+        (partial(G.focal_loss, target=F.one_hot(classes).float()), logits),
+    ]:
+        with gpuloss.backend(mode):
+            value, slopes = value_and_gradients(
+                function, [input], torch.ones_like, gamma=gamma, reduction="sum"
+            )
+        assert value.item() == pytest.approx(2 * size)
+        assert slopes.view(4, -1)[:, -1].tolist() == pytest.approx([0, -1, 1, 0], abs=1e-6)
+
+
+@gammas
+@modes
+def test_a_class_that_is_ruled_out(gamma, mode, device):
+    x, y = BY_NAME["focal_soft"].inputs((6, 5), device=device)
+    wider = [F.pad(x, (0, 1), value=-math.inf), F.pad(y, (0, 1))]
+    for narrow, wide in [(y, wider[1]), (y.argmax(1), y.argmax(1))]:
+        with gpuloss.backend(mode):
+            got = value_and_gradients(partial(G.focal_loss, target=wide, gamma=gamma), wider[:1])
+        want = value_and_gradients(partial(G.focal_loss, target=narrow, gamma=gamma), [x])
+        torch.testing.assert_close(got, [want[0], F.pad(want[1], (0, 1))])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_an_easy_example_keeps_its_digits(dtype, device):
+    x = torch.tensor([-4.5, -12.0], dtype=dtype, device=device)
+    p = x.double().sigmoid()
+    want = -p * p * (-p).log1p()
+    logits, first = torch.stack([torch.zeros_like(x), x], 1), torch.zeros(2, device=device).long()
+    for got in (
+        G.sigmoid_focal_loss(x, torch.zeros_like(x), -1),
+        G.focal_loss(logits, first, reduction="none"),
+    ):
+        torch.testing.assert_close(got.double(), want, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("name", ["focal", "focal_soft_weighted"])
+@reductions
+def test_a_gamma_of_zero_is_cross_entropy(name, reduction, device):
+    *inputs, weight = BY_NAME[name].inputs((40, 9), device=device)
+    got, want = (
+        value_and_gradients(function, inputs, weight=weight, reduction=reduction)
+        for function in (partial(G.focal_loss, gamma=0), F.cross_entropy)
+    )
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize(
+    ("targets", "keywords", "cause"),
+    [
+        (torch.zeros(3), {}, r"integer classes in the shape \[3\], but it is torch.float32"),
+        (torch.zeros(3, 1).long(), {}, r"inputs has shape \[3, 5\].* in the shape \[3, 1\]"),
+        (torch.zeros(3, 5), {"alpha": 1.5}, "alpha must be from 0 to 1, or -1"),
+        (torch.zeros(3, 5), {"gamma": -1}, "gamma must be finite and at least 0"),
+        (torch.zeros(3, 5), {"gamma": math.nan}, "gamma must be finite and at least 0"),
+    ],
+)
+def test_bad_arguments(targets, keywords, cause):
+    with pytest.raises(ValueError, match=cause):
+        G.sigmoid_focal_loss(torch.zeros(3, 5), targets, **keywords)
