@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision import ops
 
 from benchmarks import formulas, pairs, peers
 from gpuloss import TokenStats
@@ -318,4 +319,39 @@ ON_PAIRS = {
         trained=(0, 1, 2, 3),
     ),
 }
-LOSSES |= CHAINS | OF_TOKENS | WITH_HEADS | ON_PAIRS
+
+
+def _anchor_classes(shape: Shape) -> Tensor:
+    """One anchor in a hundred is not background."""
+    return torch.randint(100 * shape[-1], shape[:-1], device="cuda").clamp_max(shape[-1])
+
+
+def _one_hot(classes: Tensor, like: Tensor) -> Tensor:
+    return (classes[..., None] == torch.arange(like.shape[-1], device="cuda")).to(like.dtype)
+
+
+def _anchor_targets(shape: Shape) -> Tensor:
+    return _one_hot(_anchor_classes(shape), _normal(shape[-1:]))
+
+
+def _boxes(shape: Shape) -> Tensor:
+    low = _normal((shape[0], 2))
+    return torch.cat([low, low + _positive(tuple(low.shape))], 1)
+
+
+def _from_torchvision(name: str, *makers: Maker) -> Loss:
+    fused, plain = (partial(getattr(space, name), reduction="mean") for space in (G, ops))
+    return Loss(fused, plain, makers)
+
+
+_FOCAL = _from_torchvision("sigmoid_focal_loss", _normal, _anchor_targets)
+OF_DETECTORS = {
+    "sigmoid focal": _FOCAL,
+    "sigmoid focal of classes": replace(
+        _FOCAL,
+        plain=lambda logits, classes: _FOCAL.plain(logits, _one_hot(classes, logits)),
+        makers=(_normal, _anchor_classes),
+    ),
+    "CIoU": _from_torchvision("complete_box_iou_loss", _boxes, _boxes),
+}
+LOSSES |= CHAINS | OF_TOKENS | WITH_HEADS | ON_PAIRS | OF_DETECTORS

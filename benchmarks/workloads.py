@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.losses import LOSSES, OF_TOKENS, ON_PAIRS, WITH_HEADS, Function, Shape
+from benchmarks.losses import LOSSES, OF_DETECTORS, OF_TOKENS, ON_PAIRS, WITH_HEADS, Function, Shape
 
 _LOSS_SCALE = 65536.0  # GradScaler's first
 
@@ -84,7 +84,8 @@ class Workload:
 
 _SQUARE, _LARGE, _IMAGES = (16384, 16384), (16384, 8192), (16, 19, 512, 1024)
 _ON_SQUARES = ("value", "Poisson", "hinge", "chi-square")
-_MEMORY_BOUND = [name for name in LOSSES if name not in (*ON_PAIRS, *OF_TOKENS, *WITH_HEADS)]
+_OWN_SHAPES = (*ON_PAIRS, *OF_TOKENS, *WITH_HEADS, *OF_DETECTORS)
+_MEMORY_BOUND = [name for name in LOSSES if name not in _OWN_SHAPES]
 _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-entropy")]
 _TOKENS, _ODD, _PAIRS = (8192, 131072), (8192, 50257), (4096, 131072)
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -114,6 +115,8 @@ WORKLOADS = [
         for variant in ("", "channels-last")
         for dtype in _DTYPES
     ),
+    Workload("small", "CIoU", (4096, 4)),
+    *(Workload("large", f"sigmoid focal{form}", (16, 120087, 80)) for form in ("", " of classes")),
     Workload("large", "BCE with logits", _LARGE, torch.bfloat16, "mixed"),
     Workload("large", "Poisson", _SQUARE, variant="broadcast"),
     Workload("large", "Poisson", _SQUARE, variant="mask"),
