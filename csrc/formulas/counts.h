@@ -3,7 +3,7 @@
 
 #include "formulas/logarithms.h"
 
-FORMULA const char *negative_count(const real *x, const real *parameter) {
+FORMULA const char *negative_count(const real *x) {
   return x[1] < 0 ? "target has a negative count" : NULL;
 }
 

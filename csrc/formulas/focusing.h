@@ -1,4 +1,5 @@
-/* What the focal losses share. A miss is a probability of being wrong. */
+/* What the focal losses share. A miss is a probability of being wrong. Their slopes have a bound,
+ * but declare none: an easy example's lie too far below it for float16. */
 #pragma once
 
 FORMULA real focus_on(real miss, real gamma) {

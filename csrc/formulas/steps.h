@@ -9,7 +9,7 @@ typedef struct element_steps {
   real (*term)(const real *x, const real *parameter);
   real (*derivative)(int input, const real *x, const real *parameter);
   /* Optional: returns what is wrong with an element, or NULL. */
-  const char *(*fault)(const real *x, const real *parameter);
+  const char *(*fault)(const real *x);
   /* Optional: writes what is averaged over the kept elements. */
   void (*statistics)(const real *x, const real *parameter, real *statistic);
 } element_steps;

@@ -32,7 +32,7 @@ static reals narrow(const double *x) {
 
 static const char *fault(const gl_plan *plan, const double *x) {
   const element_steps *steps = &declaration_of(plan)->element;
-  return steps->fault ? steps->fault(narrow(x).at, plan->PARAMETERS) : NULL;
+  return steps->fault ? steps->fault(narrow(x).at) : NULL;
 }
 
 static double term(const gl_plan *plan, const double *x) {

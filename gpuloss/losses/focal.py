@@ -1,7 +1,5 @@
 """Cross-entropies that count an easy example less, by a power of its chance of being missed."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -41,10 +39,8 @@ def _sigmoid_focal_terms(
 def _indexed_sigmoid_focal_terms(
     logits: Tensor, classes: Tensor, columns: Tensor, *parameters: float
 ) -> Tensor:
-    *options, background = parameters
-    is_unknown = (classes < 0) | (classes > background)
-    reject(is_unknown, IndexError, "a class index in targets is out of bounds")
-    return _sigmoid_focal_terms(logits, (classes == columns).to(logits.dtype), *options)
+    reject(classes < 0, IndexError, "a class index in targets is out of bounds")
+    return _sigmoid_focal_terms(logits, (classes == columns).to(logits.dtype), *parameters)
 
 
 def _focused_log_p(logits: Tensor, gamma: float) -> Tensor:
@@ -63,8 +59,8 @@ def _focal_terms(
 def _soft_focal_terms(
     logits: Tensor, target: Tensor, weight: Tensor | None, gamma: float
 ) -> Tensor:
-    mass = target if weight is None else product(target, weight)
-    return product(mass, -_focused_log_p(logits, gamma)).sum(-1)
+    shares = product(target, -_focused_log_p(logits, gamma))
+    return (shares if weight is None else product(weight, shares)).sum(-1)
 
 
 def _dtype_of_logits(logits: Tensor, *_others: Tensor) -> torch.dtype:
@@ -72,9 +68,9 @@ def _dtype_of_logits(logits: Tensor, *_others: Tensor) -> torch.dtype:
 
 
 _OF_INDICES = {"result_dtype": _dtype_of_logits, "floating": (0,), "bad_data": IndexError}
-SIGMOID_FOCAL = declare("sigmoid_focal", _sigmoid_focal_terms, floating=(0,))
+SIGMOID_FOCAL = declare("sigmoid_focal", _sigmoid_focal_terms, floating=(0,), nestings=("(10)",))
 INDEXED_SIGMOID_FOCAL = declare(
-    "indexed_sigmoid_focal", _indexed_sigmoid_focal_terms, nestings=("0",), **_OF_INDICES
+    "indexed_sigmoid_focal", _indexed_sigmoid_focal_terms, nestings=("C",), **_OF_INDICES
 )
 FOCAL = declare("focal", _focal_terms, **_OF_INDICES)
 SOFT_FOCAL = declare("soft_focal", _soft_focal_terms, floating=(0,))
@@ -82,8 +78,8 @@ SOFT_FOCAL = declare("soft_focal", _soft_focal_terms, floating=(0,))
 
 def _gamma(value: float) -> float:
     gamma = checks.number("gamma", value)
-    if not 0 <= gamma < math.inf:
-        raise ValueError(f"gamma must be finite and at least 0, but is {gamma}")
+    if not 0 <= gamma <= 1e18:
+        raise ValueError(f"gamma must be from 0 to 1e18, but is {gamma}")
     return gamma
 
 
@@ -133,9 +129,10 @@ def sigmoid_focal_loss(
         raise ValueError(f"class indices serve up to {_MOST_CLASSES} classes, not {count}")
     checks.same_device("targets", targets, "inputs", inputs)
     columns = torch.arange(count, dtype=torch.float32, device=inputs.device)
-    # Floating inputs move in packets.
-    indexed = (inputs, targets.to(inputs.device, torch.float32).unsqueeze(-1), columns)
-    return run(INDEXED_SIGMOID_FOCAL, indexed, (*parameters, float(count)), code, keywords)
+    # Floating inputs move in packets. As a parameter, each count would be compiled apart.
+    classes = targets.to(inputs.device, torch.float32).unsqueeze(-1)
+    indexed = (inputs, classes.masked_fill(classes > count, -1), columns)
+    return run(INDEXED_SIGMOID_FOCAL, indexed, parameters, code, keywords)
 
 
 @public

@@ -55,7 +55,6 @@ static const struct {
                         {"triplet_margin", {1, 2, 1e-6, 1}},
                         {"cosine_embedding", {0}},
                         {"focal", {-100, 1.5}},
-                        {"indexed_sigmoid_focal", {2, 0.25, 0.75, 1}},
                         {"box_iou", {2, 1, 0}},
                         {"js_divergence", {2, 0.3}},
                         {"fast_ap", {10, 0, 0}},

@@ -1,5 +1,6 @@
 """What is particular to the focal losses. The table has the rest."""
 
+import itertools
 import math
 from functools import partial
 
@@ -8,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from compare import assert_accurate, error, floats, modes, reductions, value_and_gradients
 from detection import ANCHORS
-from layouts import LAYOUTS
+from layouts import LAYOUTS, channels_at
 from table import BY_NAME
+from torch._dynamo.testing import CompileCounterWithBackend
 from torchvision import ops
 from two_passes import in_two_passes
 
@@ -85,6 +87,35 @@ def test_saturated_logits(size, gamma, mode, device):
         assert slopes.view(4, -1)[:, -1].tolist() == pytest.approx([0, -1, 1, 0], abs=1e-6)
 
 
+def test_easy_float16_negatives_survive_a_loss_scale(device):
+    x, classes = torch.full((4, 8), -9.5, device=device), torch.full((4,), 8, device=device)
+    got, want = (
+        value_and_gradients(lambda x, f=f: f(x, classes, reduction="sum") * 2.0**30, [x.to(dtype)])
+        for f, dtype in [(ANCHORS, torch.float16), (ANCHORS.expected, torch.float64)]
+    )
+    assert error(got[1], want[1]) < 2**-10
+
+
+def test_any_number_of_classes_compiles_once(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(G.sigmoid_focal_loss, backend=counter, dynamic=True, fullgraph=True)
+    for count in range(2, 6):
+        inputs = ANCHORS.inputs((9, count), device=device)
+        torch.testing.assert_close(compiled(*inputs), ANCHORS.terms(*inputs))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("alpha", [-1, 0.25])
+@modes
+def test_terms_have_torchvisions_strides(alpha, mode, device):
+    x, y = torch.rand(2, 2, 3, 4, 5, device=device)
+    for moved in itertools.product(*[(t, channels_at(1, t)) for t in (x, y)]):
+        with gpuloss.backend(mode):
+            got = G.sigmoid_focal_loss(*moved, alpha)
+            assert G.sigmoid_focal_loss(moved[0], y[..., 0].long(), alpha).is_contiguous()
+        assert got.stride() == ops.sigmoid_focal_loss(*moved, alpha).stride()
+
+
 @gammas
 @modes
 def test_a_class_that_is_ruled_out(gamma, mode, device):
@@ -95,6 +126,9 @@ def test_a_class_that_is_ruled_out(gamma, mode, device):
             got = value_and_gradients(partial(G.focal_loss, target=wide, gamma=gamma), wider[:1])
         want = value_and_gradients(partial(G.focal_loss, target=narrow, gamma=gamma), [x])
         torch.testing.assert_close(got, [want[0], F.pad(want[1], (0, 1))])
+    with gpuloss.backend(mode):
+        by_weight = value_and_gradients(partial(G.focal_loss, *wider), [x.new_ones(6)])[1]
+    assert by_weight[-1] == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -127,8 +161,8 @@ def test_a_gamma_of_zero_is_cross_entropy(name, reduction, device):
         (torch.zeros(3), {}, r"integer classes in the shape \[3\], but it is torch.float32"),
         (torch.zeros(3, 1).long(), {}, r"inputs has shape \[3, 5\].* in the shape \[3, 1\]"),
         (torch.zeros(3, 5), {"alpha": 1.5}, "alpha must be from 0 to 1, or -1"),
-        (torch.zeros(3, 5), {"gamma": -1}, "gamma must be finite and at least 0"),
-        (torch.zeros(3, 5), {"gamma": math.nan}, "gamma must be finite and at least 0"),
+        (torch.zeros(3, 5), {"gamma": -1}, "gamma must be from 0 to 1e18"),
+        (torch.zeros(3, 5), {"gamma": math.nan}, "gamma must be from 0 to 1e18"),
     ],
 )
 def test_bad_arguments(targets, keywords, cause):

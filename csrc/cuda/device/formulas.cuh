@@ -59,9 +59,9 @@ struct OfElements {
   GL_FORWARD_TO(element, statistics)
 
   template <class real>
-  GL_INLINE const char *fault(const real *x, const real *parameter) {
+  GL_INLINE const char *fault(const real *x) {
     constexpr auto own = GL_DECLARED(real, element.fault);
-    if constexpr (CHECKED) return own(x, parameter);
+    if constexpr (CHECKED) return own(x);
     return nullptr;
   }
 };

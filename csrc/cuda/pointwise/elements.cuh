@@ -63,8 +63,7 @@ GL_INLINE void apply_formula(const gl_plan &plan, unsigned wanted, const real (*
       element_of<Formula::INPUTS>(tiles, e, x);
       if (has_bit(wanted, TERM<Formula>)) {
         const real term = Formula::template term<real>(x, parameters);
-        results[TERM<Formula>][e] =
-            Formula::template fault<real>(x, parameters) != nullptr ? NAN : term;
+        results[TERM<Formula>][e] = Formula::template fault<real>(x) != nullptr ? NAN : term;
       }
 #pragma unroll
       for (int input = 0; input < Formula::INPUTS; input++) {

@@ -75,7 +75,7 @@ GL_INLINE double retry_terms(const gl_plan &plan, Index<PLAIN> unit, unsigned ke
   for (; kept; kept &= kept - 1) {
     const int e = __ffs(kept) - 1;
     load_element<Formula>(plan, span, e, x);
-    if (const char *fault = Formula::template fault<double>(x, plan.parameters)) reject(fault);
+    if (const char *fault = Formula::template fault<double>(x)) reject(fault);
     const double term = Formula::template term<double>(x, plan.parameters) * x[Formula::INPUTS];
     sum += term;
     if (plan.reduction == GPULOSS_NONE)

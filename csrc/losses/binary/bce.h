@@ -3,7 +3,7 @@
 
 #include "formulas/logarithms.h"
 
-FORMULA const char *not_a_probability(const real *x, const real *parameter) {
+FORMULA const char *not_a_probability(const real *x) {
   const bool input = fmin(x[0], 1 - x[0]) >= 0, target = fmin(x[1], 1 - x[1]) >= 0;
   return (input & target) ? NULL : "all elements of input and target should be between 0 and 1";
 }

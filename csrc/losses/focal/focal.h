@@ -39,16 +39,13 @@ FORMULA void scale_focal_slopes(row_state *row, real factor) {
   row->saved[BY_CLASS] *= factor;
 }
 
-PLANNING double focal_steepest(int input, const double *parameter) { return 1 + parameter[GAMMA]; }
-
 LOSS(focal) = {
     .loss = {.engine = GL_ROWS,
              .inputs = {INPUT(input), CLASS_OR_IGNORED(target), LABEL_WEIGHT(weight)},
              .parameters = {ANY(ignore_index), FROM_ZERO(gamma)},
              .peaks = 1,
              .sums = 1,
-             .saved = 3,
-             .steepest = focal_steepest},
+             .saved = 3},
     .row = {.peaks = focal_peaks,
             .rebase = focal_rebase,
             .accumulate = focal_accumulate,

@@ -6,7 +6,7 @@
 
 enum { FULL, EPS };
 
-FORMULA const char *negative_variance(const real *x, const real *parameter) {
+FORMULA const char *negative_variance(const real *x) {
   return x[2] < 0 ? "var has negative entry/entries" : NULL;
 }
 
