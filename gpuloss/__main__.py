@@ -41,6 +41,7 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     lists[:, 3:] = -1
     classes, head = lists[:, 0], torch.randn(512, 64, device=device) / 8
     queries, keys = x[:256, :128] / 11, y[:256, :128] / 11
+    boxes = tuple(torch.cat([t[:, :2], t[:, :2] + t[:, 2:4].exp()], 1) for t in (x, y))
     calls: dict[str, tuple[Tensor, ...]] = {
         "gaussian_nll_loss": (x, y, z.exp()),
         "poisson_nll_loss": (x, y.abs().round()),
@@ -48,6 +49,9 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "ppo_policy_loss": (x / 8, y / 8, z),
         "binary_cross_entropy": (x.sigmoid(), y.sigmoid()),
         "binary_cross_entropy_with_logits multilabel_soft_margin_loss": (x, y.sigmoid()),
+        "sigmoid_focal_loss focal_loss": (x, classes),
+        "box_iou_loss generalized_box_iou_loss": boxes,
+        "distance_box_iou_loss complete_box_iou_loss": boxes,
         "kl_div": (x.log_softmax(1), y.softmax(1)),
         "soft_margin_loss hinge_embedding_loss": (x.abs(), y.sign()),
         "margin_ranking_loss": (x, y, z.sign()),
@@ -86,7 +90,7 @@ def _step(mode: str, function: _Function, x: Tensor, *rest: Tensor) -> tuple[Ten
     x = x.detach().requires_grad_()
     with gpuloss.backend(mode):
         value = function(x, *rest)
-    return value.detach(), torch.autograd.grad(value, x)[0]
+    return value.detach(), torch.autograd.grad(value, x, torch.ones_like(value))[0]
 
 
 def _seconds(mode: str, function: _Function, backward: bool, x: Tensor, *rest: Tensor) -> float:
@@ -99,7 +103,7 @@ def _seconds(mode: str, function: _Function, backward: bool, x: Tensor, *rest: T
             for _ in range(20):
                 value = function(x, *rest)
                 if backward:
-                    torch.autograd.grad(value, x)
+                    torch.autograd.grad(value, x, torch.ones_like(value))
             torch.cuda.synchronize()
             loops.append(time.perf_counter() - start)
     return sorted(loops)[2]
