@@ -16,3 +16,8 @@ FORMULA real loss_per_miss(real loss, real miss) {
 FORMULA real focused_slope(real probability, real surprise, real miss, real gamma) {
   return focus_on(miss, gamma) * (1 + gamma * product(probability, loss_per_miss(surprise, miss)));
 }
+
+/* For a softmax whose first sum is of exp(logit - the largest). */
+FORMULA void rebase_exponentials(const row_state *row, const real *peak, real *sum) {
+  sum[0] *= softmax_exp(row->peak[0] - peak[0], 1);
+}

@@ -56,7 +56,7 @@ def at_least_float32(*tensors: Tensor) -> torch.dtype:
     return arithmetic(promoted(*tensors))
 
 
-def first_at_least_float32(tensor: Tensor, _labels: Tensor) -> torch.dtype:
+def first_at_least_float32(tensor: Tensor, *_others: Tensor) -> torch.dtype:
     return arithmetic(tensor.dtype)
 
 

@@ -29,6 +29,10 @@ def softplus(x: Tensor) -> Tensor:
     return torch.nn.functional.softplus(x, threshold=40)
 
 
+def logistic_loss(logit: Tensor, no: Tensor, yes: Tensor) -> Tensor:
+    return product(no, softplus(logit)) + product(yes, softplus(-logit))
+
+
 def has_slope(shortfall: Tensor) -> Tensor:
     """Whether torch's clamp at 0 passes a gradient on."""
     return shortfall > 0 if OPEN_BOUNDS else shortfall >= 0

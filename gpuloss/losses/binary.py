@@ -9,10 +9,7 @@ from torch import Tensor, nn
 
 from gpuloss._runtime import checks, dtypes, torch_functions
 from gpuloss._runtime.dispatch import as_tensor, run
-from gpuloss._runtime.formulas import (
-    product,
-    softplus,
-)
+from gpuloss._runtime.formulas import logistic_loss, product, softplus
 from gpuloss._runtime.keywords import Keywords, Step, Unpack
 from gpuloss._runtime.loss import OFF_THE_CPU, Loss, declare
 from gpuloss._runtime.modules import DropIn
@@ -70,10 +67,6 @@ def _multilabel_soft_margin_op(
     return _multilabel_soft_margin_loss(input, target, weight, reduction=name)
 
 
-def _logistic(logit: Tensor, no: Tensor, yes: Tensor) -> Tensor:
-    return product(no, softplus(logit)) + product(yes, softplus(-logit))
-
-
 def _bce_terms(probability: Tensor, target: Tensor) -> Tensor:
     """torch's op, whose derivatives have floors of their own."""
     terms: Tensor = _bce_op(0, (), *torch.broadcast_tensors(probability, target))
@@ -81,11 +74,11 @@ def _bce_terms(probability: Tensor, target: Tensor) -> Tensor:
 
 
 def _bce_with_logits_terms(logit: Tensor, target: Tensor) -> Tensor:
-    return _logistic(logit, 1 - target, target)
+    return logistic_loss(logit, 1 - target, target)
 
 
 def _balanced_bce_with_logits_terms(logit: Tensor, target: Tensor, pos_weight: Tensor) -> Tensor:
-    return _logistic(logit, 1 - target, product(target, pos_weight))
+    return logistic_loss(logit, 1 - target, product(target, pos_weight))
 
 
 def _soft_margin_terms(logit: Tensor, sign: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gpuloss._runtime import checks, dtypes
 from gpuloss._runtime.dispatch import run
-from gpuloss._runtime.formulas import log_softmax, product, reject, softplus
+from gpuloss._runtime.formulas import log_softmax, logistic_loss, product, reject
 from gpuloss._runtime.keywords import Keywords, Settings, Step, Unpack
 from gpuloss._runtime.loss import declare
 from gpuloss._runtime.modules import OwnLoss
@@ -31,7 +31,7 @@ def _sigmoid_focal_terms(
     logits: Tensor, targets: Tensor, gamma: float, positive: float, negative: float
 ) -> Tensor:
     no = 1 - targets
-    loss = product(no, softplus(logits)) + product(targets, softplus(-logits))
+    loss = logistic_loss(logits, no, targets)
     miss = no * logits.sigmoid() + targets * (-logits).sigmoid()
     return product(positive * targets + negative * no, _focused(loss, miss, gamma))
 
@@ -63,11 +63,11 @@ def _soft_focal_terms(
     return (shares if weight is None else product(weight, shares)).sum(-1)
 
 
-def _dtype_of_logits(logits: Tensor, *_others: Tensor) -> torch.dtype:
-    return dtypes.arithmetic(logits.dtype)
-
-
-_OF_INDICES = {"result_dtype": _dtype_of_logits, "floating": (0,), "bad_data": IndexError}
+_OF_INDICES = {
+    "result_dtype": dtypes.first_at_least_float32,
+    "floating": (0,),
+    "bad_data": IndexError,
+}
 SIGMOID_FOCAL = declare("sigmoid_focal", _sigmoid_focal_terms, floating=(0,), nestings=("(10)",))
 INDEXED_SIGMOID_FOCAL = declare(
     "indexed_sigmoid_focal", _indexed_sigmoid_focal_terms, nestings=("C",), **_OF_INDICES

@@ -3,16 +3,11 @@
 #pragma once
 
 #include "formulas/classes.h"
+#include "formulas/cross_entropies.h"
 #include "formulas/focusing.h"
 
 enum { IGNORE_INDEX, GAMMA };
 enum { PEAK, BY_EXPONENTIAL, BY_CLASS }; /* the saved numbers */
-
-FORMULA void focal_peaks(const real *x, const row_state *row, real *peak) { peak[0] = x[0]; }
-
-FORMULA void focal_rebase(const row_state *row, const real *peak, real *sum) {
-  sum[0] *= softmax_exp(row->peak[0] - peak[0], 1);
-}
 
 FORMULA void focal_accumulate(const real *x, place at, const row_state *row, real *sum) {
   sum[0] += at.is_label ? 0 : softmax_exp(x[0] - row->peak[0], 1);
@@ -46,8 +41,8 @@ LOSS(focal) = {
              .peaks = 1,
              .sums = 1,
              .saved = 3},
-    .row = {.peaks = focal_peaks,
-            .rebase = focal_rebase,
+    .row = {.peaks = largest_logit,
+            .rebase = rebase_exponentials,
             .accumulate = focal_accumulate,
             .term = focal_term,
             .derivative = focal_derivative,

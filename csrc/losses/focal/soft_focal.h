@@ -2,16 +2,11 @@
  * target and its weight. A first pass finds the softmax. */
 #pragma once
 
+#include "formulas/cross_entropies.h"
 #include "formulas/focusing.h"
 
 enum { GAMMA };
 enum { PEAK, LOG_SUM, SLOPE_SUM }; /* the saved numbers */
-
-FORMULA void softmax_peaks(const real *x, const row_state *row, real *peak) { peak[0] = x[0]; }
-
-FORMULA void softmax_rebase(const row_state *row, const real *peak, real *sum) {
-  sum[0] *= softmax_exp(row->peak[0] - peak[0], 1);
-}
 
 FORMULA void softmax_accumulate(const real *x, place at, const row_state *row, real *sum) {
   sum[0] += softmax_exp(x[0] - row->peak[0], 1);
@@ -25,8 +20,8 @@ FORMULA double softmax_term(const row_state *row, real *saved) {
 
 LOSS(softmax_of_input) = {
     .loss = {.engine = GL_ROWS, .inputs = {INPUT(input)}, .peaks = 1, .sums = 1, .saved = 2},
-    .row = {.peaks = softmax_peaks,
-            .rebase = softmax_rebase,
+    .row = {.peaks = largest_logit,
+            .rebase = rebase_exponentials,
             .accumulate = softmax_accumulate,
             .term = softmax_term},
 };
