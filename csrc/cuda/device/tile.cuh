@@ -296,15 +296,17 @@ GL_INLINE void fill_except(real (&tile)[COUNT], unsigned bits, real value) {
   for (int e = 0; e < COUNT; e++) tile[e] = has_bit(bits, e) ? tile[e] : value;
 }
 
-template <class real, int COUNT>
-GL_INLINE real sum_of(const real (&tile)[COUNT]) {
-  real sum = 0;
-#pragma unroll
-  for (int e = 0; e < COUNT; e++) sum += tile[e];
-  return sum;
+/* Pairwise, so that a large element rounds fewer of the others. */
+template <int COUNT, class real>
+GL_INLINE real sum_of(const real *tile) {
+  if constexpr (COUNT == 1) {
+    return tile[0];
+  } else {
+    return sum_of<COUNT / 2>(tile) + sum_of<COUNT - COUNT / 2>(tile + COUNT / 2);
+  }
 }
 
-/* The same for weights, whose sum need not fit their type. */
+/* For weights, whose sum need not fit their type. */
 template <class real, int COUNT>
 GL_INLINE double wide_sum_of(const real (&tile)[COUNT]) {
   real mean = 0;

@@ -65,7 +65,7 @@ GL_INLINE real take_terms(const gl_plan &plan, const Work<Formula, real, PLAIN> 
   }
   fill_except(terms, work.kept, (real)0);
   if (plan.reduction == GPULOSS_NONE) store_tile(plan, plan.output, opaque(work.span), terms);
-  return sum_of(terms);
+  return sum_of<COUNT>(terms);
 }
 
 template <class Formula, class real, bool PLAIN>
