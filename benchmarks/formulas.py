@@ -61,3 +61,13 @@ def log_cosh(input: Tensor, target: Tensor) -> Tensor:
 def quantile(input: Tensor, target: Tensor) -> Tensor:
     shortfall = target - input
     return torch.maximum(0.9 * shortfall, -0.1 * shortfall).mean()
+
+
+def dice_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """With no one-hot for the compiler to store."""
+    pixels = tuple(range(2, logits.dim()))
+    classes = torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * len(pixels))
+    y, log_p = target.unsqueeze(1) == classes, logits.float().log_softmax(1)
+    p = log_p.exp()
+    ratio = (2 * (p * y).sum(pixels) + 1e-5) / (p.sum(pixels) + y.sum(pixels) + 1e-5)
+    return 1 - ratio.mean() - (log_p * y).sum() / target.numel()

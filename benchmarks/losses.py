@@ -28,6 +28,7 @@ class Loss:
     trained: tuple[int, ...] = (0,)  # the inputs that get a gradient
     unread: tuple[int, ...] = ()  # the inputs of which it needs only a few elements per row
     peers: dict[str, Function] = field(default_factory=dict)
+    reads: int = 1  # of each input, in a step
 
 
 def _normal(shape: Shape) -> Tensor:
@@ -354,4 +355,13 @@ OF_DETECTORS = {
     ),
     "CIoU": _from_torchvision("complete_box_iou_loss", _boxes, _boxes),
 }
-LOSSES |= CHAINS | OF_TOKENS | WITH_HEADS | ON_PAIRS | OF_DETECTORS
+OF_SEGMENTS = {
+    "Dice + CE": Loss(
+        G.dice_cross_entropy,
+        formulas.dice_cross_entropy,
+        (_normal, _classes),
+        peers=peers.dice_cross_entropy(),
+        reads=2,
+    )
+}
+LOSSES |= CHAINS | OF_TOKENS | WITH_HEADS | ON_PAIRS | OF_DETECTORS | OF_SEGMENTS

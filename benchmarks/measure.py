@@ -41,7 +41,7 @@ def fewest_bytes(
     read = sum(x.nbytes for index, x in enumerate(inputs) if index not in loss.unread)
     terms = 0 if upstream is None else upstream.nbytes
     gradients = sum(inputs[index].nbytes for index in loss.trained)
-    return {"forward": read + terms, "step": read + 2 * terms + gradients}
+    return {"forward": read + terms, "step": loss.reads * read + 2 * terms + gradients}
 
 
 def _in_float32(workload: Workload, tracked: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
@@ -151,7 +151,7 @@ def _measure(
         "step_peak_mib": peaks,
         "disagreement": errors,
     }
-    if workload.group in ("large", "tokens"):
+    if workload.group in ("large", "tokens", "segments"):
         sizes = fewest_bytes(workload, inputs, upstream)
         result["limit_us"] = {name: 1e6 * size / bandwidth for name, size in sizes.items()}
     return result

@@ -27,6 +27,22 @@ def fast_ap() -> Peers:
     return {"pytorch-metric-learning": FastAPLoss(10)}
 
 
+def dice_cross_entropy() -> Peers:
+    if not _has("monai"):
+        return {}
+    from monai.losses.dice import DiceCELoss
+
+    loss = DiceCELoss(to_onehot_y=True, softmax=True)
+
+    def under_autocast(logits: Tensor, target: Tensor) -> Tensor:
+        """As half logits come, and without it the sums are rounded."""
+        with torch.autocast("cuda", torch.bfloat16):
+            value: Tensor = loss(logits, target.unsqueeze(1))
+        return value
+
+    return {"MONAI": under_autocast}
+
+
 def _liger_cross_entropy(**options: float) -> Peers:
     if not _has("liger_kernel"):
         return {}

@@ -86,6 +86,7 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
         {"Of the limit": share_of_limit, "Peak MiB": _peaks},
     ),
     "tokens": ("Tokens of a language model", {"Of the limit": share_of_limit, **_AGAINST_COMPILE}),
+    "segments": ("Segmentation", {"Of the limit": share_of_limit, **_AGAINST_COMPILE}),
     "products": ("All pairs of embeddings, as rows x features", _OF_PRODUCTS),
     "heads": (
         "With the linear layer, as tokens x features x classes",

@@ -6,15 +6,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.losses import LOSSES, OF_DETECTORS, OF_TOKENS, ON_PAIRS, WITH_HEADS, Function, Shape
+from benchmarks.losses import (
+    LOSSES,
+    OF_DETECTORS,
+    OF_SEGMENTS,
+    OF_TOKENS,
+    ON_PAIRS,
+    WITH_HEADS,
+    Function,
+    Shape,
+)
 
 _LOSS_SCALE = 65536.0  # GradScaler's first
 
 
 @dataclass(frozen=True)
 class Workload:
-    # Bound by: "small" the host, "large" and "tokens" the memory, "products" and "heads" the
-    # tensor cores.
+    # Bound by: "small" the host, "large", "tokens" and "segments" the memory, "products" and
+    # "heads" the tensor cores.
     group: str
     loss: str
     shape: Shape
@@ -84,7 +93,7 @@ class Workload:
 
 _SQUARE, _LARGE, _IMAGES = (16384, 16384), (16384, 8192), (16, 19, 512, 1024)
 _ON_SQUARES = ("value", "Poisson", "hinge", "chi-square")
-_OWN_SHAPES = (*ON_PAIRS, *OF_TOKENS, *WITH_HEADS, *OF_DETECTORS)
+_OWN_SHAPES = (*ON_PAIRS, *OF_TOKENS, *WITH_HEADS, *OF_DETECTORS, *OF_SEGMENTS)
 _MEMORY_BOUND = [name for name in LOSSES if name not in _OWN_SHAPES]
 _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-entropy")]
 _TOKENS, _ODD, _PAIRS = (8192, 131072), (8192, 50257), (4096, 131072)
@@ -138,6 +147,14 @@ WORKLOADS = [
     *(replace(plain, variant=how) for plain in _SCALED for how in ("loss / 4", "loss / 3", "none")),
     *(replace(plain, dtype=torch.float16, variant="loss scale") for plain in _SCALED),
     Workload("large", "MSE", _LARGE, torch.float16, "mixed loss scale"),
+    Workload("segments", "Dice + CE", (2, 14, 128, 128, 128)),
+    Workload("segments", "Dice + CE", (2, 105, 96, 96, 96), torch.bfloat16),
+    *(
+        Workload("segments", "Dice + CE", _IMAGES, torch.bfloat16, variant)
+        for variant in ("", "channels-last")
+    ),
+    Workload("segments", "Dice + CE", (2, 14, 127, 129, 131), torch.float16, "loss scale"),
+    Workload("segments", "Dice + CE", (12, 3, 513, 1025)),
     Workload("products", "FastAP", (256, 128)),
     Workload("products", "FastAP", (4096, 512)),
     Workload("products", "FastAP", (16384, 512)),

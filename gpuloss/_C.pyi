@@ -6,6 +6,7 @@ from torch import Tensor
 
 HAS_CUDA: bool
 MAX_BINS: int
+MAX_OVERLAP_CLASSES: int
 
 def loss(
     name: str,

@@ -33,6 +33,10 @@ def linear_log_probs(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return functional.linear_log_probs(input, weight, target).square().mean()
 
 
+def overlap_sums(logits: Tensor, target: Tensor) -> Tensor:
+    return functional.overlap_sums(logits, target).intersection.square().mean()
+
+
 def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     """Each loss with its inputs and the largest relative error that passes."""
     torch.manual_seed(0)
@@ -42,6 +46,7 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     classes, head = lists[:, 0], torch.randn(512, 64, device=device) / 8
     queries, keys = x[:256, :128] / 11, y[:256, :128] / 11
     boxes = tuple(torch.cat([t[:, :2], t[:, :2] + t[:, 2:4].exp()], 1) for t in (x, y))
+    images = (x.view(4, 8, -1, 512), y.view(4, 8, -1, 512).argmax(1))
     calls: dict[str, tuple[Tensor, ...]] = {
         "gaussian_nll_loss": (x, y, z.exp()),
         "poisson_nll_loss": (x, y.abs().round()),
@@ -52,6 +57,7 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "sigmoid_focal_loss focal_loss": (x, classes),
         "box_iou_loss generalized_box_iou_loss": boxes,
         "distance_box_iou_loss complete_box_iou_loss": boxes,
+        "overlap_sums dice_loss jaccard_loss tversky_loss dice_cross_entropy": images,
         "kl_div": (x.log_softmax(1), y.softmax(1)),
         "soft_margin_loss hinge_embedding_loss": (x.abs(), y.sign()),
         "margin_ranking_loss": (x, y, z.sign()),
@@ -72,7 +78,13 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     bounds |= dict.fromkeys(pairwise, 1e-4)
     adapted = {
         function.__name__: function
-        for function in (f_divergence, token_stats, linear_token_stats, linear_log_probs)
+        for function in (
+            f_divergence,
+            token_stats,
+            linear_token_stats,
+            linear_log_probs,
+            overlap_sums,
+        )
     }
     inputs = {name: tensors for names, tensors in calls.items() for name in names.split()}
     return [

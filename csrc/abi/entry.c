@@ -1,4 +1,5 @@
 /* The functions of gpuloss.h. Nothing in the library calls them. */
+#include "core/overlaps/overlaps.h"
 #include "core/products/heads.h"
 #include "core/products/pairs_driver.h"
 
@@ -34,6 +35,7 @@ static gpuloss_status run(const gpuloss_call *call, bool backward, gpuloss_repor
   GL_TRY(choose_backend(&job, own.call.device));
   if (own.call.head_count != 0) return gl_run_heads(&job);
   GL_TRY(gl_validate(&job));
+  if (gl_is_overlap(&job)) return gl_run_overlaps(&job);
   return job.loss->info.engine == GPULOSS_STRIPS ? gl_run_pairs(&job) : gl_run_job(&job);
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/hopper/products.cuh"
+#include "cuda/overlaps/overlaps.cuh"
 #include "cuda/products/pairs.cuh"
 #include "cuda/rows/rows.cuh"
 
@@ -40,6 +41,9 @@ static constexpr gl_head_steps head_steps = {
 #endif
 };
 
+static constexpr gl_overlap_steps overlap_steps = {gl_cuda_add_up_overlaps,
+                                                   gl_cuda_write_overlap_gradients};
+
 extern "C" const gl_backend gl_cuda_backend = {engine,
                                                engine,
                                                gl_cuda_save_guess,
@@ -47,5 +51,6 @@ extern "C" const gl_backend gl_cuda_backend = {engine,
                                                gl_cuda_count_rows,
                                                step,
                                                &gl_cuda_pair_steps,
-                                               &head_steps};
+                                               &head_steps,
+                                               &overlap_steps};
 #endif

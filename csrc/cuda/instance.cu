@@ -19,6 +19,8 @@ struct DECLARED {
 template <class Declared>
 static gpuloss_status launch_declared(gl_plan *plan, gl_pass pass, gl_gpu gpu,
                                       const gl_context *context) {
+  static_assert(GL_TRAIT(engine) == GL_OVERLAPS || !GL_TRAIT(parameters[GL_OPEN_BOUNDS].name),
+                "a plan has no room for so many parameters");
   if constexpr (GL_HAS(row.term)) {
     return launch_rows<OfRows<Declared>>(plan, pass, gpu, context);
   } else if constexpr (GL_TRAIT(engine) == GL_LISTS) {
@@ -26,7 +28,7 @@ static gpuloss_status launch_declared(gl_plan *plan, gl_pass pass, gl_gpu gpu,
   } else if constexpr (GL_HAS(element.term)) {
     return launch_elements<OfElements<Declared>>(plan, pass, gpu, context);
   } else {
-    return GPULOSS_UNSUPPORTED; /* another loss's kernels serve it, or those for pairs */
+    return GPULOSS_UNSUPPORTED; /* another loss's kernels serve it, or a whole engine's */
   }
 }
 

@@ -14,6 +14,7 @@ enum {
   GL_MAX_PARAMETERS = 8,
   /* The last parameter is the engine's: 1 if a clamp has no slope exactly at its bound. */
   GL_OPEN_BOUNDS = GL_MAX_PARAMETERS - 1,
+  GL_MAX_DECLARED_PARAMETERS = 11, /* of an overlap loss. Others end before GL_OPEN_BOUNDS */
   GL_MAX_SUMS = 9,
   GL_MAX_SAVED = 9,  /* per row */
   GL_MAX_OUTPUTS = 5 /* per row */
@@ -23,7 +24,8 @@ typedef enum gl_engine_kind {
   GL_POINTWISE, /* a term per element */
   GL_ROWS,      /* a term per row, from sums over it */
   GL_LISTS,     /* a term per row, from each listed class against each other one */
-  GL_PAIRS      /* a term per row of a matrix, from its products with all rows of another */
+  GL_PAIRS,     /* a term per row of a matrix, from its products with all rows of another */
+  GL_OVERLAPS   /* a term per image and class, from sums over the pixels */
 } gl_engine_kind;
 
 typedef enum gl_label_kind {
@@ -113,6 +115,12 @@ typedef struct gl_pair_traits {
   bool has_unbounded_slopes; /* so float16 cannot hold them */
 } gl_pair_traits;
 
+/* overlaps.h of the core has the term, and finds the parameters by name. */
+typedef struct gl_overlap_traits {
+  double hit;         /* what the intersection counts for */
+  bool adds_surprise; /* the pixels' cross-entropy */
+} gl_overlap_traits;
+
 /* Of a softmax against a class: its log-probability, the entropy, logsumexp and the argmax. */
 enum { GL_CLASS_STATISTICS = 4 };
 
@@ -129,7 +137,7 @@ typedef enum gl_softmax_kind {
 typedef struct gl_loss {
   gl_engine_kind engine;
   gl_input inputs[GPULOSS_MAX_INPUTS];
-  gpuloss_parameter parameters[GL_OPEN_BOUNDS];
+  gpuloss_parameter parameters[GL_MAX_DECLARED_PARAMETERS];
 
   /* Pointwise. */
   const char *statistics[GPULOSS_MAX_STATISTICS]; /* means that forward finds beside the loss */
@@ -153,6 +161,7 @@ typedef struct gl_loss {
   const char *statistics_by; /* the loss that gives a head's statistics */
 
   gl_pair_traits pairs;
+  gl_overlap_traits overlaps;
 
   /* The engine can sum a broadcast input's gradient: over groups of rows, or over all elements. */
   bool sums_gradients;
@@ -182,7 +191,7 @@ GL_OF_LOSS int gl_count_names(const char *const *names, int most) {
   return count;
 }
 
-/* These are for pointwise and rowwise losses. */
+/* These are not for losses on pairs. */
 
 GL_OF_LOSS gl_weight_kind gl_weight_of(const gl_loss *loss) {
   return loss->inputs[gl_count_inputs(loss) - 1].weight;

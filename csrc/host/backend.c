@@ -1,3 +1,4 @@
+#include "host/overlaps/overlaps.h"
 #include "host/products/head_steps.h"
 #include "host/products/pairs.h"
 
@@ -20,4 +21,5 @@ const gl_backend gl_host_backend = {.pointwise = gl_host_pointwise,
                                     .find_history = find_history,
                                     .count_rows = gl_host_count_rows,
                                     .pairs = &gl_host_pair_steps,
-                                    .heads = &gl_host_head_steps};
+                                    .heads = &gl_host_head_steps,
+                                    .overlaps = &gl_host_overlap_steps};

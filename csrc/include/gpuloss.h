@@ -36,6 +36,13 @@
  * bias, which needs an input scale, is added to it. With `own`, the gallery starts with the rows
  * themselves, and none is paired with itself. `symmetric` needs a reduction and no target.
  *
+ * An overlap loss's input is [N, C, ...], and its target has that shape or holds classes as
+ * [N, ...], in any dtype. The mask broadcasts to [N, ...]. Its terms are [N, C], or [C] with
+ * `batch`, and one that is left out is 0. `activation` is a softmax, a sigmoid or none, `absent`
+ * keeps, zeroes or skips, and `smooth_below` is the denominator's. "overlap_sums" has the outputs
+ * I, P and Y. "dice_cross_entropy_sums" adds the cross-entropy's sum and what its mean divides by,
+ * both at class 0. docs/dense-prediction.md has the rest.
+ *
  * Other inputs broadcast together, with these exceptions, none of which has a gradient. A class or
  * label broadcasts to the terms, a list of classes has the input's shape, and a class weight is a
  * vector with one entry per class. Classes are int64 or uint8.
@@ -70,10 +77,12 @@ extern "C" {
 #define GPULOSS_MAX_INPUTS 5
 #define GPULOSS_MAX_STATISTICS 2
 #define GPULOSS_MAX_BINS 1024
+#define GPULOSS_MAX_OVERLAP_CLASSES 512
 #define GPULOSS_MAX_SITE 4096
 /* Of a tensor, and of the inputs once they are broadcast. Their bytes then count in 63 bits. */
 #define GPULOSS_MAX_ELEMENTS (INT64_C(1) << 54)
-/* Of a strips loss's matrices. An index then fits an int, and a workspace's size 63 bits. */
+/* Of a strips loss's matrices, and an overlap loss's images. An index then fits an int, and a
+ * workspace's size 63 bits. */
 #define GPULOSS_MAX_SIDE (INT64_C(1) << 28)
 
 typedef enum gpuloss_status {
@@ -113,7 +122,8 @@ typedef enum gpuloss_device { GPULOSS_HOST = 0, GPULOSS_CUDA = 1 } gpuloss_devic
 typedef enum gpuloss_engine {
   GPULOSS_POINTWISE = 0,
   GPULOSS_ROWWISE = 1,
-  GPULOSS_STRIPS = 2
+  GPULOSS_STRIPS = 2,
+  GPULOSS_OVERLAPS = 3 /* from version 0.2 on */
 } gpuloss_engine;
 
 typedef enum gpuloss_flag {
@@ -137,9 +147,10 @@ typedef enum gpuloss_flag {
    * then takes the place of backward, and needs neither the inputs nor `saved`.
    *
    * The guess is the expected gradient, or 1 if there is none or its size is not from 2^-24 to
-   * 2^24. Unreduced, it is that of each term, and gradients have the broadcast shape. A strips loss
-   * must be reduced, and always guesses 1. Several outputs are refused, unless the loss has heads.
-   * `saved` is only room to work in, and not for gpuloss_backward.
+   * 2^24. Unreduced, it is that of each term, and gradients have the broadcast shape. An overlap
+   * loss must be reduced, and so must a strips loss, which always guesses 1. Several outputs are
+   * refused, unless the loss has heads. `saved` is only room to work in, and not for
+   * gpuloss_backward.
    *
    * Heads must be unreduced, and get only their inputs' gradients. Those are of the first output,
    * for a guess of 1. A float16 head must have a bound on its slopes, as for `guess`. */
@@ -251,7 +262,8 @@ typedef struct gpuloss_call {
 
   /* Optional, read by a reduced pointwise or rowwise forward pass: the upstream gradient that the
    * caller expects, as a 0-d tensor or from host memory. Forward rounds it to the output's dtype,
-   * and then writes `gradients` too. It needs `saved`. */
+   * and then writes `gradients` too. It needs `saved`. An overlap loss takes it with
+   * GPULOSS_SCALED_LATER. */
   gpuloss_tensor expected;
   const double *host_expected;
 
@@ -270,7 +282,8 @@ typedef struct gpuloss_call {
   /* With GPULOSS_SCALED_LATER: a 0-d tensor of the arithmetic's dtype, to which forward writes its
    * guess. It is needed with an expected gradient, and for float16 gradients. Those get the guess
    * that fills their range, so there must be no weight, and gpuloss_steepest_slope must be finite.
-   * Other gradients of float16 inputs need float32 until they are scaled. */
+   * An overlap loss finds that guess for its input itself. Other gradients of float16 inputs need
+   * float32 until they are scaled. */
   gpuloss_tensor guess;
 
   /* From version 0.2 on. Optional, in place of an expected gradient of a reduced loss with
@@ -325,7 +338,8 @@ typedef struct gpuloss_parameter {
  *   pointwise: two for a mean with a mask or a weight;
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
  *   strips:    if reduced, eight, and one for each element of each matrix, with its sizes rounded
- *              up to positive multiples of 8. A constant second matrix takes none.
+ *              up to positive multiples of 8. A constant second matrix takes none;
+ *   overlaps:  three for each term, and two more. None if the outputs are sums.
  * An expected upstream gradient adds one, except with GPULOSS_SCALED_LATER. */
 typedef struct gpuloss_loss_info {
   const char *name;

@@ -159,6 +159,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_hooks", set_hooks);
   module.attr("HAS_CUDA") = gpuloss_has_cuda() != 0;
   module.attr("MAX_BINS") = GPULOSS_MAX_BINS;
+  module.attr("MAX_OVERLAP_CLASSES") = GPULOSS_MAX_OVERLAP_CLASSES;
 }
 
 }  // namespace gpuloss

@@ -16,7 +16,8 @@ namespace {
 
 // Whether the upstream gradient factors out, so that forward can write the gradients.
 bool can_step(const Call &call, const gpuloss_loss_info &info) {
-  return info.outputs == 1 && (info.engine != GPULOSS_STRIPS || call.reduction != GPULOSS_NONE);
+  const bool has_own_elements = info.engine == GPULOSS_POINTWISE || info.engine == GPULOSS_ROWWISE;
+  return info.outputs == 1 && (has_own_elements || call.reduction != GPULOSS_NONE);
 }
 
 // The kernels treat a divisor as a constant, and know no tangents.

@@ -17,7 +17,8 @@ class Shapes {
       : call(call),
         info(&loss_info(call.name)),
         inputs(call.tensors),
-        pairs(info->engine == GPULOSS_STRIPS) {
+        pairs(info->engine == GPULOSS_STRIPS),
+        overlaps(info->engine == GPULOSS_OVERLAPS) {
     const auto required = static_cast<size_t>(info->input_count);
     weighted = info->takes_weight && inputs.size() == required + 1;
     const size_t most = info->most_inputs;
@@ -25,12 +26,14 @@ class Shapes {
                       required, " inputs, not ", inputs.size());
     TORCH_CHECK_VALUE(call.parameters.size() == static_cast<size_t>(info->parameter_count),
                       call.name, " takes ", info->parameter_count, " parameters");
-    leading = inputs.slice(0, pairs ? 1 : info->label_input ? info->label_input : inputs.size());
+    leading = inputs.slice(0, count_leading());
     full.assign(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end());
     real = call.dtype == at::kDouble ? at::kDouble : at::kFloat;
     for (size_t i = 0; i < inputs.size(); i++) {
       const at::Tensor &input = inputs[i];
-      const bool sets_precision = pairs ? input.dim() == 2 : i != leading.size();
+      const bool sets_precision = pairs      ? input.dim() == 2
+                                  : overlaps ? i < leading.size()
+                                             : i != leading.size();
       if (!input.is_cpu() && device.is_cpu()) device = input.device();
       if (input.scalar_type() == at::kDouble && sets_precision) real = at::kDouble;
       if (i > 0 && i < leading.size() && !is_full(input))
@@ -40,6 +43,19 @@ class Shapes {
     if (info->engine == GPULOSS_POINTWISE) return;
     const auto rank = static_cast<int64_t>(full.size());
     terms.erase(terms.begin() + c10::maybe_wrap_dim(call.dim, rank, /*wrap_scalar=*/false));
+  }
+
+  size_t count_leading() const {
+    if (overlaps) return 1 + (inputs[1].dim() == inputs[0].dim());
+    return pairs ? 1 : info->label_input ? info->label_input : inputs.size();
+  }
+
+  // Of an overlap loss, whose `terms` are the pixels that a mask drops.
+  at::SymDimVector ratios() const {
+    TORCH_CHECK_VALUE(full.size() >= 2, call.name, " needs an input of shape [N, C, ...]");
+    size_t batch = 0;
+    while (std::string_view(info->parameters[batch].name) != "batch") batch++;
+    return {full.begin() + (call.parameters[batch] != 0), full.begin() + 2};
   }
 
   // The core checks these too, but an allocation would fail first, and not say why.
@@ -81,7 +97,7 @@ class Shapes {
       return at::empty_strided_symint(
           full, term_strides(python_hooks().nesting(call.name, call.parameters), inputs, full),
           at::device(device).dtype(dtype));
-    at::SymDimVector sizes = terms;
+    at::SymDimVector sizes = overlaps ? ratios() : terms;
     if (info->outputs > 1) sizes.insert(sizes.begin(), static_cast<int64_t>(info->outputs));
     return empty(sizes, dtype);
   }
@@ -104,6 +120,7 @@ class Shapes {
     if (input.dim() == 0 || (!pairs && !is_full(input)))
       return c10::promoteTypes(real, pairs ? input.scalar_type() : real);
     if (!unscaled || input.scalar_type() != at::kHalf) return input.scalar_type();
+    if (overlaps) return index == 0 ? at::kHalf : at::kFloat;
     // A loss scale comes too late to prevent an underflow, so the core scales float16 up as far as
     // the steepest slope allows. Under a loose bound, that is not far enough, and under a tiny one
     // the factor would leave float32.
@@ -118,6 +135,7 @@ class Shapes {
     const int64_t reduced = call.reduction != GPULOSS_NONE;
     if (info->engine == GPULOSS_ROWWISE)
       return c10::multiply_integers(terms) * static_cast<int64_t>(info->saved_per_row) + reduced;
+    if (overlaps && info->outputs == 1) return c10::multiply_integers(ratios()) * 3 + 2;
     if (pairs && reduced) return saved_by_pairs(wanted);
     if (info->engine == GPULOSS_POINTWISE && (call.mask || weighted) &&
         call.reduction == GPULOSS_MEAN)
@@ -146,7 +164,7 @@ class Shapes {
   const Call &call;
   const gpuloss_loss_info *info;
   at::TensorList inputs, leading;  // the latter broadcast together
-  bool pairs, weighted;
+  bool pairs, overlaps, weighted;
   at::Device device = at::kCPU;
   at::ScalarType real;
   at::SymDimVector full, terms;

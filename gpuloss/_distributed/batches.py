@@ -9,26 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from gpuloss._distributed.ranks import check_group, gathered
+from gpuloss._distributed.ranks import check_group, gathered, summed
 from gpuloss._runtime import checks, dtypes, pairs
 from gpuloss._runtime.loss import NONE, SUM, Loss
 from gpuloss._runtime.pairs import Reduction, comparable
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        total = own.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(upstream, ctx.group), None
 
 
 class _AllRows(torch.autograd.Function):
@@ -46,7 +32,7 @@ class _AllRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         by_rank = upstream.to(dtypes.arithmetic(upstream.dtype)).roll(ctx.start, 0)
-        own = _SumOverRanks.apply(by_rank, ctx.group).narrow(0, ctx.start, ctx.count)
+        own = summed(by_rank, ctx.group).narrow(0, ctx.start, ctx.count)
         return own.to(upstream.dtype, copy=True), None, None
 
 
@@ -111,7 +97,7 @@ class Batch:
         self, own_sum: Tensor, own_count: Tensor, code: int, divisor: Tensor | float | None
     ) -> Tensor:
         own = torch.stack([own_sum.double(), own_count.double()])
-        both: Tensor = _SumOverRanks.apply(own, self.group)
+        both = summed(own, self.group)
         total, count = both[0], both[1].detach()
         if code == SUM:
             return total

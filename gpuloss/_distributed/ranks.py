@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -16,3 +17,23 @@ def gathered(own: Tensor, group: Any) -> Tensor:
     every = own.new_empty((group.size(), *own.shape))
     dist.all_gather(list(every.unbind()), own.contiguous(), group)
     return every
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        total = own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(upstream, ctx.group), None
+
+
+def summed(own: Tensor, batch_group: Any) -> Tensor:
+    """Over the ranks, and so is its gradient."""
+    check_group("batch_group", batch_group)
+    total: Tensor = _SumOverRanks.apply(own, batch_group)
+    return total

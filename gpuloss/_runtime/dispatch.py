@@ -15,7 +15,7 @@ from gpuloss._runtime.compiled import routes  # noqa: F401 (it defines the op)
 from gpuloss._runtime.extension import core
 from gpuloss._runtime.formulas import is_dtensor, kept_by
 from gpuloss._runtime.keywords import Keywords
-from gpuloss._runtime.loss import EVERYWHERE, MEAN, OFF_THE_CPU, POINTWISE, STRIPS, SUM, Loss
+from gpuloss._runtime.loss import EVERYWHERE, MEAN, OFF_THE_CPU, POINTWISE, ROWWISE, SUM, Loss
 from gpuloss._runtime.stand_ins import StandIn
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, StandIn)
@@ -147,7 +147,8 @@ vars(_is_exporting)["_dynamo_marked_constant"] = True
 
 def _chooses_route(loss: Loss) -> bool:
     compiles = is_compiling() and not _is_exporting()
-    return compiles and state.mode == "auto" and loss.engine != STRIPS and loss.outputs == 1
+    has_routes = loss.engine in (POINTWISE, ROWWISE) and loss.outputs == 1
+    return compiles and state.mode == "auto" and has_routes
 
 
 def _loss_of(results: Sequence[Tensor], statistics: list[Tensor] | None) -> Tensor:

@@ -8,7 +8,17 @@ from torch import Tensor
 
 from gpuloss._runtime import checks, dtypes
 from gpuloss._runtime.formulas import kept_by
-from gpuloss._runtime.loss import BY_NAME, MEAN, NONE, POINTWISE, ROWWISE, STRIPS, SUM, Loss
+from gpuloss._runtime.loss import (
+    BY_NAME,
+    MEAN,
+    NONE,
+    OVERLAPS,
+    POINTWISE,
+    ROWWISE,
+    STRIPS,
+    SUM,
+    Loss,
+)
 
 # The terms, and what each counts in a mean if that is not 1.
 _Terms = tuple[Tensor, Tensor | None]
@@ -115,10 +125,16 @@ def evaluate_by(
         real = dtypes.arithmetic(dtype, dtypes.of_matrices(*inputs))
         inputs = [x if x.dim() == 1 else x.to(real) for x in inputs]
     else:
-        real = dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
-        label = loss.label_input or None
+        maps = inputs[:2] if loss.engine == OVERLAPS else inputs
+        real = dtypes.arithmetic(dtype, *(tensor.dtype for tensor in maps))
+        has_classes = loss.engine == OVERLAPS and inputs[1].dim() < inputs[0].dim()
+        label = 1 if has_classes else loss.label_input or None
         inputs = [x if index == label else x.to(real) for index, x in enumerate(inputs)]
     kept = None if mask is None else kept_by(mask)
+    denominator = host_divisor if divisor is None else divisor.to(real)
+    if loss.engine == OVERLAPS:
+        result: Tensor = loss.reference(inputs, kept, reduction, denominator, *parameters)
+        return result.to(dtype)
     if loss.engine == POINTWISE:
         terms, counts = _pointwise_terms(loss, inputs, parameters, kept)
     elif loss.engine == ROWWISE:
@@ -128,7 +144,6 @@ def evaluate_by(
         terms, counts = loss.reference(inputs, kept, *parameters)
         if counts is not None:
             kept = counts != 0 if kept is None else kept & (counts != 0)
-    denominator = host_divisor if divisor is None else divisor.to(real)
     return reduce(terms, reduction, kept, denominator, counts, add_up).to(dtype)
 
 

@@ -10,12 +10,36 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-__all__ = ["Keywords", "PairKeywords", "PairStep", "Settings", "Step", "Unpack", "spelled_out"]
+__all__ = [
+    "CombinedKeywords",
+    "CombinedStep",
+    "Keywords",
+    "PairKeywords",
+    "PairStep",
+    "RatioKeywords",
+    "RatioSettings",
+    "Settings",
+    "Step",
+    "SumKeywords",
+    "Unpack",
+    "spelled_out",
+]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-_DEFAULTS = {"reduction": "mean"}  # and None for the others
+# And None for the others.
+_DEFAULTS = {
+    "reduction": "mean",
+    "activation": "softmax",
+    "batch": False,
+    "include_background": True,
+    "ignore_index": -100,
+    "intersection": "min",
+    "squared": False,
+    "smooth": 1e-5,
+    "absent": "keep",
+}
 
 
 class PairStep(TypedDict, total=False):
@@ -44,6 +68,43 @@ class Settings(TypedDict, total=False):
 
     reduction: str
     out_dtype: torch.dtype | None
+
+
+class _SumSettings(TypedDict, total=False):
+    activation: str
+    batch: bool
+    batch_group: "torch.distributed.ProcessGroup | None"
+    include_background: bool
+    ignore_index: int
+    intersection: str
+    squared: bool
+
+
+class SumKeywords(_SumSettings, total=False):
+    """These and the next are for the overlap losses."""
+
+    mask: Tensor | None
+
+
+class RatioSettings(_SumSettings, Settings, total=False):
+    smooth: float | tuple[float, float]
+    absent: str
+    weight: Tensor | None
+
+
+class RatioKeywords(RatioSettings, Step, total=False):
+    pass
+
+
+class CombinedStep(TypedDict, total=False):
+    """A sum of two means takes no divisor."""
+
+    mask: Tensor | None
+    expect_grad: Tensor | float | None
+
+
+class CombinedKeywords(RatioSettings, CombinedStep, total=False):
+    pass
 
 
 def spelled_out(function: _Function) -> _Function:

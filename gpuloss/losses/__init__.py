@@ -13,6 +13,7 @@ from gpuloss.losses.linear import *
 from gpuloss.losses.linear_tokens import *
 from gpuloss.losses.margins import *
 from gpuloss.losses.metric import *
+from gpuloss.losses.overlaps import *
 from gpuloss.losses.ppo import *
 from gpuloss.losses.regression import *
 from gpuloss.losses.sequences import *

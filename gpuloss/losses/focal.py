@@ -36,6 +36,15 @@ def _sigmoid_focal_terms(
     return product(positive * targets + negative * no, _focused(loss, miss, gamma))
 
 
+def _soft_sigmoid_focal_terms(
+    logits: Tensor, targets: Tensor, gamma: float, positive: float, negative: float, signed: float
+) -> Tensor:
+    no = 1 - targets
+    loss = logistic_loss(logits, no, targets)
+    miss = product(no - targets, logits).sigmoid() if signed else -(-loss).expm1()
+    return product(positive * targets + negative * no, _focused(loss, miss, gamma))
+
+
 def _indexed_sigmoid_focal_terms(
     logits: Tensor, classes: Tensor, columns: Tensor, *parameters: float
 ) -> Tensor:
@@ -69,6 +78,7 @@ _OF_INDICES = {
     "bad_data": IndexError,
 }
 SIGMOID_FOCAL = declare("sigmoid_focal", _sigmoid_focal_terms, floating=(0,), nestings=("(10)",))
+SOFT_SIGMOID_FOCAL = declare("soft_sigmoid_focal", _soft_sigmoid_focal_terms, floating=(0,))
 INDEXED_SIGMOID_FOCAL = declare(
     "indexed_sigmoid_focal", _indexed_sigmoid_focal_terms, nestings=("C",), **_OF_INDICES
 )
@@ -98,6 +108,18 @@ def _holds_classes(inputs: Tensor, targets: Tensor) -> bool:
     return is_integer and inputs.dim() > 0 and checks.same_shape(targets.shape, inputs.shape[:-1])
 
 
+def indexed_inputs(inputs: Tensor, targets: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For `targets` with a size of 1 along the classes."""
+    count = inputs.shape[dim]
+    if count > _MOST_CLASSES:
+        raise ValueError(f"class indices serve up to {_MOST_CLASSES} classes, not {count}")
+    columns = torch.arange(count, dtype=torch.float32, device=inputs.device)
+    # Floating inputs move in packets. As a parameter, each count would be compiled apart.
+    classes = targets.to(inputs.device, torch.float32)
+    along_classes = columns[(..., *[None] * (inputs.dim() - 1 - dim))]
+    return inputs, classes.masked_fill(classes > count, -1), along_classes
+
+
 @public
 def sigmoid_focal_loss(
     inputs: Tensor,
@@ -124,14 +146,8 @@ def sigmoid_focal_loss(
             f"integer classes in the shape {list(inputs.shape[:-1])}, but it is {targets.dtype} "
             f"in the shape {list(targets.shape)}"
         )
-    count = inputs.shape[-1]
-    if count > _MOST_CLASSES:
-        raise ValueError(f"class indices serve up to {_MOST_CLASSES} classes, not {count}")
     checks.same_device("targets", targets, "inputs", inputs)
-    columns = torch.arange(count, dtype=torch.float32, device=inputs.device)
-    # Floating inputs move in packets. As a parameter, each count would be compiled apart.
-    classes = targets.to(inputs.device, torch.float32).unsqueeze(-1)
-    indexed = (inputs, classes.masked_fill(classes > count, -1), columns)
+    indexed = indexed_inputs(inputs, targets.unsqueeze(-1), inputs.dim() - 1)
     return run(INDEXED_SIGMOID_FOCAL, indexed, parameters, code, keywords)
 
 

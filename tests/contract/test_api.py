@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from compare import assert_same_bits, modes, ran_in_the_core, reductions, value_and_gradients
 from detection import BOXES
 from pairs import fast_ap
+from segmentation import OVERLAPS
 from table import BY_NAME, CASES, cases, chi_square
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -21,7 +22,7 @@ from gpuloss._runtime import dispatch
 
 
 def test_the_table_covers_every_fused_loss():
-    assert {case.function.__name__ for case in CASES + BOXES} == set(G.__all__) - {
+    assert {case.function.__name__ for case in CASES + BOXES + OVERLAPS} == set(G.__all__) - {
         "ctc_loss",
         "linear_cross_entropy",
         "linear_distillation_loss",
@@ -34,6 +35,12 @@ def test_the_table_covers_every_fused_loss():
         item for item in public if isinstance(item, type) and issubclass(item, torch.nn.Module)
     }
     others = {gpuloss.CTCLoss, gpuloss.AdaptiveLogSoftmaxWithLoss, gpuloss.NLLLoss2d}
+    others |= {
+        gpuloss.DiceLoss,
+        gpuloss.JaccardLoss,
+        gpuloss.TverskyLoss,
+        gpuloss.DiceCrossEntropyLoss,
+    }
     assert {case.module for case in CASES + BOXES} == modules - others - {
         gpuloss.LinearCrossEntropyLoss
     }

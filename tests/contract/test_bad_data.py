@@ -130,6 +130,11 @@ def with_bad_anchor():
     return gpuloss.functional.sigmoid_focal_loss(logits, classes, reduction="sum")
 
 
+def with_bad_pixel(label, keeps):
+    logits, classes = torch.zeros(2, 8, 5, device="cuda"), torch.full((2, 5), label).cuda()
+    return gpuloss.functional.dice_loss(logits, classes, mask=torch.full((5,), keeps).cuda())
+
+
 def with_bad_ids(*ids):
     input, weight, _ = head((1,), dtype=torch.bfloat16, device="cuda")
     return gpuloss.functional.linear_log_probs(input, weight, torch.tensor([ids]).cuda()).sum()
@@ -151,6 +156,8 @@ def with_bad_ids(*ids):
         ("with_bad_input('poisson_exact', 1, -0.5)", "negative count"),
         ("with_bad_input('bce', 1, 1.5, (7, 11))", "should be between 0 and 1"),
         ("with_bad_anchor()", "class index in targets is out of bounds"),
+        ("with_bad_pixel(2**32 + 1, 1)", BOUNDS),
+        ("with_bad_pixel(0, 2)", BAD_MASK),
         ("with_bad_mask('mse', 0.5, torch.float32)", BAD_MASK),
         ("with_bad_mask('mse', 255, torch.uint8)", BAD_MASK),
         ("with_bad_mask('mse', 2, torch.int64, (7, 1))", BAD_MASK),
@@ -175,7 +182,7 @@ loss.item()
         [sys.executable, "-c", program], capture_output=True, text=True, check=False
     )
     # A call of several launches may meet its first one's assertion in a later one.
-    several = any(name in call for name in ("info_nce", "clip", "temperature", "ids"))
+    several = any(name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel"))
     assert "launched" in result.stdout or (several and "CUDA error" in result.stderr)
     assert "device-side assert" in result.stderr
     assert cause in result.stderr + result.stdout

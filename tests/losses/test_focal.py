@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_accurate, error, floats, modes, reductions, value_and_gradients
-from detection import ANCHORS
+from detection import ANCHORS, SOFT_FOCAL
 from layouts import LAYOUTS, channels_at
 from table import BY_NAME
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -169,3 +170,18 @@ def test_a_gamma_of_zero_is_cross_entropy(name, reduction, device):
 def test_bad_arguments(targets, keywords, cause):
     with pytest.raises(ValueError, match=cause):
         G.sigmoid_focal_loss(torch.zeros(3, 5), targets, **keywords)
+
+
+@floats
+@pytest.mark.parametrize("signed", [False, True])
+@modes
+def test_the_adapters_misses_of_a_soft_target(dtype, signed, mode, device):
+    case = replace(SOFT_FOCAL, options={"signed": signed})
+    x, y = case.inputs((40, 52), dtype, device)
+    far = torch.tensor([-1e4, -95, -30, 30, 95, 1e4], device=device).repeat(2).to(dtype)
+    hard = [far, (torch.arange(12, device=device) < 6).to(dtype)]
+    with gpuloss.backend(mode):
+        assert_accurate(case, [x, y])
+        got = value_and_gradients(case, hard, reduction="none")
+    want = value_and_gradients(G.sigmoid_focal_loss, hard, gamma=1.5)
+    torch.testing.assert_close(got[:2], want[:2])

@@ -230,7 +230,7 @@ def test_links(page):
 
 @pytest.mark.parametrize("loss", BY_NAME.values(), ids=BY_NAME)
 def test_the_c_librarys_table_follows_the_descriptor(loss):
-    engine = ("pointwise", "rowwise", "strips")[loss.engine]
+    engine = ("pointwise", "rowwise", "strips", "overlaps")[loss.engine]
     inputs = (name + "?" * (i >= loss.input_count) for i, name in enumerate(loss.input_names))
     parameters = (f"{p.name} ({p.range})" if p.range else p.name for p in loss.parameters)
     row = f"| `{loss.name}` | {engine} | {', '.join(inputs)} | {'; '.join(parameters)} |"

@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from table import Case, normal, positive, sigmoid_focal
+from table import Case, normal, positive, probabilities, sigmoid_focal
 
 import gpuloss
 from gpuloss import functional as G
+from gpuloss.integrations import _segmentation
 
 
 def boxes(shape):
@@ -71,4 +72,27 @@ ANCHORS = Case(
     (normal, classes_or_background),
     {"reduction": "mean"},
     indexed_sigmoid_focal,
+)
+
+
+def soft_focal(inputs, targets, *, signed, reduction="mean", **keywords):
+    rest = (None, 1.5, 0.25, reduction, keywords)
+    return _segmentation.sigmoid_focal(inputs, targets, *rest, signed=signed)
+
+
+def soft_focal_terms(inputs, targets, signed):
+    loss = F.binary_cross_entropy_with_logits(inputs, targets, reduction="none")
+    miss = (inputs * (1 - 2 * targets)).sigmoid() if signed else 1 - (-loss).exp()
+    return (0.75 - targets / 2) * miss**1.5 * loss
+
+
+# What the adapters for MONAI and segmentation_models_pytorch call.
+SOFT_FOCAL = Case(
+    "soft_focal",
+    "pointwise",
+    soft_focal,
+    None,
+    (normal, probabilities),
+    {"signed": True},
+    soft_focal_terms,
 )

@@ -13,8 +13,9 @@ from unittest import mock
 
 import heads
 import torch
-from detection import ANCHORS, BOXES
+from detection import ANCHORS, BOXES, SOFT_FOCAL
 from layouts import LAYOUTS
+from segmentation import COMBINED, MAP_LAYOUTS, labels, scores, shares
 from table import BY_NAME, CASES, channels_first, classes_or_ignored, distributions, normal
 from two_passes import in_two_passes
 
@@ -64,6 +65,12 @@ IMAGES = [
         ((8201, 5), SINGLE, "contiguous"),
     ]
     for keywords in ({}, WRONG_GUESS)
+]
+# Classes for each kernel.
+OVERLAPS = [
+    *((classes, DOUBLE, "contiguous") for classes in (1, 7)),
+    *itertools.product((1, 2, 4, 6, 19, 105, 512), (HALF, SINGLE), ("contiguous", "channels_last")),
+    *((7, BFLOAT, layout) for layout in MAP_LAYOUTS),
 ]
 # Tokens, features, classes and a strip's rows.
 TILES = [(300, 72, 4001, 256), (4000, 64, 200, 4000), (4000, 896, 40, 4000), (4000, 1024, 40, 4000)]
@@ -153,6 +160,14 @@ def step_of_boxes(way, case, dtype, layout, device):
     return step(way(case), inputs, device, layout) + step(of_three, inputs, device, layout)
 
 
+def step_of_overlaps(shape, dtype, layout, dense, device):
+    x, y = scores(shape, dtype), shares(shape, dtype) if dense else labels(shape, torch.uint8)
+    inputs = [MAP_LAYOUTS[layout](each.to(device)) for each in (x, y)]
+    mask = (torch.rand(shape[0], *shape[2:]) < 0.8).to(device)
+    activation = "sigmoid" if shape[1] % 2 and dense else "softmax"
+    return step(COMBINED, inputs, device, mask=mask, activation=activation)
+
+
 def variants_of(case):
     if case.engine != "rowwise":
         return PAIRS if case.engine == "strips" else INSTANCES + SHORT_ROWS
@@ -164,12 +179,17 @@ def variants_of(case):
 
 def calls():
     """Each takes the device, and returns what it computed."""
-    for case in [*CASES, ANCHORS]:
+    for case in [*CASES, ANCHORS, SOFT_FOCAL]:
         for way in (partial, in_two_passes):
             yield from (partial(step_of_case, way, case, *variant) for variant in variants_of(case))
     for way, case in itertools.product((partial, in_two_passes), BOXES[-2:]):
         for dtype, layout in [(SINGLE, "contiguous"), (HALF, "every_other"), (DOUBLE, "offset")]:
             yield partial(step_of_boxes, way, case, dtype, layout)
+    for classes, dtype, layout in OVERLAPS:
+        for dense in (True, False)[:classes]:
+            yield partial(step_of_overlaps, (2, classes, 37, 29), dtype, layout, dense)
+    for layout in ("contiguous", "channels_last"):  # so that a block takes several sheets
+        yield partial(step_of_overlaps, (1, 105, 401, 401), BFLOAT, layout, False)
     statistics = [
         (partial(G.token_stats, softcap=softcap), (normal, classes_or_ignored))
         for softcap in (None, 2.0)

@@ -15,13 +15,15 @@ gpuloss_status gl_check_expectation(gl_job *job) {
   job->expects = given || later;
   if (written && !job->backward) return INVALID("GPULOSS_GRADIENTS_WRITTEN is for backward");
   if (later && job->backward) return INVALID("GPULOSS_SCALED_LATER is for forward");
-  if (later && (job->loss->info.outputs > 1 || (pairs && !reduced)))
+  if (later && (job->loss->info.outputs > 1 || ((pairs || gl_is_overlap(job)) && !reduced)))
     return INVALID("the upstream gradient does not factor out of the terms of %s", call->loss);
   if (!later && call->guess.dtype != GPULOSS_ABSENT)
     return INVALID("guess needs GPULOSS_SCALED_LATER");
   if (!given && !written) return GPULOSS_OK;
   if (pairs || !(reduced || later))
     return INVALID("an expected gradient needs a reduced pointwise or rowwise loss");
+  if (gl_is_overlap(job) && !later)
+    return INVALID("%s takes an expected gradient only with GPULOSS_SCALED_LATER", call->loss);
   if (written || !on_device) return GPULOSS_OK;
   if (call->host_expected) return INVALID("expected and host_expected are both given");
   return gl_check_scalar(job, &call->expected, "expected", false);
@@ -51,6 +53,10 @@ double gl_float16_slope(const gl_job *job) {
   double steepest = 0;
   for (int i = 0; i < call->input_count; i++) {
     if (call->gradients[i].dtype != GPULOSS_FLOAT16) continue;
+    if (gl_is_overlap(job) && i == 0) { /* whose bound its sums will give */
+      steepest = 1;
+      continue;
+    }
     const bool bounded =
         loss->steepest && !job->weighted && call->inputs[i].dtype == GPULOSS_FLOAT16;
     steepest = fmax(steepest, bounded ? loss->steepest(i, call->parameters) : HUGE_VAL);

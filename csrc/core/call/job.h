@@ -32,8 +32,18 @@ typedef struct gl_job {
   size_t saved_bytes; /* without the expected gradient, which follows */
 } gl_job;
 
+static inline bool gl_is_overlap(const gl_job *job) {
+  return job->loss->info.engine == GPULOSS_OVERLAPS;
+}
+
+/* Of an overlap loss: the target has a number for each class. */
+static inline bool gl_has_dense_target(const gl_job *job) {
+  return job->call->inputs[1].ndim == job->call->inputs[0].ndim;
+}
+
 /* The inputs that broadcast together and may have gradients come first. */
 static inline int gl_leading_inputs(const gl_job *job) {
+  if (gl_is_overlap(job)) return 1 + gl_has_dense_target(job);
   const int label = job->loss->info.label_input;
   return label ? label : job->call->input_count;
 }
@@ -45,6 +55,11 @@ static inline bool gl_scales_later(const gl_job *job) {
 static inline gl_context gl_context_of(const gl_job *job) {
   const gpuloss_call *call = job->call;
   return (gl_context){call->stream, call->workspace, call->workspace_bytes, job->report};
+}
+
+/* Of a parameter that holds a class. */
+static inline int64_t gl_as_index(double index) {
+  return index >= 0x1p63 ? INT64_MAX : index > -0x1p63 ? (int64_t)index : INT64_MIN;
 }
 
 /* A power of two above the number of terms. In such units, a sum over them is as finite as each. */

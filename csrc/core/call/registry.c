@@ -15,9 +15,12 @@ static void complete(gl_entry *entry, const gl_loss *loss) {
   gpuloss_loss_info *info = &entry->info;
   entry->declared = loss;
   entry->index = (int32_t)(entry - entries);
-  info->engine = loss->engine == GL_POINTWISE ? GPULOSS_POINTWISE
-                 : loss->engine == GL_PAIRS   ? GPULOSS_STRIPS
-                                              : GPULOSS_ROWWISE;
+  static const gpuloss_engine engines[] = {[GL_POINTWISE] = GPULOSS_POINTWISE,
+                                           [GL_ROWS] = GPULOSS_ROWWISE,
+                                           [GL_LISTS] = GPULOSS_ROWWISE,
+                                           [GL_PAIRS] = GPULOSS_STRIPS,
+                                           [GL_OVERLAPS] = GPULOSS_OVERLAPS};
+  info->engine = (int32_t)engines[loss->engine];
   if (loss->engine != GL_PAIRS) {
     entry->label = gl_label_of(loss);
     entry->weight = gl_weight_of(loss);
@@ -27,7 +30,8 @@ static void complete(gl_entry *entry, const gl_loss *loss) {
     entry->input_names[i] = loss->inputs[i].name;
     info->input_count += !loss->inputs[i].optional;
   }
-  while (info->parameter_count < GL_OPEN_BOUNDS && loss->parameters[info->parameter_count].name)
+  while (info->parameter_count < GL_MAX_DECLARED_PARAMETERS &&
+         loss->parameters[info->parameter_count].name)
     info->parameter_count++;
   info->saved_per_row = loss->saved;
   info->label_input = entry->label != GL_NO_LABEL ? gl_count_data(loss) : 0;

@@ -1,6 +1,7 @@
 /* Checks a call before anything runs, and derives its shapes. */
 #include <inttypes.h>
 
+#include "core/call/overlap_inputs.h"
 #include "core/call/pair_inputs.h"
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
@@ -60,7 +61,10 @@ static gpuloss_status derive_shape(gl_job *job) {
   const bool pairs = job->loss->info.engine == GPULOSS_STRIPS;
   for (int i = 0; i < call->input_count; i++) {
     GL_TRY(gl_check_tensor(job, &call->inputs[i], "an input", false));
-    const bool counts = pairs ? call->inputs[i].ndim == 2 : i != gl_leading_inputs(job);
+    const int leading = gl_leading_inputs(job);
+    const bool counts = pairs                ? call->inputs[i].ndim == 2
+                        : gl_is_overlap(job) ? i < leading
+                                             : i != leading;
     job->wide |= counts && call->inputs[i].dtype == GPULOSS_FLOAT64;
   }
   job->wide |= call->output.dtype == GPULOSS_FLOAT64;
@@ -72,7 +76,9 @@ static gpuloss_status derive_shape(gl_job *job) {
     return GPULOSS_OK;
   }
   GL_TRY(broadcast_inputs(job));
-  job->class_axis = -1;
+  job->class_axis = gl_is_overlap(job) ? 1 : -1;
+  if (gl_is_overlap(job) && call->inputs[0].ndim < 2)
+    return INVALID("the first input has %d axes, and so no classes", call->inputs[0].ndim);
   if (job->loss->info.engine == GPULOSS_ROWWISE) {
     const int ndim = job->shape.ndim;
     if (call->dim < -ndim || call->dim >= ndim)
@@ -121,17 +127,18 @@ static gpuloss_status check_output(const gl_job *job, const gl_shape *terms) {
 
 static gpuloss_status check_reduction(gl_job *job) {
   const gpuloss_call *call = job->call;
-  gl_shape terms = {0};
+  gl_shape rows = {0};
   for (int axis = 0; axis < job->shape.ndim; axis++) {
-    if (axis != job->class_axis) terms.sizes[terms.ndim++] = job->shape.sizes[axis];
+    if (axis != job->class_axis) rows.sizes[rows.ndim++] = job->shape.sizes[axis];
   }
+  const gl_shape terms = gl_is_overlap(job) ? gl_overlap_terms(job) : rows;
   job->term_count = gl_element_count(terms.sizes, terms.ndim);
-  GL_TRY(check_labels(job, &terms));
+  GL_TRY(check_labels(job, &rows));
 
   GL_TRY(check_output(job, &terms));
   if (call->mask.dtype != GPULOSS_ABSENT) {
     GL_TRY(gl_check_tensor(job, &call->mask, "mask", false));
-    GL_TRY(gl_check_shape(job, &call->mask, "mask", &terms, true));
+    GL_TRY(gl_check_shape(job, &call->mask, "mask", &rows, true));
   }
   const bool has_divisor = call->divisor.dtype != GPULOSS_ABSENT;
   if (has_divisor) {
@@ -193,6 +200,9 @@ static int64_t saved_numbers(const gl_job *job) {
       return job->weighted || call->mask.dtype != GPULOSS_ABSENT ? 2 : 0;
     case GPULOSS_ROWWISE:
       return job->term_count * job->loss->info.saved_per_row + reduced;
+    case GPULOSS_OVERLAPS:
+      if (job->loss->info.outputs > 1) return 0;
+      return job->term_count * GL_OVERLAP_SUMS + GL_OVERLAP_FACTORS;
     default:
       return reduced ? gl_saved_pair_numbers(call) : 0;
   }
@@ -215,6 +225,7 @@ static gpuloss_status check_saved(gl_job *job) {
 gpuloss_status gl_validate(gl_job *job) {
   GL_TRY(derive_shape(job));
   if (job->loss->info.engine == GPULOSS_STRIPS) GL_TRY(gl_check_pairs(job));
+  if (gl_is_overlap(job)) GL_TRY(gl_check_overlaps(job));
   GL_TRY(check_reduction(job));
   GL_TRY(gl_check_expectation(job));
   GL_TRY(check_statistics(job));

@@ -27,8 +27,9 @@ typedef struct gl_backend {
   /* Saves any guess, and runs forward and backward in one pass. Returns GPULOSS_UNSUPPORTED, having
    * done nothing, if it has no kernel for the plan. NULL if it never has. */
   gpuloss_status (*step)(gl_plan *plan, const gl_context *context);
-  const struct gl_pair_steps *pairs; /* see pairs.h */
-  const struct gl_head_steps *heads; /* see head_steps.h */
+  const struct gl_pair_steps *pairs;       /* see pairs.h */
+  const struct gl_head_steps *heads;       /* see head_steps.h */
+  const struct gl_overlap_steps *overlaps; /* see overlaps.h */
 } gl_backend;
 
 /* What a kernel and a GPU can hold. */

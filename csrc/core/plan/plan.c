@@ -4,10 +4,7 @@
 
 #include "core/plan/planning.h"
 
-enum {
-  MAX_OPERANDS = 2 * GL_MAX_INPUTS + 2,
-  FLOAT16_TOP = 14 /* a gradient is scaled to stay under 2^15, which is half of the range */
-};
+enum { MAX_OPERANDS = 2 * GL_MAX_INPUTS + 2 };
 
 /* Which axes of the job an operand's own axes line up with. */
 typedef enum extent { ALL_AXES, TERM_AXES, CLASS_AXIS } extent;
@@ -243,7 +240,7 @@ static void plan_upstream(const gl_job *job, gl_plan *plan) {
   if (plan->tames_guess) {
     plan->guess = call->guess.dtype != GPULOSS_ABSENT ? call->guess.data : NULL;
     const double slope = gl_float16_slope(job);
-    if (slope > 0) plan->guess_per_term = ldexp(1, FLOAT16_TOP - ilogb(slope));
+    if (slope > 0) plan->guess_per_term = ldexp(1, GL_FLOAT16_TOP - ilogb(slope));
   } else if (job->expects || plan->checks_guess) {
     plan->guess = (char *)call->saved + job->saved_bytes;
   }
@@ -283,10 +280,16 @@ static void add_inputs(const gl_job *job, const gl_entry *formula, operand_list 
   if (job->weighted) add_operand(list, &call->inputs[label + 1], &plan->inputs[label], CLASS_AXIS);
   plan->input_count += formula->weight == GL_CLASS_WEIGHT;
   plan->ignores = job->loss->label == GL_CLASS_OR_IGNORED;
-  if (plan->ignores) {
-    const double index = call->parameters[0];
-    plan->ignore_index = index >= 0x1p63 ? INT64_MAX : index > -0x1p63 ? (int64_t)index : INT64_MIN;
-  }
+  if (plan->ignores) plan->ignore_index = gl_as_index(call->parameters[0]);
+}
+
+gpuloss_status gl_plan_totals(const gl_job *job, gl_plan *plan) {
+  const gpuloss_tensor *output = &job->call->output;
+  *plan = (gl_plan){.wide = job->wide, .output = {.data = output->data, .dtype = output->dtype}};
+  plan_reduction(job, plan);
+  plan->divides_by_count = !job->call->host_divisor;
+  plan_upstream(job, plan);
+  return plan_history(job, plan);
 }
 
 gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan) {

@@ -25,7 +25,8 @@ enum {
   GL_ROW_PART_BYTES = 128, /* for one such block's sums, of all passes */
   GL_LARGEST_CLUSTER = 16, /* blocks */
   GL_MOST_STAGED_INPUTS = 3,
-  GL_BRIEFS = 3, /* of each team whose rows are in shared memory */
+  GL_FLOAT16_TOP = 14, /* a gradient is scaled to stay under 2^15, which is half of the range */
+  GL_BRIEFS = 3,       /* of each team whose rows are in shared memory */
   GL_BRIEF_BYTES = 80,
   GL_INBOX_BYTES = 2560 /* of shared memory, in each block of a cluster */
 };

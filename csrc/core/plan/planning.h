@@ -8,6 +8,9 @@
 /* Lays out the job's operands and fills in all of the plan but `launch`. */
 gpuloss_status gl_make_plan(const gl_job *job, gl_plan *plan);
 
+/* Only the output, the upstream gradient and the guess, for an engine that counts its own terms. */
+gpuloss_status gl_plan_totals(const gl_job *job, gl_plan *plan);
+
 /* Runs a pointwise or rowwise job. */
 gpuloss_status gl_run_job(const gl_job *job);
 

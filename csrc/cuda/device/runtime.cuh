@@ -35,6 +35,8 @@ GL_INLINE void reject(const char *cause) {
   __builtin_unreachable(); /* so that no register is kept across the call */
 }
 
+GL_INLINE void reject_class() { reject("a class index in target is out of bounds"); }
+
 GL_INLINE bool mask_keeps(double value, int dtype) {
   if (!gl_fits_a_mask(value, dtype)) reject(GL_BAD_MASK);
   return value != 0;

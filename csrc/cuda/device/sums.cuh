@@ -85,7 +85,7 @@ GL_INLINE bool arrives_last(unsigned *arrivals, unsigned blocks) {
 template <int MOST_THREADS = GL_BLOCK, int COUNT>
 GL_INLINE bool sum_over_grid(gl_sum_slot *slot, double (&totals)[COUNT]) {
   constexpr int PAIRS = COUNT / 2;
-  static_assert(COUNT == 2 || COUNT == 4, "a slot holds one or two pairs for each block");
+  static_assert(COUNT % 2 == 0, "a slot holds pairs, GL_MAX_PARTIAL_SUMS over all blocks");
   __shared__ double exchange[COUNT][MOST_THREADS / WARP];
   const int block_log2 = 31 - __clz(blockDim.x);
   combine_team<ADD, COUNT>(totals, block_log2, exchange);

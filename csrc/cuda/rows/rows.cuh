@@ -83,8 +83,6 @@ struct OpenRow {
   bool kept;
 };
 
-GL_INLINE void reject_class() { reject("a class index in target is out of bounds"); }
-
 template <class Formula>
 GL_INLINE int64_t class_at(const gl_plan &plan, int64_t offset) {
   return HAS_CLASS<Formula> ? gl_load_class(plan.label.data, plan.label.dtype, offset) : -1;

@@ -92,10 +92,10 @@ static inline gpuloss_status gl_check_mask(gl_line mask, int64_t column, gpuloss
   return gl_fail(report, GPULOSS_BAD_DATA, GL_BAD_MASK);
 }
 
-static inline gpuloss_status gl_reject_class(const gl_plan *plan, int64_t label,
+static inline gpuloss_status gl_reject_class(int64_t classes, int64_t label,
                                              gpuloss_report *report) {
   return gl_fail(report, GPULOSS_BAD_DATA, "Target %lld is out of bounds for %lld classes.",
-                 (long long)label, (long long)plan->width);
+                 (long long)label, (long long)classes);
 }
 
 gpuloss_status gl_host_count_rows(gl_plan *plan, const gl_context *context);

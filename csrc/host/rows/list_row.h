@@ -68,7 +68,7 @@ static gpuloss_status run_list_row(const element_steps *formula, const gl_plan *
   /* torch checks past the list's end on the CPU, though not on CUDA. */
   for (int64_t column = 0; kept && column < plan->width; column++) {
     const int64_t label = gl_read_class(plan, list.row, column);
-    if (label < -1 || label >= plan->width) return gl_reject_class(plan, label, report);
+    if (label < -1 || label >= plan->width) return gl_reject_class(plan->width, label, report);
     list.length += label >= 0 && list.length == column;
   }
   if (backward) {

@@ -161,7 +161,7 @@ static gpuloss_status run_row(const declaration *own, const gl_plan *plan, int64
     kept = label != GL_CLASS_OR_IGNORED || row.label != plan->ignore_index;
     if (kept) {
       if (row.label < 0 || row.label >= plan->width)
-        return gl_reject_class(plan, row.label, report);
+        return gl_reject_class(plan->width, row.label, report);
       row.state.picked = (real)gl_read(row.inputs[0], row.label);
       row.state.weight = (real)gl_read(row.inputs[1], row.label);
     }

@@ -54,7 +54,7 @@ gpuloss_status gl_host_count_rows(gl_plan *plan, const gl_context *context) {
       const int64_t label = gl_read_class(plan, row, 0);
       kept = label != plan->ignore_index;
       if (kept && (label < 0 || label >= plan->width))
-        return gl_reject_class(plan, label, context->report);
+        return gl_reject_class(plan->width, label, context->report);
       if (kept && plan->counts_weights) weight = gl_read((gl_line){&plan->inputs[1], 0}, label);
     }
     if (plan->reduction == GPULOSS_NONE)
