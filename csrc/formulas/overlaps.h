@@ -7,9 +7,10 @@ FORMULA real sigmoid_of(real logit, real odds) {
   return (logit > 0 ? 1 : odds) * reciprocal(1 + odds);
 }
 
-FORMULA real sigmoid_slope(real odds) {
-  const real likelier = reciprocal(1 + odds);
-  return odds * likelier * likelier;
+/* 1 - p, for the sigmoid of this logit. */
+FORMULA real complement_of(real logit, real p) {
+  const real small = odds_of(logit) * p;
+  return logit > 0 ? small : 1 - p;
 }
 
 /* A factor of 0 cancels whatever the other is. */
@@ -20,14 +21,12 @@ FORMULA real binary_surprise(real logit, real odds, real y) {
 }
 
 /* p - y, without cancelling. */
-FORMULA real binary_surprise_slope(real logit, real odds, real y) {
-  return (logit > 0 ? 1 - y - y * odds : (1 - y) * odds - y) * reciprocal(1 + odds);
+FORMULA real binary_surprise_slope(real p, real complement, real y) {
+  return p * (1 - y) - complement * y;
 }
 
-/* Unlike fmin, this keeps a NaN. */
-FORMULA real lesser(real p, real y) { return p >= y ? y : p < y ? p : p + y; }
-
-/* By `own`. At a tie it is y, so a hard target gives the product's, and a soft one an optimum. */
+/* The minimum's, by `own`. At a tie it is y, so a hard target gives the product's, and a soft one
+ * an optimum. */
 FORMULA real lesser_slope(real own, real other) { return own < other ? 1 : own == other ? own : 0; }
 
 /* The fourth power of how far a target's size is past 1. A sum of those bounds the largest. */

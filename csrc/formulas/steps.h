@@ -37,6 +37,8 @@ typedef struct row_steps {
   /* Optional: a formula that runs over the row first, and whose saved numbers this one sees. It
    * may take only the first inputs. */
   const struct declaration *first_pass;
+  /* Optional: returns what is wrong with a kept row's GL_NUMBER, or NULL. */
+  const char *(*fault)(real label, int64_t width);
   /* Optional: what the other steps see in place of x[0], and the term in place of `picked`. The
    * second finds its derivative from its result, and the engine applies the chain rule. */
   real (*transform)(real logit, place at, const row_state *row);

@@ -51,6 +51,8 @@ def sums(inputs: Sequence[Tensor], kept: Tensor | None, *options: float, surpris
     activation, ignore_index, is_product, squared, batch = options[:5]
     is_dense = target.dim() == input.dim()
     y, counted = _shares(input, target, kept, activation, ignore_index)
+    if activation != SOFTMAX and not surprise and options[5:6] == (0,):  # without the background
+        counted = counted & _along_classes(torch.arange(input.shape[1], device=y.device) > 0, y)
     x = torch.where(counted, input, 0.0)
     p = x.softmax(1) if activation == SOFTMAX else x.sigmoid() if activation == SIGMOID else x
     p = torch.where(counted, p, 0.0)
@@ -96,10 +98,11 @@ def from_sums(
     included = included.expand(is_absent.shape)
     scored = included if absent == _KEEP else included & ~is_absent
     both, predicted, actual = torch.where(scored, found[:3], 0.0)
-    misses = alpha * (predicted - both) + beta * (actual - both)
-    below = hit * both + misses + smooth_below
-    is_zero = ~scored | ((below == 0) & (hit * both + smooth == 0))
-    terms = (misses + (smooth_below - smooth)) / torch.where(is_zero, 1.0, below)
+    below = hit * both + alpha * (predicted - both) + beta * (actual - both) + smooth_below
+    # An infinite slope by the intersection would make NaN of the pixels that are not in it.
+    above = hit * torch.where(below.abs() < 1e-30, both.detach(), both) + smooth
+    is_zero = ~scored | ((below == 0) & (above == 0))
+    terms = 1 - above / torch.where(is_zero, 1.0, below)
     terms = torch.where(is_zero, 0.0, terms if weight is None else terms * weight)
     if code == NONE:
         return terms

@@ -1,11 +1,19 @@
 """What the adapters for MONAI and segmentation_models_pytorch share."""
 
+import torch
 from torch import Tensor
 
 from gpuloss._runtime import checks
 from gpuloss._runtime.dispatch import run
 from gpuloss._runtime.keywords import Keywords
 from gpuloss.losses.focal import INDEXED_SIGMOID_FOCAL, SOFT_SIGMOID_FOCAL, indexed_inputs
+
+
+def ignored_value(ignore_index: int | None, target: Tensor) -> int:
+    """These libraries compare in the target's dtype, where -1 is the byte 255."""
+    if ignore_index is None:
+        return -(2**62)
+    return ignore_index % 256 if target.dtype == torch.uint8 else ignore_index
 
 
 def along_classes(vector: Tensor, input: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """MONAI's Dice, Tversky and focal losses, and their sums. Each derives from that library's class,
 whose own code takes the calls that the kernels do not cover."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from gpuloss._runtime import checks
 from gpuloss._runtime.dispatch import refuse_if_native
 from gpuloss._runtime.formulas import reject
 from gpuloss._runtime.keywords import Keywords
-from gpuloss.integrations._segmentation import along_classes, sigmoid_focal
+from gpuloss.integrations._segmentation import along_classes, ignored_value, sigmoid_focal
 
 __all__ = ["DiceCELoss", "DiceFocalLoss", "DiceLoss", "FocalLoss", "TverskyLoss"]
 
@@ -33,12 +34,16 @@ def _has_classes(loss: _Maps, input: Tensor) -> bool:
 
 
 def _scored_classes(loss: _Maps, input: Tensor) -> int:
-    return max(1, input.shape[1] - (not loss.include_background))
+    return max(1, input.shape[1] - (0 if loss.include_background else 1))
 
 
 def _gap_of_maps(loss: _Maps, input: Tensor, target: Tensor) -> str | None:
-    if input.dim() < 3:
-        return "the input has no pixels"
+    if input.dim() < 3 or not input.is_floating_point():
+        return f"input is {input.dtype} in the shape {list(input.shape)}"
+    if any(isinstance(getattr(loss, name, 0), Tensor) for name in ("beta", "gamma")) or (
+        isinstance(loss, tversky.TverskyLoss) and isinstance(loss.alpha, Tensor)
+    ):
+        return "alpha, beta or gamma is a tensor"
     channels = 1 if _has_classes(loss, input) else input.shape[1]
     if not checks.same_shape(target.shape, (input.shape[0], channels, *input.shape[2:])):
         return f"input has shape {list(input.shape)}, and target {list(target.shape)}"
@@ -97,8 +102,9 @@ def _of_ratio(loss: _Ratio, input: Tensor, target: Tensor) -> tuple[Tensor, Tens
     }
     if target.shape[1] > 1:
         options["mask"] = _kept(loss, target)
-    elif loss.ignore_index is not None:
-        options["ignore_index"] = loss.ignore_index
+    options["ignore_index"] = ignored_value(
+        loss.ignore_index if target.shape[1] == 1 else None, target
+    )
     if _has_classes(loss, input) and target.is_floating_point():
         target = target.int()
     return input if loss.other_act is None else loss.other_act(input), target, options
@@ -162,7 +168,7 @@ class FocalLoss(focal_loss.FocalLoss):
             input.shape[1] - _scored_classes(self, input),
         )
         # MONAI's sum is over each image's and class's mean.
-        divisor: Tensor | int = input.numel() // max(1, input.shape[0] * input.shape[1])
+        divisor: Tensor | int = math.prod(input.shape[2:])
         if self.reduction == "mean":
             divisor = divisor * input.shape[0] * classes if kept is None else kept.sum()
         if _has_classes(self, input):
@@ -231,6 +237,10 @@ class DiceCELoss(dice.DiceCELoss):
         return fits and self.dice.softmax and self.cross_entropy.label_smoothing == 0
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if getattr(self.cross_entropy.weight, "requires_grad", False):
+            refuse_if_native("DiceCELoss", "weight requires grad")
+            with gpuloss.backend("torch"):
+                return super().forward(input, target)
         if not self._takes_one_pass(input, target):
             return super().forward(_plain(input), _plain(target))
         input, target, options = _of_ratio(self.dice, input, target)

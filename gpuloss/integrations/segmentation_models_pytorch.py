@@ -11,7 +11,7 @@ from gpuloss import functional
 from gpuloss._runtime import checks
 from gpuloss._runtime.dispatch import refuse_if_native
 from gpuloss._runtime.keywords import Keywords
-from gpuloss.integrations._segmentation import along_classes, sigmoid_focal
+from gpuloss.integrations._segmentation import along_classes, ignored_value, sigmoid_focal
 
 __all__ = ["DiceLoss", "FocalLoss", "JaccardLoss", "TverskyLoss"]
 
@@ -20,9 +20,10 @@ _USUAL_EPS = 1e-7
 
 def _gap_of_maps(loss: Any, y_pred: Tensor, y_true: Tensor) -> str | None:
     has_classes = loss.mode == losses.MULTICLASS_MODE
-    if y_pred.dim() < 2 or (has_classes and y_pred.shape[1] == 1):
-        return f"y_pred has shape {list(y_pred.shape)}"
-    if y_true.numel() * (y_pred.shape[1] if has_classes else 1) != y_pred.numel():
+    if y_pred.dim() < 2 or not y_pred.is_floating_point() or (has_classes and y_pred.shape[1] == 1):
+        return f"y_pred is {y_pred.dtype} in the shape {list(y_pred.shape)}"
+    shape = [y_pred.shape[0], *y_pred.shape[2:]] if has_classes else y_pred.shape
+    if not checks.pairs_up(y_true.shape, shape) or y_true.shape[:1] != y_pred.shape[:1]:
         return f"y_pred has shape {list(y_pred.shape)}, and y_true {list(y_true.shape)}"
     return None
 
@@ -56,9 +57,8 @@ def _tversky(loss: Any, y_pred: Tensor, y_true: Tensor, alpha: float, beta: floa
     options: dict[str, Any] = {
         "activation": ("softmax" if has_classes else "sigmoid") if loss.from_logits else "none",
         "batch": True,
+        "ignore_index": ignored_value(loss.ignore_index, y_true),
     }
-    if loss.ignore_index is not None:
-        options["ignore_index"] = loss.ignore_index
     shares = _shares_of_the_mean(loss, y_pred)
     # A class that is there has a denominator of at least beta, if its targets are hard.
     if not loss.log_loss and loss.eps <= min(_USUAL_EPS, beta):
@@ -135,7 +135,8 @@ class FocalLoss(losses.FocalLoss):  # type: ignore[misc]
         if self.ignore_index is not None:
             keywords["mask"] = y_true != self.ignore_index
         if not checks.same_shape(y_true.shape, y_pred.shape):  # any other label is a negative
-            y_true = torch.where((y_true >= 0) & (y_true < classes), y_true.long(), classes)
+            labels = y_true.long()
+            y_true = torch.where((labels >= 0) & (labels < classes), labels, classes)
         if options["reduction"] == "sum":  # of each class, before their mean
             keywords["divisor"] = classes
         shares = _shares_of_the_mean(self, y_pred)

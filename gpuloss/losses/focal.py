@@ -7,7 +7,7 @@ from gpuloss._runtime import checks, dtypes
 from gpuloss._runtime.dispatch import run
 from gpuloss._runtime.formulas import log_softmax, logistic_loss, product, reject
 from gpuloss._runtime.keywords import Keywords, Settings, Step, Unpack
-from gpuloss._runtime.loss import declare
+from gpuloss._runtime.loss import MEAN, NONE, declare
 from gpuloss._runtime.modules import OwnLoss
 from gpuloss._runtime.public import public
 from gpuloss.losses.classes import index_inputs, nll_terms, probability_inputs
@@ -52,6 +52,16 @@ def _indexed_sigmoid_focal_terms(
     return _sigmoid_focal_terms(logits, (classes == columns).to(logits.dtype), *parameters)
 
 
+def _summed_sigmoid_focal_terms(logits: Tensor, classes: Tensor, *parameters: float) -> Tensor:
+    *own, averages = parameters
+    count = logits.shape[-1]
+    known = torch.where(classes.long() > count, -1, classes.long()).unsqueeze(-1)
+    terms = _indexed_sigmoid_focal_terms(
+        logits, known, torch.arange(count, device=logits.device), *own
+    )
+    return terms.mean(-1) if averages else terms.sum(-1)
+
+
 def _focused_log_p(logits: Tensor, gamma: float) -> Tensor:
     log_p = log_softmax(logits)
     return _focused(log_p, -log_p.expm1(), gamma)
@@ -82,6 +92,7 @@ SOFT_SIGMOID_FOCAL = declare("soft_sigmoid_focal", _soft_sigmoid_focal_terms, fl
 INDEXED_SIGMOID_FOCAL = declare(
     "indexed_sigmoid_focal", _indexed_sigmoid_focal_terms, nestings=("C",), **_OF_INDICES
 )
+SUMMED_SIGMOID_FOCAL = declare("summed_sigmoid_focal", _summed_sigmoid_focal_terms, **_OF_INDICES)
 FOCAL = declare("focal", _focal_terms, **_OF_INDICES)
 SOFT_FOCAL = declare("soft_focal", _soft_focal_terms, floating=(0,))
 
@@ -146,6 +157,14 @@ def sigmoid_focal_loss(
             f"integer classes in the shape {list(inputs.shape[:-1])}, but it is {targets.dtype} "
             f"in the shape {list(targets.shape)}"
         )
+    mask = keywords.get("mask")
+    keeps_rows = mask is None or (isinstance(mask, Tensor) and mask.shape[-1:] in ((), (1,)))
+    if code != NONE and keeps_rows and 0 < inputs.shape[-1] <= _MOST_CLASSES:
+        if mask is not None:
+            checks.mask(mask, inputs.shape)
+            keywords["mask"] = mask.squeeze(-1)
+        averages = 1.0 if code == MEAN and keywords.get("divisor") is None else 0.0
+        return run(SUMMED_SIGMOID_FOCAL, (inputs, targets), (*parameters, averages), code, keywords)
     checks.same_device("targets", targets, "inputs", inputs)
     indexed = indexed_inputs(inputs, targets.unsqueeze(-1), inputs.dim() - 1)
     return run(INDEXED_SIGMOID_FOCAL, indexed, parameters, code, keywords)

@@ -180,8 +180,11 @@ static gpuloss_status check_launch(gl_overlaps *overlaps, const gl_plan *totals,
   CHECK(1 << launch->team_log2 <= overlaps->classes);
   CHECK(launch->shared_bytes <= launch->most_shared_bytes);
   CHECK(launch->parts >= 1 && (launch->parts <= launch->sheets || overlaps->pixels == 0));
-  const int64_t sweeps = ((launch->sheet_pixels << launch->team_log2) + GL_BLOCK - 1) / GL_BLOCK;
-  CHECK(backward || (launch->sheets + launch->parts - 1) / launch->parts * sweeps <= 256);
+  const int64_t at_once =
+      (totals->wide ? 1 : GL_OVERLAP_PIXELS(launch->slots)) * GL_BLOCK >> launch->team_log2;
+  const int64_t turns = (launch->sheet_pixels + at_once - 1) / at_once;
+  CHECK(backward || (launch->sheets + launch->parts - 1) / launch->parts * turns <= 128);
+  CHECK(GL_OVERLAP_PIXELS(launch->slots) == 1 || launch->team_log2 == 0);
   uint32_t end = 0;
   for (int i = backward ? GL_MAPS - 1 : GL_MASK; i >= 0; i--) {
     if (overlaps->maps[i].dtype != GPULOSS_ABSENT)

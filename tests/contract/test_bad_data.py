@@ -125,9 +125,9 @@ def with_bad_temperature():
     return gpuloss.functional.supcon_loss(*inputs, torch.tensor(-0.1, device="cuda"))
 
 
-def with_bad_anchor():
-    logits, classes = torch.zeros(2, 8, device="cuda"), torch.tensor([8, 9]).cuda()
-    return gpuloss.functional.sigmoid_focal_loss(logits, classes, reduction="sum")
+def with_bad_anchor(reduction, classes=8):
+    logits, labels = torch.zeros(2, classes, device="cuda"), classes + torch.arange(2).cuda()
+    return gpuloss.functional.sigmoid_focal_loss(logits, labels, reduction=reduction).sum()
 
 
 def with_bad_pixel(label, keeps):
@@ -155,7 +155,10 @@ def with_bad_ids(*ids):
         ("with_bad_input('negative_binomial', 1, -0.5)", "negative count"),
         ("with_bad_input('poisson_exact', 1, -0.5)", "negative count"),
         ("with_bad_input('bce', 1, 1.5, (7, 11))", "should be between 0 and 1"),
-        ("with_bad_anchor()", "class index in targets is out of bounds"),
+        *(
+            (f"with_bad_anchor({arguments})", "class index in targets is out of bounds")
+            for arguments in ("'none'", "'sum'", "'sum', 4000")
+        ),
         ("with_bad_pixel(2**32 + 1, 1)", BOUNDS),
         ("with_bad_pixel(0, 2)", BAD_MASK),
         ("with_bad_mask('mse', 0.5, torch.float32)", BAD_MASK),
@@ -182,7 +185,9 @@ loss.item()
         [sys.executable, "-c", program], capture_output=True, text=True, check=False
     )
     # A call of several launches may meet its first one's assertion in a later one.
-    several = any(name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel"))
+    several = any(
+        name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel", "none")
+    )
     assert "launched" in result.stdout or (several and "CUDA error" in result.stderr)
     assert "device-side assert" in result.stderr
     assert cause in result.stderr + result.stdout

@@ -121,6 +121,7 @@ def test_classes_with_rarer_options(name, options, classes, device):
     [
         ("DiceLoss", {"ignore_index": 1}, "names a channel"),
         ("TverskyLoss", {"soft_label": True}, "may be negative"),
+        ("TverskyLoss", {"alpha": torch.tensor(0.3, requires_grad=True)}, "is a tensor"),
         ("FocalLoss", {"alpha": [0.1, 0.2, 0.3, 0.4]}, "alpha is not a number"),
         ("FocalLoss", {"use_softmax": True, "reduction": "none"}, "no term for each class"),
         ("FocalLoss", {"ignore_index": 255, "reduction": "sum"}, "a mean for each image"),
@@ -151,8 +152,30 @@ def test_bad_input(name):
     loss, x = getattr(monai, name)(to_onehot_y=True), scores((2, 4, 5))
     with pytest.raises(IndexError, match="out of bounds"):
         loss(x, torch.full((2, 1, 5), 4))
+    with pytest.raises(IndexError, match="out of bounds"):
+        loss(x, torch.full((2, 1, 5), -100))
     with gpuloss.backend("auto"), pytest.raises((AssertionError, ValueError), match="shape"):
         loss(x, torch.ones(2, 1, 6))
+
+
+@pytest.mark.parametrize("name", monai.__all__)
+def test_compiles_with_dynamic_shapes(name):
+    torch._dynamo.reset()
+    x, y = scores((2, 4, 5, 6)), labels((2, 4, 5, 6))[:, None]
+    loss = getattr(monai, name)(to_onehot_y=True, include_background=False)
+    compiled = torch.compile(loss, backend="aot_eager", dynamic=True, fullgraph=True)
+    torch.testing.assert_close(*(value_and_gradients(f, [x, y]) for f in (compiled, loss)))
+
+
+def test_a_learned_weight_and_an_empty_batch():
+    x, y, weight = scores((2, 4, 5)), shares((2, 4, 5)), WEIGHT.clone().requires_grad_()
+    with gpuloss.backend("auto"):
+        got, want = (
+            torch.autograd.grad(module.DiceCELoss(softmax=True, weight=weight)(x, y), weight)
+            for module in (monai, losses)
+        )
+    torch.testing.assert_close(got, want)
+    assert monai.FocalLoss(reduction="sum")(x[:0], y[:0]) == 0
 
 
 def test_dice_with_cross_entropy_is_one_call_of_the_core(device):

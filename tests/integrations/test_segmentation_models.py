@@ -74,6 +74,22 @@ def test_a_binary_input_needs_no_channel(name, device):
     assert_same(name, {"mode": "binary"}, x, y)
 
 
+@pytest.mark.parametrize("name", adapters.__all__)
+def test_labels_in_bytes(name, device):
+    x, y = scores((2, 256, 3, 3), device=device), labels((2, 255, 3, 3), torch.uint8, device)
+    y[0, 0] = 255
+    assert_same(name, {"mode": "multiclass", "ignore_index": -1}, x, y)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "shape"),
+    [("FocalLoss", "multilabel", (2, 4, 4, 3)), ("DiceLoss", "multiclass", (4, 2, 4))],
+)
+def test_a_scrambled_target_gets_the_librarys_error(name, kind, shape):
+    with gpuloss.backend("auto"), pytest.raises((ValueError, AssertionError)):
+        getattr(adapters, name)(kind)(torch.ones(2, 3, 4, 4), torch.ones(shape, dtype=torch.int64))
+
+
 def test_to_the_focal_loss_an_unknown_label_is_a_negative(device):
     x, y = scores((2, 3, 5), device=device), torch.arange(-2, 8, device=device).view(2, 5)
     assert_same("FocalLoss", {"mode": "multiclass"}, x, y)

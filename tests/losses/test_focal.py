@@ -46,6 +46,23 @@ def test_classes_stand_for_their_one_hot(dtype, reduction, device):
         assert_accurate(ANCHORS, inputs, in_two_passes(ANCHORS), reduction=reduction)
 
 
+@gammas
+@reductions
+@pytest.mark.parametrize("mask", [(), (1,), (9,), (6, 1), (6, 9)], ids=str)
+def test_classes_with_any_mask_and_logits(gamma, reduction, mask, device):
+    x, classes = ANCHORS.inputs((6, 9), device=device)
+    x[:4] *= torch.tensor([[30], [95], [1e30], [math.inf]], device=device)
+    options = {"gamma": gamma, "reduction": reduction, "mask": torch.rand(mask).to(device) < 0.8}
+    one_hot = F.one_hot(classes, 10)[:, :9].bool()
+    for rows in (slice(3), slice(6)):
+        own = options | {"mask": options["mask"][rows]} if len(mask) == 2 else options
+        got, want = (
+            value_and_gradients(G.sigmoid_focal_loss, [x[rows], y[rows]], **own)
+            for y in (classes, one_hot)
+        )
+        torch.testing.assert_close(got, want)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @modes
 def test_a_masked_anchor_may_hold_anything(layout, mode, device):
@@ -60,12 +77,13 @@ def test_a_masked_anchor_may_hold_anything(layout, mode, device):
 
 
 @pytest.mark.parametrize("bad", [-1, 13, 2**32 + 1])
+@reductions
 @modes
-def test_a_class_past_the_background(bad, mode):
+def test_a_class_past_the_background(bad, reduction, mode):
     x, classes = ANCHORS.inputs((5, 12))
     classes[3] = bad
     with gpuloss.backend(mode), pytest.raises(IndexError, match="class index in targets is out"):
-        ANCHORS(x, classes)
+        ANCHORS(x, classes, reduction=reduction)
 
 
 @gammas

@@ -105,7 +105,7 @@ def test_options(case, options, activation, target, mode, device):
         assert_accurate(case, [x, y], **options)
 
 
-@pytest.mark.parametrize("classes", [1, 2, 3, 4, 6, 8, 11, 14, 19, 24, 33, 64, 105, 257, 512])
+@pytest.mark.parametrize("classes", [1, 2, 3, 4, 5, 8, 11, 15, 19, 24, 33, 64, 105, 257, 512])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @targets
@@ -323,6 +323,27 @@ def test_float16_keeps_its_gradient_until_the_loss_is_scaled(case, hardness, sca
         y = F.one_hot(y, 4).movedim(-1, 1) * (1 if hardness == "probabilities" else 200)
     options = {"intersection": "product", "weight": torch.tensor([1, 30, 0.1, 1], device=device)}
     assert_accurate(case, [x, y], upstream=lambda value: torch.full_like(value, scale), **options)
+
+
+@activations
+def test_float16_with_squares_and_an_absent_class(activation, device):
+    x, y = maps(shape=(1, 3, 400, 350), dtype=torch.float16, device=device, activation=activation)
+    x[:, 2] = 0 if activation == "none" else -13
+    options = {"activation": activation, "squared": True}
+    assert_accurate(
+        DICE, [x, y.clamp(max=1)], upstream=lambda value: torch.full_like(value, 2**16), **options
+    )
+
+
+@modes
+def test_a_class_that_has_no_term_spreads_no_nan(mode, device):
+    x, y = maps(device=device)
+    x[:, 4], y = -95, y.clamp(max=3)
+    with gpuloss.backend(mode):
+        assert value_and_gradients(DICE, [x, y], smooth=0.0)[1].isfinite().all()
+        x[:, 0] = math.nan
+        options = {"activation": "sigmoid", "include_background": False, "squared": True}
+        assert all(each.isfinite().all() for each in value_and_gradients(DICE, [x, y], **options))
 
 
 @pytest.mark.parametrize("case", [DICE, COMBINED], ids=lambda case: case.name)

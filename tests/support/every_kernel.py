@@ -50,8 +50,8 @@ WIDE_CLUSTERS = [
     (2 if os.environ.get("SANITIZER") == "synccheck" else rows, width)
     for rows, width in [(50, 70001), (9, 262144)]
 ]
-PAST_A_CLUSTER = [((2, 300001), SINGLE, "contiguous", {}, False)]
-TWO_PASSES = ("chi_square", "js", "js_skewed", "total_variation", "hellinger")
+PAST_A_CLUSTER = [((2, width), SINGLE, "contiguous", {}, False) for width in (300001, 300004)]
+TWO_PASSES = ("chi_square", "js", "js_skewed", "total_variation", "hellinger", "focal_soft")
 # So many that a block takes several in turn, and reuses its shared memory.
 MANY_ROWS = [((1100, 4099), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
 # So many that a part of a warp takes each, in several chunks, or a block takes several sheets.
@@ -120,6 +120,11 @@ def step_with_a_weight_per_element(device):
     return step(BY_NAME["multilabel_soft_weighted"], [x, y, weight.repeat(5, 1)], device)
 
 
+def step_of_a_weighted_focus(way, device):
+    weight = torch.rand(5, device=device)
+    return step(way(SOFT_FOCAL), SOFT_FOCAL.inputs((2, 5, 2048), SINGLE), device, weight=weight)
+
+
 def step_of_one_side(shape, dtype, device):
     p, q = BY_NAME["js"].inputs(shape, dtype)
     return step(lambda q: BY_NAME["js"](p.to(device), q), [q], device)
@@ -160,6 +165,11 @@ def step_of_boxes(way, case, dtype, layout, device):
     return step(way(case), inputs, device, layout) + step(of_three, inputs, device, layout)
 
 
+def step_of_anchors(way, shape, dtype, layout, device):
+    """Without a mask for each element, a reduced loss is rowwise."""
+    return step(way(ANCHORS), ANCHORS.inputs(shape, dtype), device, layout)
+
+
 def step_of_overlaps(shape, dtype, layout, dense, device):
     x, y = scores(shape, dtype), shares(shape, dtype) if dense else labels(shape, torch.uint8)
     inputs = [MAP_LAYOUTS[layout](each.to(device)) for each in (x, y)]
@@ -173,7 +183,10 @@ def variants_of(case):
         return PAIRS if case.engine == "strips" else INSTANCES + SHORT_ROWS
     many = case.has("sample") or case.name in ("js", "distillation", "multilabel_soft_weighted")
     rare = IMAGES * case.has("images") + MANY_ROWS * many + SHARED_WARPS * (case.name == "ce")
-    rare += SHARED_ROWS * (case.name in ("ce", "js")) + PAST_A_CLUSTER * (case.name in TWO_PASSES)
+    rare += SHARED_ROWS * (case.name in ("ce", "js")) + PAST_A_CLUSTER[:1] * (
+        case.name in TWO_PASSES
+    )
+    rare += PAST_A_CLUSTER[1:] * (case.name == "focal_soft_weighted")
     return INSTANCES + LONG_ROWS + rare
 
 
@@ -182,6 +195,8 @@ def calls():
     for case in [*CASES, ANCHORS, SOFT_FOCAL]:
         for way in (partial, in_two_passes):
             yield from (partial(step_of_case, way, case, *variant) for variant in variants_of(case))
+    for way, variant in itertools.product((partial, in_two_passes), INSTANCES + LONG_ROWS):
+        yield partial(step_of_anchors, way, *variant[:3])
     for way, case in itertools.product((partial, in_two_passes), BOXES[-2:]):
         for dtype, layout in [(SINGLE, "contiguous"), (HALF, "every_other"), (DOUBLE, "offset")]:
             yield partial(step_of_boxes, way, case, dtype, layout)
@@ -200,6 +215,7 @@ def calls():
         for variant in INSTANCES + LONG_ROWS:
             yield partial(step_of_statistics, function, makers, *variant)
     yield step_with_a_weight_per_element
+    yield from (partial(step_of_a_weighted_focus, way) for way in (partial, in_two_passes))
     for dtype in (BFLOAT, SINGLE):
         shapes = [(20001, 19), (900, 1029), *WIDE_CLUSTERS]
         yield from (partial(step_of_one_side, shape, dtype) for shape in shapes)

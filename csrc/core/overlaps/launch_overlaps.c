@@ -4,10 +4,9 @@
 
 enum {
   PIXEL_COST = 5,     /* what a lane spends on a pixel itself, in classes */
-  MOST_SWEEPS = 16,   /* of a block's teams over a sheet */
+  MOST_TURNS = 8,     /* of a lane in a sheet */
   MOST_ADDENDS = 128, /* of a lane's sums, which are float32 */
-  FEWEST_SHEETS = 4,  /* of a block, where there are more blocks than the GPU holds */
-  MOST_WAVES = 4,     /* of blocks, to even out their ends */
+  MORE_WAVES = 4,     /* of blocks, that may be added so that the last wave is full */
   RESERVED_BYTES = 1024,
   SHORTEST_LINE = 32, /* bytes of a class's pixels */
   FEWEST_PIXELS = 32  /* of a sheet, unless even a block on its own has no room for those */
@@ -22,7 +21,7 @@ static void choose_team(gl_overlaps *overlaps, bool wide) {
     int team_log2 = 0;
     while (choices[i] << team_log2 < overlaps->classes) team_log2++;
     const int cost = (choices[i] + PIXEL_COST + team_log2) << team_log2;
-    if (team_log2 > WARP_LOG2 || cost >= least) continue;
+    if (team_log2 > (GL_OVERLAP_PIXELS(choices[i]) > 1 ? 0 : WARP_LOG2) || cost >= least) continue;
     least = cost;
     overlaps->launch.slots = choices[i];
     overlaps->launch.team_log2 = team_log2;
@@ -43,7 +42,7 @@ static bool is_linear(const gl_overlaps *overlaps, const gl_map *map) {
 static uint32_t lay_lines(const gl_overlaps *overlaps, gl_map *map, uint32_t pixels) {
   const uint32_t bytes = (uint32_t)map->bytes, classes = (uint32_t)map->classes;
   const int64_t step = map->pixel_strides[0];
-  const bool linear = is_linear(overlaps, map);
+  const bool linear = is_linear(overlaps, map) && pixels * step % GL_PACKET_BYTES == 0;
   const bool classes_adjoin = linear && (classes == 1 || map->class_stride == bytes);
   gl_map_lines lines = {.class_step = bytes, .pixel_step = classes * bytes};
   if (classes_adjoin && step == lines.pixel_step && step % GL_PACKET_BYTES != 0) {
@@ -63,8 +62,7 @@ static uint32_t lay_lines(const gl_overlaps *overlaps, gl_map *map, uint32_t pix
     return pixels * map->lines.pixel_step;
   }
   const uint32_t length = lines.length + pixels * lines.length_per_pixel;
-  const int64_t phases =
-      (int64_t)(uintptr_t)map->data | map->image_stride | lines.stride | pixels * step;
+  const int64_t phases = (int64_t)(uintptr_t)map->data | map->image_stride | lines.stride;
   lines.aligned = (phases | length) % GL_PACKET_BYTES == 0;
   lines.packets = (uint32_t)divide_up(length, GL_PACKET_BYTES) + !lines.aligned;
   while (lines.across_log2 < GL_BLOCK_LOG2 && 1U << lines.across_log2 < lines.packets)
@@ -101,6 +99,14 @@ static int64_t blocks_that_fit(const gl_overlap_launch *launch, int shared_bytes
   return shared_bytes / (launch->shared_bytes + (shared_bytes - launch->most_shared_bytes));
 }
 
+/* Of each image: at least `least`, in the fewest waves of blocks that are nearly full. */
+static int64_t parts_in_waves(int64_t images, int64_t least, int64_t wave) {
+  const int64_t fewest = divide_up(images * larger(least, 1), wave);
+  int64_t waves = fewest;
+  while (waves < fewest + MORE_WAVES && 10 * (waves * wave % images) > waves * wave) waves++;
+  return waves * wave / images;
+}
+
 void gl_launch_overlaps(gl_overlaps *overlaps, bool wide, bool backward, int multiprocessors,
                         int shared_bytes) {
   gl_overlap_launch *launch = &overlaps->launch;
@@ -108,22 +114,21 @@ void gl_launch_overlaps(gl_overlaps *overlaps, bool wide, bool backward, int mul
   /* The system takes some, and a kernel has two numbers for each slot of a warp. */
   launch->most_shared_bytes =
       (uint32_t)(shared_bytes - RESERVED_BYTES - (2 * launch->slots << WARP_LOG2) * (wide ? 8 : 4));
-  const int64_t teams = GL_BLOCK >> launch->team_log2, images = larger(overlaps->images, 1);
-  const int64_t each = wide ? 1 : GL_OVERLAP_BLOCKS(launch->slots);
-  int64_t pixels = teams * MOST_SWEEPS;
-  while (pixels > teams && (pixels / 2 >= overlaps->pixels ||
-                            images * overlaps->pixels < pixels * each * multiprocessors))
+  const int64_t at_once =
+      (wide ? 1 : GL_OVERLAP_PIXELS(launch->slots)) * GL_BLOCK >> launch->team_log2;
+  const int64_t images = larger(overlaps->images, 1),
+                each = wide ? 1 : GL_OVERLAP_BLOCKS(launch->slots);
+  int64_t pixels = at_once * MOST_TURNS;
+  while (pixels > at_once && (pixels / 2 >= overlaps->pixels ||
+                              images * overlaps->pixels < pixels * each * multiprocessors))
     pixels /= 2;
   for (;; pixels /= 2) {
     lay_sheet(overlaps, backward, (uint32_t)pixels);
-    const bool is_least = pixels <= larger(teams, FEWEST_PIXELS);
+    const bool is_least = pixels <= larger(at_once, FEWEST_PIXELS);
     if (blocks_that_fit(launch, shared_bytes) >= (is_least ? 1 : each) || pixels == 1) break;
   }
   const int64_t wave = smaller(each, blocks_that_fit(launch, shared_bytes)) * multiprocessors;
-  const int64_t waves = smaller(MOST_WAVES, images * launch->sheets / (wave * FEWEST_SHEETS));
-  const int64_t most_sheets = MOST_ADDENDS / divide_up(pixels, teams);
-  const int64_t needed = backward ? 1 : divide_up(images * launch->sheets, wave * most_sheets);
-  const int64_t parts = larger(divide_up(launch->sheets, backward ? INT32_MAX : 2 * most_sheets),
-                               larger(larger(waves, needed), 1) * wave / images);
+  const int64_t most_sheets = backward ? INT32_MAX - 1 : MOST_ADDENDS / divide_up(pixels, at_once);
+  const int64_t parts = parts_in_waves(images, divide_up(launch->sheets, most_sheets), wave);
   launch->parts = (uint32_t)larger(1, smaller(parts, launch->sheets));
 }

@@ -93,12 +93,10 @@ typedef struct gl_overlap_steps {
 gpuloss_status gl_run_overlaps(const gl_job *job);
 
 /* The classes in a lane for which there are kernels. Float64 has only the first and the last. */
-#define GL_OVERLAP_SLOTS(X) X(1) X(2) X(4) X(6) X(10) X(16)
-#define GL_OVERLAP_BLOCKS(slots)              \
-  ((slots) <= 4    ? 4                        \
-   : (slots) <= 10 ? 3                        \
-                   : 2) /* a multiprocessor's \
-                         */
+#define GL_OVERLAP_SLOTS(X) X(1) X(2) X(4) X(6) X(10) X(14) X(16)
+/* The pixels that a lane holds at once in float32. Where those are several, it is a team of one. */
+#define GL_OVERLAP_PIXELS(slots) ((slots) <= 4 ? 8 / (slots) : (slots) <= 6 ? 2 : 1)
+#define GL_OVERLAP_BLOCKS(slots) ((slots) <= 10 ? 3 : 2) /* of a multiprocessor */
 
 enum { GL_OVERLAP_EXCHANGE_BYTES = 12 * 1024 }; /* for a block's warps to merge their sums */
 

@@ -32,11 +32,13 @@ GL_INLINE void gl_write_sums(const gl_overlaps *overlaps, const gl_plan *totals,
                              int column, const double *sums) {
   const gl_operand *output = &totals->output;
   const bool is_further = column == overlaps->classes;
+  const bool has_nan = isnan(sums[GL_PREDICTED]) || isnan(sums[GL_ACTUAL]); /* which fmin drops */
   for (int i = 0; i < GL_OVERLAP_SUMS; i++) {
     const int64_t later =
         gl_output_index(overlaps, GL_OVERLAP_SUMS + i, group, is_further ? 0 : column);
     if (!is_further)
-      gl_store(output->data, output->dtype, gl_output_index(overlaps, i, group, column), sums[i]);
+      gl_store(output->data, output->dtype, gl_output_index(overlaps, i, group, column),
+               i == GL_INTERSECTION && has_nan ? (double)NAN : sums[i]);
     if (GL_OVERLAP_SUMS + i < overlaps->outputs && column > 0)
       gl_store(output->data, output->dtype, later, is_further ? sums[i] : 0);
   }
@@ -59,11 +61,12 @@ GL_INLINE double gl_ratio(const gl_overlaps *overlaps, const double *sums, doubl
 /* Bounds what a term adds to any input's gradient, if no target has an excess. */
 GL_INLINE double gl_steepest(const gl_overlaps *overlaps, const double *sums,
                              const double *slopes) {
-  const double largest = overlaps->kind.squared ? sqrt(sums[GL_PREDICTED]) : sums[GL_PREDICTED];
-  const double both = fabs(slopes[GL_INTERSECTION]), own = fabs(slopes[GL_PREDICTED]);
+  const double predicted = sums[GL_PREDICTED], own = fabs(slopes[GL_PREDICTED]);
+  const double both = sums[GL_ACTUAL] == 0 ? 0 : fabs(slopes[GL_INTERSECTION]);
+  const double largest = overlaps->kind.squared ? sqrt(predicted) : predicted;
   if (overlaps->kind.activation == GL_NO_ACTIVATION)
     return both + own * (overlaps->kind.squared ? 2 * largest : 1);
-  return 2 * (both + 2 * own) * fmin(largest, 1.0);
+  return 2 * (both * fmin(largest, 1.0) + 2 * own * fmin(predicted, 1.0));
 }
 
 /* Writes what one class of one group has to, and adds to the totals. */

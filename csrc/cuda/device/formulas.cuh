@@ -97,6 +97,13 @@ struct OfRows {
   using Seen = OfRows<Declared, TRANSFORMS>;
 
   template <class real>
+  GL_INLINE const char *fault(real label, int64_t width) {
+    constexpr auto own = GL_DECLARED(real, row.fault);
+    if constexpr (GL_HAS(row.fault)) return own(label, width);
+    return nullptr;
+  }
+
+  template <class real>
   GL_INLINE real transform(real logit, Place at, const RowState<real> *row) {
     constexpr auto own = GL_DECLARED(real, row.transform);
     if constexpr (TRANSFORMS) return own(logit, at.in<real>(), row);

@@ -12,71 +12,97 @@
 enum { WARPS = GL_BLOCK / WARP, MOST_MERGING_BLOCKS = 512 };
 static_assert(MOST_MERGING_BLOCKS * GL_OVERLAP_TOTALS / 2 <= GL_MAX_PARTIAL_SUMS, "a slot's room");
 
-/* In this unit, a block's sum of surprises is as finite as each. */
+/* In this unit, a block's sum of surprises is as finite as each. The table of weights is in it. */
 static constexpr float SURPRISE_UNIT = 0x1p20f;
 
-template <class real, int SLOTS>
+template <class Lane>
 struct LaneSums {
+  using real = typename Lane::real;
   using Formulas = OverlapFormulas<real>;
+  using Table = typename Lane::Table;
+  static constexpr int COUNT = Lane::COUNT, SLOTS = Lane::SLOTS, PIXELS = Lane::PIXELS;
   real by_class[SLOTS][GL_OVERLAP_SUMS] = {}, further[GL_OVERLAP_SUMS] = {};
 
-  __device__ __forceinline__ void add_surprise(real surprise, real count) {
-    further[GL_SURPRISE] = fma(surprise, (real)(1 / SURPRISE_UNIT), further[GL_SURPRISE]);
-    further[GL_SURPRISE_COUNT] = fma(count, (real)(1 / SURPRISE_UNIT), further[GL_SURPRISE_COUNT]);
+  /* The pixels meet first, so that the long sums have fewer addends. */
+  template <class Addend>
+  __device__ __forceinline__ void add(int sum, Addend addend_of) {
+    EACH(k, SLOTS) {
+      real own = addend_of(k);
+      EACH(j, PIXELS - 1) own += addend_of((j + 1) * SLOTS + k);
+      by_class[k][sum] += own;
+    }
   }
 
-  __device__ __forceinline__ void add_overlap(gl_overlap_kind kind, const real (&p)[SLOTS],
-                                              const real (&y)[SLOTS]) {
+  __device__ __forceinline__ void add_overlap(gl_overlap_kind kind, const real (&p)[COUNT],
+                                              const real (&y)[COUNT]) {
     if (kind.takes_lesser) {
-      EACH_SLOT(k) by_class[k][GL_INTERSECTION] += Formulas::lesser(p[k], y[k]);
+      add(GL_INTERSECTION, [&](int e) { return fmin(p[e], y[e]); });
     } else {
-      EACH_SLOT(k) by_class[k][GL_INTERSECTION] = fma(p[k], y[k], by_class[k][GL_INTERSECTION]);
+      add(GL_INTERSECTION, [&](int e) { return p[e] * y[e]; });
     }
     if (kind.squared) {
-      EACH_SLOT(k) by_class[k][GL_PREDICTED] += p[k] * p[k], by_class[k][GL_ACTUAL] += y[k] * y[k];
+      add(GL_PREDICTED, [&](int e) { return p[e] * p[e]; });
+      add(GL_ACTUAL, [&](int e) { return y[e] * y[e]; });
     } else {
-      EACH_SLOT(k) by_class[k][GL_PREDICTED] += p[k], by_class[k][GL_ACTUAL] += y[k];
+      add(GL_PREDICTED, [&](int e) { return p[e]; });
+      add(GL_ACTUAL, [&](int e) { return y[e]; });
     }
     if (!kind.dense) return;
     real largest = 0;
-    EACH_SLOT(k) largest = fmax(largest, fabs(y[k]));
+    EACH(e, COUNT) largest = fmax(largest, fabs(y[e]));
     further[GL_EXCESS] += Formulas::excess_of(largest);
   }
 
-  __device__ __forceinline__ void add_softmax(const gl_overlaps &overlaps, gl_overlap_kind kind,
-                                              Strand input, Team team, uint32_t index,
-                                              Pixel<real, SLOTS> &pixel,
-                                              const real (*weights)[WARP], real (&p)[SLOTS]) {
-    pixel.softmax(team, p);
-    if (!overlaps.adds_surprise) return;
-    const bool counts = pixel.kept && team.lane == 0;
-    const real log_sum = pixel.log_sum();
+  __device__ __forceinline__ void add_surprises(gl_overlap_kind kind, Lane lane,
+                                                const Pixels<Lane> &pixels, const Table &weights) {
+    real surprise = 0, count = 0;
     if (kind.dense) {
-      real gaps = 0, mass = 0;
-      EACH_SLOT(k) {
-        const real share = weights[k][team.lane] * pixel.y[k];
-        gaps -= Formulas::unless_zero(share, pixel.x[k]), mass += share;
+      EACH(j, PIXELS) {
+        real mass = 0;
+        EACH(k, SLOTS) {
+          const real share = lane.of_element(weights, k) * pixels.y[j * SLOTS + k];
+          surprise -= Formulas::unless_zero(share, pixels.x[j * SLOTS + k]), mass += share;
+        }
+        surprise += mass * pixels.log_sum(j);
+        count += pixels.keeps[j] && lane.index == 0 ? 1 / SURPRISE_UNIT : 0;
       }
-      add_surprise(gaps + mass * log_sum, counts);
-    } else if (counts) {
-      const real weight = weights[pixel.label >> team.log2][pixel.label & ((1 << team.log2) - 1)];
-      const real logit = input.load_class<real>(index, pixel.label, team);
-      add_surprise(Formulas::unless_zero(weight, pixel.largest - logit) + weight * log_sum, weight);
+    } else {
+      EACH(j, PIXELS) {
+        real logit = 0;
+        EACH(k, SLOTS) logit = pixels.y[j * SLOTS + k] != 0 ? pixels.x[j * SLOTS + k] : logit;
+        const bool is_here = pixels.keeps[j] & (lane.within_team(pixels.labels[j]) == lane.index);
+        const real weight = lane.of_class(weights, pixels.labels[j]), own = is_here ? weight : 0;
+        surprise += own * pixels.log_sum(j) - Formulas::unless_zero(own, logit), count += own;
+      }
     }
+    further[GL_SURPRISE] += surprise, further[GL_SURPRISE_COUNT] += count;
   }
 
-  __device__ __forceinline__ void add_sigmoids(const gl_overlaps &overlaps, Team team,
-                                               const Pixel<real, SLOTS> &pixel,
-                                               const real (*weights)[WARP], real (&p)[SLOTS]) {
-    EACH_SLOT(k) p[k] = Formulas::odds_of(pixel.x[k]);
-    if (overlaps.adds_surprise) {
-      EACH_SLOT(k) {
-        const real surprise = Formulas::binary_surprise(pixel.x[k], p[k], pixel.y[k]);
-        further[GL_SURPRISE] += weights[k][team.lane] * (surprise * (real)(1 / SURPRISE_UNIT));
-      }
-      add_surprise(0, __popc(pixel.kept & ((1u << team.slots) - 1)));
+  __device__ __forceinline__ void add_binary_surprises(Lane lane, const Pixels<Lane> &pixels,
+                                                       const real (&odds)[COUNT],
+                                                       const Table &weights) {
+    real surprise = 0;
+    EACH(e, COUNT)
+      surprise += lane.of_element(weights, e) *
+                  Formulas::binary_surprise(pixels.x[e], odds[e], pixels.y[e]);
+    further[GL_SURPRISE] += surprise;
+    further[GL_SURPRISE_COUNT] += __popc(pixels.kept & lane.with_classes()) / SURPRISE_UNIT;
+  }
+
+  __device__ __forceinline__ void add_pixels(gl_overlap_kind kind, bool adds_surprise, Lane lane,
+                                             Pixels<Lane> pixels, const Table &weights) {
+    real p[COUNT];
+    if (kind.activation == GL_SOFTMAX) {
+      pixels.softmax(lane, p);
+      if (adds_surprise) add_surprises(kind, lane, pixels, weights);
+    } else if (kind.activation == GL_SIGMOID) {
+      EACH(e, COUNT) p[e] = Formulas::odds_of(pixels.x[e]);
+      if (adds_surprise) add_binary_surprises(lane, pixels, p, weights);
+      EACH(e, COUNT) p[e] = Formulas::sigmoid_of(pixels.x[e], p[e]);
+    } else {
+      EACH(e, COUNT) p[e] = pixels.x[e];
     }
-    EACH_SLOT(k) p[k] = Formulas::sigmoid_of(pixel.x[k], p[k]);
+    add_overlap(kind, p, pixels.y);
   }
 };
 
@@ -106,18 +132,19 @@ GL_INLINE int64_t blocks_of_group(const gl_overlaps &overlaps) {
   return overlaps.groups == 1 ? overlaps.images * overlaps.launch.parts : overlaps.launch.parts;
 }
 
-template <class real, int SLOTS>
-GL_INLINE void leave_sums(const gl_overlaps &overlaps, Team team, const LaneSums<real, SLOTS> &sums,
+template <class Lane>
+GL_INLINE void leave_sums(const gl_overlaps &overlaps, Lane lane, const LaneSums<Lane> &sums,
                           double *partials) {
-  const uint32_t blocks = blocks_of_group(overlaps), sum = threadIdx.x >> team.log2;
+  const uint32_t blocks = blocks_of_group(overlaps), sum = threadIdx.x >> lane.team_log2;
   const int64_t step = (int64_t)blocks * GL_OVERLAP_SUMS;
   partials += blockIdx.x / blocks * (overlaps.classes + 1L) * step +
               (int64_t)(blockIdx.x % blocks) * GL_OVERLAP_SUMS;
-  EACH_SLOT(k) {
-    const double total = merged(sums.by_class[k], team.log2, k);
-    if (sum < GL_OVERLAP_SUMS && k < team.slots) partials[team.class_in(k) * step + sum] = total;
+  EACH(k, Lane::SLOTS) {
+    const double total = merged(sums.by_class[k], lane.team_log2, k);
+    if (sum < GL_OVERLAP_SUMS && lane.has_class(k))
+      partials[(lane.index + (k << lane.team_log2)) * step + sum] = total;
   }
-  const double total = merged(sums.further, 0, SLOTS);
+  const double total = merged(sums.further, 0, Lane::SLOTS);
   if (threadIdx.x < GL_OVERLAP_SUMS)
     partials[overlaps.classes * step + threadIdx.x] =
         total * (threadIdx.x == GL_EXCESS ? 1 : SURPRISE_UNIT);
@@ -126,34 +153,26 @@ GL_INLINE void leave_sums(const gl_overlaps &overlaps, Team team, const LaneSums
 template <class real, int SLOTS>
 __global__ void __launch_bounds__(GL_BLOCK, REAL_IS_FLOAT ? GL_OVERLAP_BLOCKS(SLOTS) : 1)
     add_up_overlaps(const __grid_constant__ gl_overlaps overlaps, double *partials) {
-  __shared__ real weights[SLOTS][WARP];
+  using Own = Lane<real, SLOTS>;
+  __shared__ typename Own::Table weights;
   const BlockSheets sheets(overlaps.launch, false);
-  const Team team(overlaps);
-  LaneSums<real, SLOTS> sums;
-  fill_by_class(overlaps, weights, [&](int column) { return gl_class_weight(&overlaps, column); });
+  const Own lane(overlaps);
+  const Inputs<Own> inputs(overlaps, sheets.image, lane);
+  LaneSums<Own> sums;
+  lane.fill(weights, overlaps.classes,
+            [&](int column) { return gl_class_weight(&overlaps, column) / SURPRISE_UNIT; });
   for (int turn = -1; turn < sheets.count; turn++) {
     await_copies<0>();
     __syncthreads(); /* this sheet is there, and no one still reads the other stage */
     if (turn + 1 < sheets.count) ask_for_sheet(overlaps, sheets.at(overlaps, turn + 1));
     if (turn < 0) continue;
-    const Sheet sheet = sheets.at(overlaps, turn);
-    const Strands strands(overlaps, sheet, team);
-    each_pixel<real>(
-        overlaps.kind, sheet, team, [&](gl_overlap_kind kind, uint32_t index, bool is_own) {
-          Pixel<real, SLOTS> pixel(overlaps, kind, strands, team, index, is_own);
-          real p[SLOTS];
-          if (kind.activation == GL_SOFTMAX) {
-            sums.add_softmax(overlaps, kind, strands.input, team, index, pixel, weights, p);
-          } else if (kind.activation == GL_SIGMOID) {
-            sums.add_sigmoids(overlaps, team, pixel, weights, p);
-          } else {
-            EACH_SLOT(k) p[k] = pixel.x[k];
-          }
-          sums.add_overlap(kind, p, pixel.y);
-        });
+    each_pixel(overlaps.kind, sheets.at(overlaps, turn), lane, [&](gl_overlap_kind kind, auto at) {
+      sums.add_pixels(kind, overlaps.adds_surprise, lane, {overlaps, kind, inputs, lane, at},
+                      weights);
+    });
   }
   __syncthreads(); /* the sums take the sheets' place */
-  leave_sums(overlaps, team, sums, partials);
+  leave_sums(overlaps, lane, sums, partials);
 }
 
 static __global__ void __launch_bounds__(GL_BLOCK)

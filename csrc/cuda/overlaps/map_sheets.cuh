@@ -8,8 +8,8 @@
 #include "cuda/overlaps/overlaps.cuh"
 
 struct Sheet {
-  int64_t image, first; /* pixel */
-  uint32_t pixels;
+  int64_t first; /* pixel */
+  uint32_t image, pixels;
   uint32_t stage; /* where its inputs are, from the first stage's */
 };
 
@@ -27,21 +27,21 @@ struct BlockSheets {
   __device__ __forceinline__ Sheet at(const gl_overlaps &overlaps, int turn) const {
     const gl_overlap_launch &launch = overlaps.launch;
     const int64_t first = (part + (int64_t)turn * launch.parts) * launch.sheet_pixels;
-    return {image, first, (uint32_t)min(overlaps.pixels - first, (int64_t)launch.sheet_pixels),
+    return {first, image, (uint32_t)min(overlaps.pixels - first, (int64_t)launch.sheet_pixels),
             turn % 2 * launch.stage_bytes};
   }
 };
 
-/* Of a map that has lines. For the others it only gives some phase. */
+/* Of a map that has lines. */
 GL_INLINE char *start_of(const gl_map &map, Sheet sheet) {
   return map.data + sheet.image * map.image_stride + sheet.first * map.pixel_strides[0];
 }
 
 GL_INLINE uint32_t phase_of(const char *address) { return (uintptr_t)address % GL_PACKET_BYTES; }
 
-/* Where the sheet's first element is in the first stage. */
-GL_INLINE uint32_t origin_of(const gl_map &map, Sheet sheet) {
-  return map.lines.offset + phase_of(start_of(map, sheet));
+/* Where the first element of each of an image's sheets is, in the first stage. */
+GL_INLINE uint32_t origin_of(const gl_map &map, uint32_t image) {
+  return map.lines.offset + phase_of(map.data + image * map.image_stride);
 }
 
 template <bool STORES, class Element>
@@ -123,7 +123,7 @@ struct SheetLines {
 GL_INLINE void ask_for_map(const gl_overlaps &overlaps, const gl_map &map, Sheet sheet) {
   if (threadIdx.x >= map.lines.movers) return; /* as for a map that is absent */
   const SheetLines lines(map, sheet);
-  const uint32_t origin = origin_of(map, sheet) + sheet.stage;
+  const uint32_t origin = origin_of(map, sheet.image) + sheet.stage;
   const auto copy = [](const char *there, uint32_t offset, int) {
     copy_packet<GL_PACKET_BYTES>(offset, there);
   };
@@ -146,7 +146,7 @@ GL_INLINE void ask_for_sheet(const gl_overlaps &overlaps, Sheet sheet) {
 GL_INLINE void store_map(const gl_overlaps &overlaps, const gl_map &map, Sheet sheet) {
   if (threadIdx.x >= map.lines.movers) return;
   const SheetLines lines(map, sheet);
-  const uint32_t origin = origin_of(map, sheet);
+  const uint32_t origin = origin_of(map, sheet.image);
   const auto store = [](char *there, uint32_t offset, int) {
     __stwb((uint4 *)there, staged_at<uint4>(offset));
   };

@@ -6,140 +6,146 @@
 #include "core/overlaps/ratios.h"
 #include "cuda/overlaps/pixels.cuh"
 
-template <class real, int SLOTS>
+template <class Lane>
 struct LaneSlopes {
+  using real = typename Lane::real;
   using Formulas = OverlapFormulas<real>;
+  using Table = typename Lane::Table;
+  static constexpr int COUNT = Lane::COUNT, SLOTS = Lane::SLOTS, PIXELS = Lane::PIXELS;
+  const Lane lane;
+  const Table &by_surprise, &by_actual;
   real by_intersection[SLOTS], by_predicted[SLOTS];
-  const real (*by_surprise)[WARP], (*by_actual)[WARP];
 
   /* The objective's derivative by each probability, through the sums. */
-  __device__ __forceinline__ void by_p(gl_overlap_kind kind, const real (&p)[SLOTS],
-                                       const real (&y)[SLOTS], real (&slopes)[SLOTS]) const {
-    if (!kind.dense && !kind.squared) {
-      EACH_SLOT(k) slopes[k] = fma(by_intersection[k], y[k], by_predicted[k]);
-      return;
+  __device__ __forceinline__ void by_p(gl_overlap_kind kind, const real (&p)[COUNT],
+                                       const real (&y)[COUNT], real (&slopes)[COUNT]) const {
+    EACH(e, COUNT) slopes[e] = y[e];
+    if (kind.takes_lesser) {
+      EACH(e, COUNT) slopes[e] = Formulas::lesser_slope(p[e], y[e]);
     }
-    EACH_SLOT(k) {
-      const real share = kind.takes_lesser ? Formulas::lesser_slope(p[k], y[k]) : y[k];
-      slopes[k] = Formulas::unless_zero(by_intersection[k], share) +
-                  Formulas::unless_zero(by_predicted[k], kind.squared ? 2 * p[k] : 1);
+    if (kind.dense) {
+      EACH(e, COUNT) slopes[e] = by_intersection[e % SLOTS] == 0 ? 0 : slopes[e];
+    }
+    if (kind.squared) {
+      EACH(e, COUNT)
+        slopes[e] = fma(by_intersection[e % SLOTS], slopes[e],
+                        Formulas::unless_zero(by_predicted[e % SLOTS], 2 * p[e]));
+    } else {
+      EACH(e, COUNT)
+        slopes[e] = fma(by_intersection[e % SLOTS], slopes[e], by_predicted[e % SLOTS]);
     }
   }
 
-  __device__ __forceinline__ void by_y(gl_overlap_kind kind, Team team,
-                                       const Pixel<real, SLOTS> &pixel, const real (&p)[SLOTS],
-                                       real (&slopes)[SLOTS]) const {
-    const real log_sum = kind.activation == GL_SOFTMAX ? pixel.log_sum() : 0;
-    EACH_SLOT(k) {
-      const real y = pixel.y[k];
-      const real share = kind.takes_lesser ? Formulas::lesser_slope(y, p[k]) : p[k];
-      slopes[k] = Formulas::unless_zero(by_intersection[k], share) +
-                  Formulas::unless_zero(by_actual[k][team.lane], kind.squared ? 2 * y : 1) +
-                  Formulas::unless_zero(by_surprise[k][team.lane], log_sum - pixel.x[k]);
+  __device__ __forceinline__ void by_y(gl_overlap_kind kind, const Pixels<Lane> &pixels,
+                                       const real (&p)[COUNT], real (&slopes)[COUNT]) const {
+    EACH(e, COUNT) {
+      const real y = pixels.y[e],
+                 share = kind.takes_lesser ? Formulas::lesser_slope(y, p[e]) : p[e];
+      const real log_sum = kind.activation == GL_SOFTMAX ? pixels.log_sum(e / SLOTS) : 0;
+      slopes[e] = Formulas::unless_zero(by_intersection[e % SLOTS], share) +
+                  Formulas::unless_zero(lane.of_element(by_actual, e), kind.squared ? 2 * y : 1) +
+                  Formulas::unless_zero(lane.of_element(by_surprise, e), log_sum - pixels.x[e]);
     }
   }
 
   /* These two turn derivatives by p into those by the logits, and add the surprise's. */
-  __device__ __forceinline__ void through_softmax(gl_overlap_kind kind, Team team,
-                                                  Pixel<real, SLOTS> &pixel, const real (&p)[SLOTS],
-                                                  real (&slopes)[SLOTS]) const {
-    real shift = 0, pull = 1;
-    EACH_SLOT(k) shift = fma(p[k], slopes[k], shift);
+  __device__ __forceinline__ void through_softmax(gl_overlap_kind kind, Pixels<Lane> &pixels,
+                                                  const real (&p)[COUNT],
+                                                  real (&slopes)[COUNT]) const {
     if (kind.dense) {
-      EACH_SLOT(k)
-      shift -= pixel.y[k] = Formulas::unless_zero(by_surprise[k][team.lane], pixel.y[k]);
-      shift = team.combined<ADD>(shift);
-    } else {
-      pull = by_surprise[pixel.label >> team.log2][pixel.label & ((1 << team.log2) - 1)];
-      shift = team.combined<ADD>(shift) - pull;
+      EACH(e, COUNT)
+        pixels.y[e] = Formulas::unless_zero(lane.of_element(by_surprise, e), pixels.y[e]);
     }
-    EACH_SLOT(k) slopes[k] = fma(p[k], slopes[k] - shift, -pull * pixel.y[k]);
+    EACH(j, PIXELS) {
+      const real *y = pixels.y + j * SLOTS, *own = p + j * SLOTS;
+      const real pull = kind.dense ? 1 : lane.of_class(by_surprise, pixels.labels[j]);
+      real shift = kind.dense ? -sum_of<SLOTS>(y) : 0, *slope = slopes + j * SLOTS;
+      EACH(k, SLOTS) shift = fma(own[k], slope[k], shift);
+      shift = lane.template combined<ADD>(shift) - (kind.dense ? 0 : pull);
+      EACH(k, SLOTS) slope[k] = fma(own[k], slope[k] - shift, -pull * y[k]);
+    }
   }
 
-  __device__ __forceinline__ void through_sigmoids(Team team, const Pixel<real, SLOTS> &pixel,
-                                                   real (&slopes)[SLOTS]) const {
-    EACH_SLOT(k) {
-      const real odds = Formulas::odds_of(pixel.x[k]);
-      slopes[k] =
-          Formulas::unless_zero(slopes[k], Formulas::sigmoid_slope(odds)) +
-          Formulas::unless_zero(by_surprise[k][team.lane],
-                                Formulas::binary_surprise_slope(pixel.x[k], odds, pixel.y[k]));
+  __device__ __forceinline__ void through_sigmoids(bool adds_surprise, const Pixels<Lane> &pixels,
+                                                   const real (&p)[COUNT],
+                                                   real (&slopes)[COUNT]) const {
+    real q[COUNT];
+    EACH(e, COUNT) {
+      q[e] = Formulas::complement_of(pixels.x[e], p[e]);
+      slopes[e] = Formulas::unless_zero(slopes[e], p[e] * q[e]);
     }
+    if (!adds_surprise) return;
+    EACH(e, COUNT)
+      slopes[e] += lane.of_element(by_surprise, e) *
+                   Formulas::binary_surprise_slope(p[e], q[e], pixels.y[e]);
+  }
+
+  template <class Store>
+  __device__ __forceinline__ void write(const gl_overlaps &overlaps, gl_overlap_kind kind,
+                                        Pixels<Lane> pixels, Store store) const {
+    real p[COUNT], slopes[COUNT];
+    if (kind.activation == GL_SOFTMAX) {
+      pixels.softmax(lane, p);
+    } else if (kind.activation == GL_SIGMOID) {
+      EACH(e, COUNT) p[e] = Formulas::sigmoid_of(pixels.x[e], Formulas::odds_of(pixels.x[e]));
+    } else {
+      EACH(e, COUNT) p[e] = pixels.x[e];
+    }
+    if (kind.dense && overlaps.maps[GL_BY_TARGET].dtype != GPULOSS_ABSENT) {
+      by_y(kind, pixels, p, slopes);
+      fill_except(slopes, pixels.kept, (real)0);
+      store(GL_BY_TARGET, slopes);
+      if (overlaps.maps[GL_BY_INPUT].dtype == GPULOSS_ABSENT) return;
+    }
+    by_p(kind, p, pixels.y, slopes);
+    if (kind.activation == GL_SOFTMAX) through_softmax(kind, pixels, p, slopes);
+    if (kind.activation == GL_SIGMOID) through_sigmoids(overlaps.adds_surprise, pixels, p, slopes);
+    fill_except(slopes, pixels.kept, (real)0);
+    store(GL_BY_INPUT, slopes);
   }
 };
-
-template <class real, int SLOTS>
-GL_INLINE void write_pixel(const gl_overlaps &overlaps, gl_overlap_kind kind,
-                           const LaneSlopes<real, SLOTS> &lane, const Strands &strands,
-                           Strand by_input, Sheet sheet, Team team, uint32_t index, bool is_own) {
-  using Formulas = OverlapFormulas<real>;
-  Pixel<real, SLOTS> pixel(overlaps, kind, strands, team, index, is_own);
-  real p[SLOTS], slopes[SLOTS];
-  const auto store = [&](int map) {
-    fill_except(slopes, pixel.kept, (real)0);
-    if (is_own)
-      (map == GL_BY_INPUT ? by_input : Strand(overlaps.maps[map], sheet, 0, team))
-          .store(index, team.slots, slopes);
-  };
-  if (kind.activation == GL_SOFTMAX) {
-    pixel.softmax(team, p);
-  } else if (kind.activation == GL_SIGMOID) {
-    EACH_SLOT(k) p[k] = Formulas::sigmoid_of(pixel.x[k], Formulas::odds_of(pixel.x[k]));
-  } else {
-    EACH_SLOT(k) p[k] = pixel.x[k];
-  }
-  if (kind.dense && overlaps.maps[GL_BY_TARGET].dtype != GPULOSS_ABSENT) {
-    lane.by_y(kind, team, pixel, p, slopes);
-    store(GL_BY_TARGET);
-    if (overlaps.maps[GL_BY_INPUT].dtype == GPULOSS_ABSENT) return;
-  }
-  lane.by_p(kind, p, pixel.y, slopes);
-  if (kind.activation == GL_SOFTMAX) lane.through_softmax(kind, team, pixel, p, slopes);
-  if (kind.activation == GL_SIGMOID) lane.through_sigmoids(team, pixel, slopes);
-  store(GL_BY_INPUT);
-}
 
 template <class real, int SLOTS>
 __global__ void __launch_bounds__(GL_BLOCK, REAL_IS_FLOAT ? GL_OVERLAP_BLOCKS(SLOTS) : 1)
     write_overlap_gradients(const __grid_constant__ gl_overlaps overlaps,
                             const __grid_constant__ gl_plan totals) {
-  __shared__ real first_table[SLOTS][WARP], second_table[SLOTS][WARP];
+  using Own = Lane<real, SLOTS>;
+  __shared__ typename Own::Table first_table, second_table;
   const BlockSheets sheets(overlaps.launch, true);
-  const Team team(overlaps);
+  const Own lane(overlaps);
   const int64_t group = overlaps.groups == 1 ? 0 : sheets.image;
-  LaneSlopes<real, SLOTS> lane;
-  lane.by_surprise = first_table, lane.by_actual = second_table;
-  ask_for_sheet(overlaps, sheets.at(overlaps, sheets.count - 1));
-
   const auto fill = [&](auto &table, int sum) {
-    fill_by_class(overlaps, table, [&](int column) {
-      return gl_slope_by_sum(&overlaps, &totals, sum, group, column);
-    });
+    lane.fill(table, overlaps.classes,
+              [&](int column) { return gl_slope_by_sum(&overlaps, &totals, sum, group, column); });
   };
+  LaneSlopes<Own> slopes = {lane, first_table, second_table};
   fill(first_table, GL_INTERSECTION), fill(second_table, GL_PREDICTED);
   __syncthreads();
-  EACH_SLOT(k) {
-    lane.by_intersection[k] = first_table[k][team.lane];
-    lane.by_predicted[k] = second_table[k][team.lane];
+  EACH(k, SLOTS) {
+    slopes.by_intersection[k] = lane.of_element(first_table, k);
+    slopes.by_predicted[k] = lane.of_element(second_table, k);
   }
   __syncthreads();
   fill(second_table, GL_ACTUAL);
-  fill_by_class(overlaps, first_table, [&](int column) {
+  lane.fill(first_table, overlaps.classes, [&](int column) {
     return OverlapFormulas<double>::unless_zero(gl_slope_by_surprise(&overlaps, &totals, group),
                                                 gl_class_weight(&overlaps, column));
   });
 
-  for (int turn = sheets.count - 1; turn >= 0; turn--) {
+  const Inputs<Own> inputs(overlaps, sheets.image, lane);
+  const Strand<Own> by_input(overlaps.maps[GL_BY_INPUT], sheets.image, lane);
+  for (int turn = sheets.count; turn >= 0; turn--) {
     await_copies<0>();
     __syncthreads(); /* this sheet is there, and the last one's gradients have left */
     if (turn > 0) ask_for_sheet(overlaps, sheets.at(overlaps, turn - 1));
+    if (turn == sheets.count) continue;
     const Sheet sheet = sheets.at(overlaps, turn);
-    const Strands strands(overlaps, sheet, team);
-    const Strand by_input(overlaps.maps[GL_BY_INPUT], sheet, 0, team);
-    each_pixel<real>(
-        overlaps.kind, sheet, team, [&](gl_overlap_kind kind, uint32_t index, bool is_own) {
-          write_pixel(overlaps, kind, lane, strands, by_input, sheet, team, index, is_own);
-        });
+    each_pixel(overlaps.kind, sheet, lane, [&](gl_overlap_kind kind, auto at) {
+      slopes.write(overlaps, kind, {overlaps, kind, inputs, lane, at}, [&](int map, auto &values) {
+        if (map == GL_BY_INPUT) return by_input.store(at, lane, values);
+        Strand<Own>(overlaps.maps[map], sheet.image, lane).store(at, lane, values);
+      });
+    });
     __syncthreads();
     store_map(overlaps, overlaps.maps[GL_BY_INPUT], sheet);
     store_map(overlaps, overlaps.maps[GL_BY_TARGET], sheet);

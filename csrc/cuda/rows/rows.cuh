@@ -103,13 +103,20 @@ GL_INLINE OpenRow<real> open_row(const gl_plan &plan, int64_t label, bool kept) 
   return row;
 }
 
+template <class Formula, class real>
+GL_INLINE void set_number(const gl_plan &plan, OpenRow<real> &row, real number) {
+  row.state.label = number;
+  const char *fault = Formula::template fault<real>(number, plan.width);
+  if (row.kept && fault) reject(fault);
+}
+
 template <class Formula, class real, bool PLAIN>
 GL_INLINE OpenRow<real> open_row(const gl_plan &plan, gl_row place, bool exists) {
   const int64_t offset = offset_of<PLAIN>(plan, plan.label, place);
   auto row = open_row<Formula, real>(plan, exists ? class_at<Formula>(plan, offset) : -1,
                                      exists && is_kept<PLAIN>(plan, place));
   if (Formula::LABEL == GL_NUMBER && row.kept)
-    row.state.label = load_real<real>(plan.label, offset);
+    set_number<Formula>(plan, row, load_real<real>(plan.label, offset));
   return row;
 }
 

@@ -156,7 +156,8 @@ GL_INLINE OpenRow<float> open_short_row(const gl_plan &plan, const OpenSheet<For
   auto row = open_row<Formula, float>(
       plan, HAS_CLASS<Formula> ? gl_load_class(label, plan.label.dtype, 0) : -1,
       exists && is_kept<true>(plan, place));
-  if (Formula::LABEL == GL_NUMBER) row.state.label = (float)gl_load(label, plan.label.dtype, 0);
+  if (Formula::LABEL == GL_NUMBER)
+    set_number<Formula>(plan, row, (float)gl_load(label, plan.label.dtype, 0));
   return row;
 }
 

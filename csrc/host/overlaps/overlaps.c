@@ -75,7 +75,7 @@ static void add_pixel(const gl_overlaps *overlaps, const pixel *at,
   for (int c = 0; c < overlaps->classes; c++) {
     if (!at->kept[c]) continue;
     const double x = at->x[c], p = at->p[c], y = at->y[c];
-    gl_add(&sums[c][GL_INTERSECTION], overlaps->kind.takes_lesser ? lesser(p, y) : p * y);
+    gl_add(&sums[c][GL_INTERSECTION], overlaps->kind.takes_lesser ? fmin(p, y) : p * y);
     gl_add(&sums[c][GL_PREDICTED], overlaps->kind.squared ? p * p : p);
     gl_add(&sums[c][GL_ACTUAL], overlaps->kind.squared ? y * y : y);
     gl_add(&further[GL_EXCESS], excess_of(y));
@@ -141,13 +141,13 @@ static void write_input_gradient(const gl_overlaps *overlaps, const group_slopes
     shift += at->p[c] * by_p[c] - slopes->by_surprise[c] * at->y[c];
   }
   for (int c = 0; c < overlaps->classes; c++) {
-    const double pull = slopes->by_surprise[c], odds = odds_of(at->x[c]);
+    const double pull = slopes->by_surprise[c], q = complement_of(at->x[c], at->p[c]);
     double slope = by_p[c];
     if (overlaps->kind.activation == GL_SOFTMAX)
       slope = at->p[c] * (slope - shift) - pull * at->y[c];
     if (overlaps->kind.activation == GL_SIGMOID)
-      slope = unless_zero(slope, sigmoid_slope(odds)) +
-              unless_zero(pull, binary_surprise_slope(at->x[c], odds, at->y[c]));
+      slope = unless_zero(slope, at->p[c] * q) +
+              (overlaps->adds_surprise ? pull * binary_surprise_slope(at->p[c], q, at->y[c]) : 0);
     write_class(map, start, at, c, slope);
   }
 }

@@ -156,6 +156,8 @@ static gpuloss_status run_row(const declaration *own, const gl_plan *plan, int64
   bool kept = gl_row_is_kept(plan, where);
   if (kept && label == GL_NUMBER) {
     row.state.label = (real)gl_read(gl_line_of(plan, &plan->label, where), 0);
+    const char *fault = own->row.fault ? own->row.fault(row.state.label, plan->width) : NULL;
+    if (fault) return gl_fail(report, GPULOSS_BAD_DATA, "%s", fault);
   } else if (kept && label != GL_NO_LABEL) {
     row.label = gl_read_class(plan, where, 0);
     kept = label != GL_CLASS_OR_IGNORED || row.label != plan->ignore_index;

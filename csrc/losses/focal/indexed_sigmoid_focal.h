@@ -2,21 +2,17 @@
  * no column is the background, but a negative one is bad data. */
 #pragma once
 
-#include "losses/focal/sigmoid_focal.h"
+#include "formulas/hard_focal.h"
 
 FORMULA real indexed_sigmoid_focal_term(const real *x, const real *parameter) {
-  const real dense[] = {x[0], x[1] == x[2] ? (real)1 : 0};
-  return sigmoid_focal_term(dense, parameter);
+  return hard_focal_term(x[0], x[1] == x[2], parameter);
 }
 
 FORMULA real indexed_sigmoid_focal_derivative(int input, const real *x, const real *parameter) {
-  const real dense[] = {x[0], x[1] == x[2] ? (real)1 : 0};
-  return input == 0 ? sigmoid_focal_derivative(0, dense, parameter) : 0;
+  return input == 0 ? hard_focal_slope(x[0], x[1] == x[2], parameter) : 0;
 }
 
-FORMULA const char *unknown_class(const real *x) {
-  return x[1] >= 0 ? NULL : "a class index in targets is out of bounds";
-}
+FORMULA const char *unknown_class(const real *x) { return x[1] >= 0 ? NULL : GL_UNKNOWN_CLASS; }
 
 LOSS(indexed_sigmoid_focal) = {
     .loss = {.engine = GL_POINTWISE,

@@ -2,11 +2,8 @@
  * sigmoid(logit) disagrees with the target. */
 #pragma once
 
-#include "formulas/focusing.h"
+#include "formulas/hard_focal.h"
 #include "formulas/logistic.h"
-
-#define OF_SIGMOID_FOCAL FROM_ZERO(gamma), ANY(positive), ANY(negative)
-enum { GAMMA, POSITIVE_FACTOR, NEGATIVE_FACTOR };
 
 typedef struct focal_parts {
   real odds, likelier; /* exp(-|logit|), and the likelier side's probability */
