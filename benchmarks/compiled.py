@@ -16,6 +16,7 @@ from benchmarks.losses import (
     CHAINS,
     LOSSES,
     OF_DETECTORS,
+    OF_SEGMENTS,
     OF_TOKENS,
     ON_PAIRS,
     WITH_HEADS,
@@ -35,7 +36,16 @@ PLACES: dict[str, Callable[[Tensor], Tensor]] = {
     "unreduced": lambda x: x,
 }
 _LARGE, _IMAGES, _TOKENS = (16384, 8192), (16, 19, 512, 1024), (8192, 50257)
-_OWN = ("value", "chi-square", *CHAINS, *OF_TOKENS, *ON_PAIRS, *WITH_HEADS, *OF_DETECTORS)
+_OWN = (
+    "value",
+    "chi-square",
+    *CHAINS,
+    *OF_TOKENS,
+    *ON_PAIRS,
+    *WITH_HEADS,
+    *OF_DETECTORS,
+    *OF_SEGMENTS,
+)
 _TOO_LARGE_FOR_TORCH = "multilabel margin"  # compiled, it asks for terabytes
 
 

@@ -1,4 +1,4 @@
-"""The PPO and count losses as they are usually written in torch ops."""
+"""Losses that torch lacks, as they are usually written in its ops."""
 
 import math
 

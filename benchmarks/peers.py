@@ -11,6 +11,8 @@ Peers = dict[str, Callable[..., Tensor]]
 
 # It leaves the gradient in place of the logits.
 OVERWRITING = "Liger"
+# Its cross-entropy waits for the GPU.
+WAITING = "Liger"
 # It drops small terms of the gradient.
 APPROXIMATE = "cut-cross-entropy"
 

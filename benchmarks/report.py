@@ -19,6 +19,7 @@ _HEADLINES = {
     "token cross-entropy 8192x131072 bfloat16": "Cross-entropy",
     "Jensen-Shannon 4096x131072 bfloat16": "Jensen-Shannon",
     "cross-entropy 16x19x512x1024 float32": "Cross-entropy, images",
+    "Dice + CE 2x105x96x96x96 bfloat16": "Dice + cross-entropy",
     "MSE 16384x8192 float32": "MSE",
     "BCE with logits 16384x8192 float32": "BCE with logits",
     "Gaussian 16384x8192 float32": "Gaussian NLL",

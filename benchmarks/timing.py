@@ -52,6 +52,15 @@ def gpu_microseconds(call: Callable[[], object], count: int = 3) -> float:
     return 1e3 * float(start.elapsed_time(end)) / count
 
 
+def kernel_microseconds(call: Callable[[], object], count: int = 3) -> float:
+    """The same without the gaps between kernels, for a call that waits for the GPU."""
+    call()
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+        _loop(call, count)
+    return float(sum(event.device_time for event in profile.events() or ())) / count
+
+
 def copy_bandwidth() -> float:
     """Bytes read and written per second by a 1 GiB device copy."""
     source = torch.randn(1 << 28, device="cuda")

@@ -44,7 +44,11 @@ def _prepare(workload: Workload) -> Callable[[], dict[str, float]]:
 
     def measure() -> dict[str, float]:
         calls, size = steps()
-        times = {name: round(timing.gpu_microseconds(call), 1) for name, call in calls.items()}
+        timers = {peers.WAITING: timing.kernel_microseconds}
+        times = {
+            name: round(timers.get(name, timing.gpu_microseconds)(call), 1)
+            for name, call in calls.items()
+        }
         if workload.shape in _FEW_ROWS:  # whose steps wait for the host
             clock = timing.microseconds(calls, loops=3, loop_seconds=0.002)
             times |= {f"{name} by the clock": round(time, 1) for name, time in clock.items()}

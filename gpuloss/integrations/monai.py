@@ -8,13 +8,14 @@ import torch
 from monai.losses import dice, focal_loss, tversky
 from torch import Tensor
 
-import gpuloss
 from gpuloss import functional
 from gpuloss._runtime import checks
+from gpuloss._runtime.backend import backend
 from gpuloss._runtime.dispatch import refuse_if_native
 from gpuloss._runtime.formulas import reject
 from gpuloss._runtime.keywords import Keywords
 from gpuloss.integrations._segmentation import along_classes, ignored_value, sigmoid_focal
+from gpuloss.losses import BCEWithLogitsLoss, CrossEntropyLoss
 
 __all__ = ["DiceCELoss", "DiceFocalLoss", "DiceLoss", "FocalLoss", "TverskyLoss"]
 
@@ -223,8 +224,8 @@ class DiceCELoss(dice.DiceCELoss):
         super().__init__(*arguments, **keywords)
         # These classes add no state to the ones that they derive from.
         self.dice.__class__ = DiceLoss
-        self.cross_entropy.__class__ = gpuloss.CrossEntropyLoss
-        self.binary_cross_entropy.__class__ = gpuloss.BCEWithLogitsLoss
+        self.cross_entropy.__class__ = CrossEntropyLoss
+        self.binary_cross_entropy.__class__ = BCEWithLogitsLoss
 
     def _takes_one_pass(self, input: Tensor, target: Tensor) -> bool:
         own = type(self).ce is dice.DiceCELoss.ce and type(self).bce is dice.DiceCELoss.bce
@@ -239,7 +240,7 @@ class DiceCELoss(dice.DiceCELoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if getattr(self.cross_entropy.weight, "requires_grad", False):
             refuse_if_native("DiceCELoss", "weight requires grad")
-            with gpuloss.backend("torch"):
+            with backend("torch"):
                 return super().forward(input, target)
         if not self._takes_one_pass(input, target):
             return super().forward(_plain(input), _plain(target))

@@ -68,7 +68,9 @@ def _tversky(loss: Any, y_pred: Tensor, y_true: Tensor, alpha: float, beta: floa
     both, predicted, actual = functional.overlap_sums(y_pred, y_true, **options)
     below = both + alpha * (predicted - both) + beta * (actual - both) + loss.smooth
     scores = (both + loss.smooth) / below.clamp_min(loss.eps)
-    terms = (-scores.clamp_min(loss.eps).log() if loss.log_loss else 1 - scores) * (actual > 0)
+    terms: Tensor = (-scores.clamp_min(loss.eps).log() if loss.log_loss else 1 - scores) * (
+        actual > 0
+    )
     return terms.mean() if shares is None else (terms * shares).sum()
 
 

@@ -3,7 +3,7 @@
 
 #include "fixture.h"
 
-enum { ACTIVATION, IGNORE_INDEX, PRODUCT, SQUARED, BATCH, BACKGROUND, ABSENT, SMOOTH };
+enum { ACTIVATION = 0, SMOOTH = 7 };
 
 typedef struct map {
   int64_t sizes[3], strides[3], count;
@@ -114,18 +114,18 @@ static void test_slopes(const char *loss, settings with, bool dense, int activat
   tear_down_maps(&m);
 }
 
-#define REFUSED(change, status, cause)                                                        \
-  do {                                                                                        \
-    TRYING("%s", #change);                                                                    \
-    maps m;                                                                                   \
-    set_up_maps(&m, "dice_cross_entropy", (settings){2, 3, GPULOSS_FLOAT32, GPULOSS_MEAN}, 5, \
-                false);                                                                       \
-    fixture *f = &m.f;                                                                        \
-    const float before = *(float *)f->call.output.data;                                       \
-    (change);                                                                                 \
-    CHECK(run(f, gpuloss_forward) == (status) && strstr(f->report.message, cause));           \
-    CHECK(*(float *)f->call.output.data == before);                                           \
-    tear_down_maps(&m);                                                                       \
+#define REFUSED(change, status, cause)                                                   \
+  do {                                                                                   \
+    TRYING("%s", #change);                                                               \
+    maps m;                                                                              \
+    set_up_maps(&m, "dice_cross_entropy",                                                \
+                (settings){2, 3, GPULOSS_FLOAT32, .reduction = GPULOSS_MEAN}, 5, false); \
+    fixture *f = &m.f;                                                                   \
+    const float before = *(float *)f->call.output.data;                                  \
+    (change);                                                                            \
+    CHECK(run(f, gpuloss_forward) == (status) && strstr(f->report.message, cause));      \
+    CHECK(*(float *)f->call.output.data == before);                                      \
+    tear_down_maps(&m);                                                                  \
   } while (0)
 
 static void test_refusals(void) {
@@ -183,7 +183,7 @@ static gpuloss_status check_launch(gl_overlaps *overlaps, const gl_plan *totals,
   const int64_t at_once =
       (totals->wide ? 1 : GL_OVERLAP_PIXELS(launch->slots)) * GL_BLOCK >> launch->team_log2;
   const int64_t turns = (launch->sheet_pixels + at_once - 1) / at_once;
-  CHECK(backward || (launch->sheets + launch->parts - 1) / launch->parts * turns <= 128);
+  CHECK(backward || launch->sheets <= 128 / turns * launch->parts);
   CHECK(GL_OVERLAP_PIXELS(launch->slots) == 1 || launch->team_log2 == 0);
   uint32_t end = 0;
   for (int i = backward ? GL_MAPS - 1 : GL_MASK; i >= 0; i--) {

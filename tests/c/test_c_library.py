@@ -150,7 +150,7 @@ def test_calls_after_the_device_is_reset(library_for_the_gpu, tmp_path):
 
 
 def test_columns_transforms_and_group_sums(device, tmp_path):
-    """No public loss reads its column yet, so this builds a library of probes."""
+    """It builds a library of probes, which use more of these than any public loss."""
     files = " ".join(
         [
             "csrc/losses/internal/identity.h",

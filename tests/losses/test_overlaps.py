@@ -18,6 +18,7 @@ from segmentation import (
     OVERLAPS,
     SUMS,
     TVERSKY,
+    Overlap,
     labels,
     scores,
     shares,
@@ -115,6 +116,25 @@ def test_any_number_of_classes(classes, layout, dtype, target, device):
         inputs = maps(target if classes > 1 else shares, (2, classes, *side), dtype, device)
         inputs = [MAP_LAYOUTS[layout](each) for each in inputs]
         assert_accurate(COMBINED, inputs, activation=activation, intersection="product")
+
+
+@pytest.mark.parametrize("case", [DICE, COMBINED], ids=lambda case: case.name)
+@pytest.mark.parametrize("classes", [2, 14, 105])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("margin", [6, 12])
+def test_a_trained_models_logits(case, classes, activation, margin, device):
+    x, y = maps(shape=(2, classes, 40, 40), device=device)
+    one_hot = F.one_hot(y, classes).movedim(-1, 1)
+    # A loss of 1 less a ratio has only absolute accuracy near 0, in torch too.
+    lifted = Overlap(
+        case.name, *((lambda *x, f=f, **k: 1 + f(*x, **k)) for f in (case, case.expected))
+    )
+    for target in (y, one_hot):
+        assert_accurate(
+            lifted,
+            [x / 2 + margin * (2 * one_hot - 1) / (1 + (activation == "softmax")), target],
+            activation=activation,
+        )
 
 
 @pytest.mark.parametrize("layout", MAP_LAYOUTS)

@@ -110,6 +110,8 @@ def for_ppo_and_counts():
 
 
 def for_dense_prediction():
+    for library in ("monai", "segmentation_models_pytorch"):
+        pytest.importorskip(library)
     return {
         "scores": trained(2, 30, 5),
         "labels": torch.randint(-1, 6, (2, 30)),

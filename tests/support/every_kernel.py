@@ -122,7 +122,7 @@ def step_with_a_weight_per_element(device):
 
 def step_of_a_weighted_focus(way, device):
     weight = torch.rand(5, device=device)
-    return step(way(SOFT_FOCAL), SOFT_FOCAL.inputs((2, 5, 2048), SINGLE), device, weight=weight)
+    return step(way(SOFT_FOCAL), SOFT_FOCAL.inputs((1, 5, 2048), SINGLE), device, weight=weight)
 
 
 def step_of_one_side(shape, dtype, device):

@@ -6,7 +6,7 @@
 
 typedef enum gl_activation { GL_SOFTMAX, GL_SIGMOID, GL_NO_ACTIVATION } gl_activation;
 
-enum { GL_OVERLAP_SUMS = 3 };
+enum { GL_CLASS_SUMS = 3 };
 
 /* `saved` has each term's slopes by its sums, and then what a reduction multiplies each part by. */
 enum { GL_RATIOS_FACTOR, GL_SURPRISE_FACTOR, GL_OVERLAP_FACTORS };

@@ -202,7 +202,7 @@ static int64_t saved_numbers(const gl_job *job) {
       return job->term_count * job->loss->info.saved_per_row + reduced;
     case GPULOSS_OVERLAPS:
       if (job->loss->info.outputs > 1) return 0;
-      return job->term_count * GL_OVERLAP_SUMS + GL_OVERLAP_FACTORS;
+      return job->term_count * GL_CLASS_SUMS + GL_OVERLAP_FACTORS;
     default:
       return reduced ? gl_saved_pair_numbers(call) : 0;
   }

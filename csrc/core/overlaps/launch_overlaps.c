@@ -127,7 +127,8 @@ void gl_launch_overlaps(gl_overlaps *overlaps, bool wide, bool backward, int mul
     const bool is_least = pixels <= larger(at_once, FEWEST_PIXELS);
     if (blocks_that_fit(launch, shared_bytes) >= (is_least ? 1 : each) || pixels == 1) break;
   }
-  const int64_t wave = smaller(each, blocks_that_fit(launch, shared_bytes)) * multiprocessors;
+  const int64_t wave =
+      larger(1, smaller(each, blocks_that_fit(launch, shared_bytes)) * multiprocessors);
   const int64_t most_sheets = backward ? INT32_MAX - 1 : MOST_ADDENDS / divide_up(pixels, at_once);
   const int64_t parts = parts_in_waves(images, divide_up(launch->sheets, most_sheets), wave);
   launch->parts = (uint32_t)larger(1, smaller(parts, launch->sheets));

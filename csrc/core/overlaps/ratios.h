@@ -5,7 +5,7 @@
 #include "core/overlaps/overlaps.h"
 
 /* What is added up over all groups. The first three are the further class's sums. */
-enum { GL_RATIOS = GL_OVERLAP_SUMS, GL_RATIO_COUNT, GL_STEEPEST, GL_OVERLAP_TOTALS };
+enum { GL_RATIOS = GL_CLASS_SUMS, GL_RATIO_COUNT, GL_STEEPEST, GL_OVERLAP_TOTALS };
 
 GL_INLINE int64_t gl_output_index(const gl_overlaps *overlaps, int output, int64_t group,
                                   int column) {
@@ -14,7 +14,7 @@ GL_INLINE int64_t gl_output_index(const gl_overlaps *overlaps, int output, int64
 }
 
 GL_INLINE int64_t gl_slope_index(const gl_overlaps *overlaps, int sum, int64_t group, int column) {
-  return (group * overlaps->classes + column) * GL_OVERLAP_SUMS + sum;
+  return (group * overlaps->classes + column) * GL_CLASS_SUMS + sum;
 }
 
 GL_INLINE int64_t gl_factor_index(const gl_overlaps *overlaps, int factor) {
@@ -33,13 +33,13 @@ GL_INLINE void gl_write_sums(const gl_overlaps *overlaps, const gl_plan *totals,
   const gl_operand *output = &totals->output;
   const bool is_further = column == overlaps->classes;
   const bool has_nan = isnan(sums[GL_PREDICTED]) || isnan(sums[GL_ACTUAL]); /* which fmin drops */
-  for (int i = 0; i < GL_OVERLAP_SUMS; i++) {
+  for (int i = 0; i < GL_CLASS_SUMS; i++) {
     const int64_t later =
-        gl_output_index(overlaps, GL_OVERLAP_SUMS + i, group, is_further ? 0 : column);
+        gl_output_index(overlaps, GL_CLASS_SUMS + i, group, is_further ? 0 : column);
     if (!is_further)
       gl_store(output->data, output->dtype, gl_output_index(overlaps, i, group, column),
                i == GL_INTERSECTION && has_nan ? (double)NAN : sums[i]);
-    if (GL_OVERLAP_SUMS + i < overlaps->outputs && column > 0)
+    if (GL_CLASS_SUMS + i < overlaps->outputs && column > 0)
       gl_store(output->data, output->dtype, later, is_further ? sums[i] : 0);
   }
 }
@@ -77,15 +77,15 @@ GL_INLINE void gl_finish_class(const gl_overlaps *overlaps, const gl_plan *total
     return;
   }
   if (column == overlaps->classes) {
-    for (int i = 0; i < GL_OVERLAP_SUMS; i++) total[i] += sums[i];
+    for (int i = 0; i < GL_CLASS_SUMS; i++) total[i] += sums[i];
     return;
   }
   const bool is_included = column >= overlaps->first_class, is_absent = sums[GL_ACTUAL] == 0;
-  double term = 0, slopes[GL_OVERLAP_SUMS] = {0};
+  double term = 0, slopes[GL_CLASS_SUMS] = {0};
   if (is_included && !(is_absent && overlaps->absent != GL_KEEP_ABSENT)) {
     const double weight = gl_class_weight(overlaps, column);
     term = weight * gl_ratio(overlaps, sums, slopes);
-    for (int i = 0; i < GL_OVERLAP_SUMS; i++)
+    for (int i = 0; i < GL_CLASS_SUMS; i++)
       slopes[i] = gl_finite_slope(weight * slopes[i], totals->wide);
     total[GL_STEEPEST] += gl_steepest(overlaps, sums, slopes);
   }
@@ -94,7 +94,7 @@ GL_INLINE void gl_finish_class(const gl_overlaps *overlaps, const gl_plan *total
   if (totals->reduction == GPULOSS_NONE)
     gl_store(totals->output.data, totals->output.dtype, gl_output_index(overlaps, 0, group, column),
              term);
-  for (int i = 0; overlaps->saved && i < GL_OVERLAP_SUMS; i++)
+  for (int i = 0; overlaps->saved && i < GL_CLASS_SUMS; i++)
     gl_store(overlaps->saved, gl_real_dtype(totals->wide),
              gl_slope_index(overlaps, i, group, column), slopes[i]);
 }
@@ -161,7 +161,7 @@ GL_INLINE double gl_slope_by_surprise(const gl_overlaps *overlaps, const gl_plan
                                       int64_t group) {
   if (!overlaps->adds_surprise) return 0;
   if (overlaps->outputs > 1)
-    return gl_upstream_at(overlaps, totals, GL_OVERLAP_SUMS + GL_SURPRISE, group, 0);
+    return gl_upstream_at(overlaps, totals, GL_CLASS_SUMS + GL_SURPRISE, group, 0);
   return gl_saved_factor(overlaps, totals, GL_SURPRISE_FACTOR) *
          gl_upstream_at(overlaps, totals, 0, group, 0);
 }

@@ -21,7 +21,7 @@ struct LaneSums {
   using Formulas = OverlapFormulas<real>;
   using Table = typename Lane::Table;
   static constexpr int COUNT = Lane::COUNT, SLOTS = Lane::SLOTS, PIXELS = Lane::PIXELS;
-  real by_class[SLOTS][GL_OVERLAP_SUMS] = {}, further[GL_OVERLAP_SUMS] = {};
+  real by_class[SLOTS][GL_CLASS_SUMS] = {}, further[GL_CLASS_SUMS] = {};
 
   /* The pixels meet first, so that the long sums have fewer addends. */
   template <class Addend>
@@ -93,7 +93,9 @@ struct LaneSums {
                                              Pixels<Lane> pixels, const Table &weights) {
     real p[COUNT];
     if (kind.activation == GL_SOFTMAX) {
-      pixels.softmax(lane, p);
+      real shares[PIXELS];
+      pixels.exponentiate(lane, p, shares);
+      EACH(e, COUNT) p[e] *= shares[e / SLOTS];
       if (adds_surprise) add_surprises(kind, lane, pixels, weights);
     } else if (kind.activation == GL_SIGMOID) {
       EACH(e, COUNT) p[e] = Formulas::odds_of(pixels.x[e]);
@@ -108,8 +110,8 @@ struct LaneSums {
 
 /* Adds one slot's sums over the block's teams. Each of the first 3 * team threads returns one. */
 template <class real>
-GL_INLINE double merged(const real (&own)[GL_OVERLAP_SUMS], int team_log2, int turn) {
-  using Exchange = real[2][GL_OVERLAP_SUMS][WARPS][WARP];
+GL_INLINE double merged(const real (&own)[GL_CLASS_SUMS], int team_log2, int turn) {
+  using Exchange = real[2][GL_CLASS_SUMS][WARPS][WARP];
   static_assert(sizeof(Exchange) <= GL_OVERLAP_EXCHANGE_BYTES, "the launch has room for it");
   auto &exchange = staged_at<Exchange>(0)[turn % 2];
   real sums[] = {own[0], own[1], own[2]};
@@ -117,12 +119,12 @@ GL_INLINE double merged(const real (&own)[GL_OVERLAP_SUMS], int team_log2, int t
   for (int lanes = 1 << team_log2; lanes < WARP; lanes *= 2) {
     for (real &sum : sums) sum += __shfl_xor_sync(~0u, sum, lanes);
   }
-  for (int i = 0; i < GL_OVERLAP_SUMS; i++)
+  for (int i = 0; i < GL_CLASS_SUMS; i++)
     exchange[i][threadIdx.x / WARP][threadIdx.x % WARP] = sums[i];
   __syncthreads();
   const unsigned sum = threadIdx.x >> team_log2, lane = threadIdx.x & ((1 << team_log2) - 1);
   double total = 0;
-  if (sum >= GL_OVERLAP_SUMS) return total;
+  if (sum >= GL_CLASS_SUMS) return total;
   for (int warp = 0; warp < WARPS; warp++) total += exchange[sum][warp][lane];
   return total;
 }
@@ -136,16 +138,16 @@ template <class Lane>
 GL_INLINE void leave_sums(const gl_overlaps &overlaps, Lane lane, const LaneSums<Lane> &sums,
                           double *partials) {
   const uint32_t blocks = blocks_of_group(overlaps), sum = threadIdx.x >> lane.team_log2;
-  const int64_t step = (int64_t)blocks * GL_OVERLAP_SUMS;
+  const int64_t step = (int64_t)blocks * GL_CLASS_SUMS;
   partials += blockIdx.x / blocks * (overlaps.classes + 1L) * step +
-              (int64_t)(blockIdx.x % blocks) * GL_OVERLAP_SUMS;
+              (int64_t)(blockIdx.x % blocks) * GL_CLASS_SUMS;
   EACH(k, Lane::SLOTS) {
     const double total = merged(sums.by_class[k], lane.team_log2, k);
-    if (sum < GL_OVERLAP_SUMS && lane.has_class(k))
+    if (sum < GL_CLASS_SUMS && lane.has_class(k))
       partials[(lane.index + (k << lane.team_log2)) * step + sum] = total;
   }
   const double total = merged(sums.further, 0, Lane::SLOTS);
-  if (threadIdx.x < GL_OVERLAP_SUMS)
+  if (threadIdx.x < GL_CLASS_SUMS)
     partials[overlaps.classes * step + threadIdx.x] =
         total * (threadIdx.x == GL_EXCESS ? 1 : SURPRISE_UNIT);
 }
@@ -183,13 +185,13 @@ static __global__ void __launch_bounds__(GL_BLOCK)
   double total[GL_OVERLAP_TOTALS] = {};
   for (int64_t term = blockIdx.x * WARPS + threadIdx.x / WARP; term < overlaps.groups * columns;
        term += gridDim.x * WARPS) {
-    double sums[GL_OVERLAP_SUMS] = {};
+    double sums[GL_CLASS_SUMS] = {};
 #pragma unroll 8
     for (int64_t block = threadIdx.x % WARP; block < blocks; block += WARP) {
-      for (int i = 0; i < GL_OVERLAP_SUMS; i++)
-        sums[i] += partials[(term * blocks + block) * GL_OVERLAP_SUMS + i];
+      for (int i = 0; i < GL_CLASS_SUMS; i++)
+        sums[i] += partials[(term * blocks + block) * GL_CLASS_SUMS + i];
     }
-    combine_lanes<ADD, GL_OVERLAP_SUMS>(sums, WARP_LOG2);
+    combine_lanes<ADD, GL_CLASS_SUMS>(sums, WARP_LOG2);
     if (threadIdx.x % WARP == 0)
       gl_finish_class(&overlaps, &totals, term / columns, (int)(term % columns), sums, total);
   }
@@ -209,7 +211,7 @@ gpuloss_status gl_cuda_add_up_overlaps(gl_overlaps *overlaps, gl_plan *totals,
   gl_launch_overlaps(overlaps, totals->wide, false, gpu.multiprocessors, gpu.shared_bytes);
   const size_t blocks = overlaps->images * overlaps->launch.parts, columns = overlaps->classes + 1;
   GL_TRY(gl_require_workspace(
-      context, sizeof(gl_sum_slot) + blocks * columns * GL_OVERLAP_SUMS * sizeof(double)));
+      context, sizeof(gl_sum_slot) + blocks * columns * GL_CLASS_SUMS * sizeof(double)));
   totals->launch.blocks =
       std::clamp<size_t>((overlaps->groups * columns + WARPS - 1) / WARPS, 1, MOST_MERGING_BLOCKS);
   gl_sum_slot *slot;

@@ -6,6 +6,16 @@
 #include "core/overlaps/ratios.h"
 #include "cuda/overlaps/pixels.cuh"
 
+/* A softmax stays in two factors, so that a confident pixel's 1 - p is not rounded twice. */
+template <class Lane>
+struct Probabilities {
+  typename Lane::real powers[Lane::COUNT], shares[Lane::PIXELS];
+
+  __device__ __forceinline__ auto operator[](int e) const {
+    return powers[e] * shares[e / Lane::SLOTS];
+  }
+};
+
 template <class Lane>
 struct LaneSlopes {
   using real = typename Lane::real;
@@ -17,7 +27,7 @@ struct LaneSlopes {
   real by_intersection[SLOTS], by_predicted[SLOTS];
 
   /* The objective's derivative by each probability, through the sums. */
-  __device__ __forceinline__ void by_p(gl_overlap_kind kind, const real (&p)[COUNT],
+  __device__ __forceinline__ void by_p(gl_overlap_kind kind, const Probabilities<Lane> &p,
                                        const real (&y)[COUNT], real (&slopes)[COUNT]) const {
     EACH(e, COUNT) slopes[e] = y[e];
     if (kind.takes_lesser) {
@@ -37,7 +47,7 @@ struct LaneSlopes {
   }
 
   __device__ __forceinline__ void by_y(gl_overlap_kind kind, const Pixels<Lane> &pixels,
-                                       const real (&p)[COUNT], real (&slopes)[COUNT]) const {
+                                       const Probabilities<Lane> &p, real (&slopes)[COUNT]) const {
     EACH(e, COUNT) {
       const real y = pixels.y[e],
                  share = kind.takes_lesser ? Formulas::lesser_slope(y, p[e]) : p[e];
@@ -50,19 +60,22 @@ struct LaneSlopes {
 
   /* These two turn derivatives by p into those by the logits, and add the surprise's. */
   __device__ __forceinline__ void through_softmax(gl_overlap_kind kind, Pixels<Lane> &pixels,
-                                                  const real (&p)[COUNT],
+                                                  const Probabilities<Lane> &p,
                                                   real (&slopes)[COUNT]) const {
     if (kind.dense) {
       EACH(e, COUNT)
         pixels.y[e] = Formulas::unless_zero(lane.of_element(by_surprise, e), pixels.y[e]);
     }
     EACH(j, PIXELS) {
-      const real *y = pixels.y + j * SLOTS, *own = p + j * SLOTS;
-      const real pull = kind.dense ? 1 : lane.of_class(by_surprise, pixels.labels[j]);
-      real shift = kind.dense ? -sum_of<SLOTS>(y) : 0, *slope = slopes + j * SLOTS;
-      EACH(k, SLOTS) shift = fma(own[k], slope[k], shift);
-      shift = lane.template combined<ADD>(shift) - (kind.dense ? 0 : pull);
-      EACH(k, SLOTS) slope[k] = fma(own[k], slope[k] - shift, -pull * y[k]);
+      const real *y = pixels.y + j * SLOTS, *powers = p.powers + j * SLOTS, share = p.shares[j];
+      const real pull = kind.dense ? share : share * lane.of_class(by_surprise, pixels.labels[j]);
+      const real mass = kind.dense ? lane.template combined<ADD>(sum_of<SLOTS>(y)) : 1;
+      real *own = slopes + j * SLOTS, shift = 0;
+      EACH(k, SLOTS) shift = fma(powers[k], own[k], shift);
+      shift = lane.template combined<ADD>(shift) * share;
+      EACH(k, SLOTS)
+        own[k] = fma(powers[k], fma(own[k], share, -shift * share),
+                     pull * fma(-y[k], pixels.sums[j], powers[k] * mass));
     }
   }
 
@@ -83,13 +96,16 @@ struct LaneSlopes {
   template <class Store>
   __device__ __forceinline__ void write(const gl_overlaps &overlaps, gl_overlap_kind kind,
                                         Pixels<Lane> pixels, Store store) const {
-    real p[COUNT], slopes[COUNT];
+    Probabilities<Lane> p;
+    real slopes[COUNT];
+    EACH(j, PIXELS) p.shares[j] = 1;
     if (kind.activation == GL_SOFTMAX) {
-      pixels.softmax(lane, p);
+      pixels.exponentiate(lane, p.powers, p.shares);
     } else if (kind.activation == GL_SIGMOID) {
-      EACH(e, COUNT) p[e] = Formulas::sigmoid_of(pixels.x[e], Formulas::odds_of(pixels.x[e]));
+      EACH(e, COUNT)
+        p.powers[e] = Formulas::sigmoid_of(pixels.x[e], Formulas::odds_of(pixels.x[e]));
     } else {
-      EACH(e, COUNT) p[e] = pixels.x[e];
+      EACH(e, COUNT) p.powers[e] = pixels.x[e];
     }
     if (kind.dense && overlaps.maps[GL_BY_TARGET].dtype != GPULOSS_ABSENT) {
       by_y(kind, pixels, p, slopes);
@@ -99,7 +115,8 @@ struct LaneSlopes {
     }
     by_p(kind, p, pixels.y, slopes);
     if (kind.activation == GL_SOFTMAX) through_softmax(kind, pixels, p, slopes);
-    if (kind.activation == GL_SIGMOID) through_sigmoids(overlaps.adds_surprise, pixels, p, slopes);
+    if (kind.activation == GL_SIGMOID)
+      through_sigmoids(overlaps.adds_surprise, pixels, p.powers, slopes);
     fill_except(slopes, pixels.kept, (real)0);
     store(GL_BY_INPUT, slopes);
   }

@@ -103,15 +103,17 @@ struct Pixels {
     kept = of_kept_pixels();
   }
 
-  __device__ __forceinline__ void softmax(Lane lane, real (&p)[COUNT]) {
+  /* A softmax is these, times their pixel's share. */
+  __device__ __forceinline__ void exponentiate(Lane lane, real (&powers)[COUNT],
+                                               real (&shares)[PIXELS]) {
     EACH(j, PIXELS) {
-      real *logits = x + j * SLOTS, *own = p + j * SLOTS, largest = logits[0];
+      real *logits = x + j * SLOTS, *own = powers + j * SLOTS, largest = logits[0];
       EACH(k, SLOTS) largest = fmax(largest, logits[k]);
       largest = lane.template combined<LARGEST>(largest);
       EACH(k, SLOTS) own[k] = softmax_exp(logits[k] -= largest, (real)1);
       sums[j] = lane.template combined<ADD>(sum_of<SLOTS>(own));
       const real share = reciprocal(sums[j]);
-      EACH(k, SLOTS) own[k] *= keeps[j] ? share : 0;
+      shares[j] = keeps[j] ? share : 0;
     }
   }
 

@@ -69,8 +69,7 @@ static void activate(const gl_overlaps *overlaps, pixel *at) {
   at->log_sum = log(sum);
 }
 
-static void add_pixel(const gl_overlaps *overlaps, const pixel *at,
-                      gl_sum (*sums)[GL_OVERLAP_SUMS]) {
+static void add_pixel(const gl_overlaps *overlaps, const pixel *at, gl_sum (*sums)[GL_CLASS_SUMS]) {
   gl_sum *further = sums[overlaps->classes];
   for (int c = 0; c < overlaps->classes; c++) {
     if (!at->kept[c]) continue;
@@ -96,7 +95,7 @@ static gpuloss_status add_up(gl_overlaps *overlaps, gl_plan *totals, const gl_co
   double total[GL_OVERLAP_TOTALS] = {0};
   pixel at = {0};
   for (int64_t group = 0; group < overlaps->groups; group++) {
-    gl_sum sums[CLASSES + 1][GL_OVERLAP_SUMS];
+    gl_sum sums[CLASSES + 1][GL_CLASS_SUMS];
     memset(sums, 0, (size_t)(overlaps->classes + 1) * sizeof *sums);
     for (; at.image < (group + 1) * (overlaps->images / overlaps->groups); at.image++) {
       for (at.index = 0; at.index < overlaps->pixels; at.index++) {
@@ -116,7 +115,7 @@ static gpuloss_status add_up(gl_overlaps *overlaps, gl_plan *totals, const gl_co
 
 /* The objective's derivatives by a group's sums, and by each class's unweighted surprise. */
 typedef struct group_slopes {
-  double by_sum[CLASSES][GL_OVERLAP_SUMS], by_surprise[CLASSES];
+  double by_sum[CLASSES][GL_CLASS_SUMS], by_surprise[CLASSES];
 } group_slopes;
 
 /* By p or by y, whichever is `own` and has the sum `sum`. */
@@ -172,7 +171,7 @@ static gpuloss_status write_gradients(gl_overlaps *overlaps, gl_plan *totals,
   for (; at.image < overlaps->images; at.image++) {
     const int64_t group = overlaps->groups == 1 ? 0 : at.image;
     for (int c = 0; c < overlaps->classes; c++) {
-      for (int sum = 0; sum < GL_OVERLAP_SUMS; sum++)
+      for (int sum = 0; sum < GL_CLASS_SUMS; sum++)
         slopes.by_sum[c][sum] = gl_slope_by_sum(overlaps, totals, sum, group, c);
       slopes.by_surprise[c] =
           unless_zero(gl_slope_by_surprise(overlaps, totals, group), gl_class_weight(overlaps, c));
