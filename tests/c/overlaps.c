@@ -183,7 +183,7 @@ static gpuloss_status check_launch(gl_overlaps *overlaps, const gl_plan *totals,
   const int64_t at_once =
       (totals->wide ? 1 : GL_OVERLAP_PIXELS(launch->slots)) * GL_BLOCK >> launch->team_log2;
   const int64_t turns = (launch->sheet_pixels + at_once - 1) / at_once;
-  CHECK(backward || launch->sheets <= 128 / turns * launch->parts);
+  CHECK(backward || launch->sheets <= 64 / turns * launch->parts);
   CHECK(GL_OVERLAP_PIXELS(launch->slots) == 1 || launch->team_log2 == 0);
   uint32_t end = 0;
   for (int i = backward ? GL_MAPS - 1 : GL_MASK; i >= 0; i--) {

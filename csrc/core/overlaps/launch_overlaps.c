@@ -3,10 +3,10 @@
 #include "core/plan/launch.h"
 
 enum {
-  PIXEL_COST = 5,     /* what a lane spends on a pixel itself, in classes */
-  MOST_TURNS = 8,     /* of a lane in a sheet */
-  MOST_ADDENDS = 128, /* of a lane's sums, which are float32 */
-  MORE_WAVES = 4,     /* of blocks, that may be added so that the last wave is full */
+  PIXEL_COST = 5,    /* what a lane spends on a pixel itself, in classes */
+  MOST_TURNS = 8,    /* of a lane in a sheet */
+  MOST_ADDENDS = 64, /* of a lane's sums, which are float32 */
+  MORE_WAVES = 4,    /* of blocks, that may be added so that the last wave is full */
   RESERVED_BYTES = 1024,
   SHORTEST_LINE = 32, /* bytes of a class's pixels */
   FEWEST_PIXELS = 32  /* of a sheet, unless even a block on its own has no room for those */

@@ -168,10 +168,11 @@ __global__ void __launch_bounds__(GL_BLOCK, REAL_IS_FLOAT ? GL_OVERLAP_BLOCKS(SL
     __syncthreads(); /* this sheet is there, and no one still reads the other stage */
     if (turn + 1 < sheets.count) ask_for_sheet(overlaps, sheets.at(overlaps, turn + 1));
     if (turn < 0) continue;
-    each_pixel(overlaps.kind, sheets.at(overlaps, turn), lane, [&](gl_overlap_kind kind, auto at) {
-      sums.add_pixels(kind, overlaps.adds_surprise, lane, {overlaps, kind, inputs, lane, at},
-                      weights);
-    });
+    each_pixel(overlaps.kind, sheets.at(overlaps, turn), lane,
+               [&](gl_overlap_kind kind, Own lane, auto at) {
+                 sums.add_pixels(kind, overlaps.adds_surprise, lane,
+                                 {overlaps, kind, inputs, lane, at}, weights);
+               });
   }
   __syncthreads(); /* the sums take the sheets' place */
   leave_sums(overlaps, lane, sums, partials);

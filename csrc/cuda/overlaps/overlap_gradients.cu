@@ -22,7 +22,7 @@ struct LaneSlopes {
   using Formulas = OverlapFormulas<real>;
   using Table = typename Lane::Table;
   static constexpr int COUNT = Lane::COUNT, SLOTS = Lane::SLOTS, PIXELS = Lane::PIXELS;
-  const Lane lane;
+  Lane lane;
   const Table &by_surprise, &by_actual;
   real by_intersection[SLOTS], by_predicted[SLOTS];
 
@@ -157,8 +157,10 @@ __global__ void __launch_bounds__(GL_BLOCK, REAL_IS_FLOAT ? GL_OVERLAP_BLOCKS(SL
     if (turn > 0) ask_for_sheet(overlaps, sheets.at(overlaps, turn - 1));
     if (turn == sheets.count) continue;
     const Sheet sheet = sheets.at(overlaps, turn);
-    each_pixel(overlaps.kind, sheet, lane, [&](gl_overlap_kind kind, auto at) {
-      slopes.write(overlaps, kind, {overlaps, kind, inputs, lane, at}, [&](int map, auto &values) {
+    each_pixel(overlaps.kind, sheet, lane, [&](gl_overlap_kind kind, Own lane, auto at) {
+      auto own = slopes;
+      own.lane = lane;
+      own.write(overlaps, kind, {overlaps, kind, inputs, lane, at}, [&](int map, auto &values) {
         if (map == GL_BY_INPUT) return by_input.store(at, lane, values);
         Strand<Own>(overlaps.maps[map], sheet.image, lane).store(at, lane, values);
       });

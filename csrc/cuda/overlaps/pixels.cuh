@@ -125,24 +125,29 @@ struct Pixels {
 
 template <class Lane, class Visit>
 GL_INLINE void each_pixel_as(gl_overlap_kind kind, Sheet sheet, Lane lane, Visit visit) {
-  const uint32_t within_warp = threadIdx.x % WARP >> lane.team_log2;
+  const uint32_t own = threadIdx.x >> lane.team_log2,
+                 at_once = Lane::PIXELS * GL_BLOCK >> lane.team_log2;
 #pragma unroll 1
-  for (uint32_t pixel = threadIdx.x >> lane.team_log2; pixel - within_warp < sheet.pixels;
-       pixel += Lane::PIXELS * GL_BLOCK >> lane.team_log2)
-    visit(kind, Places<Lane::PIXELS>{pixel, sheet.pixels, sheet.stage});
+  for (uint32_t first = 0; first < sheet.pixels; first += at_once)
+    visit(kind, lane, Places<Lane::PIXELS>{first + own, sheet.pixels, sheet.stage});
 }
 
-/* Calls `visit` with the lane's places in turn. The usual kind gets a copy of the loop without the
- * others' branches. */
+/* Calls `visit` with the lane's places in turn. Copies of the loop know the usual kind, and the
+ * size of a small team. */
 template <class Lane, class Visit>
 GL_INLINE void each_pixel(gl_overlap_kind kind, Sheet sheet, Lane lane, Visit visit) {
   using real = typename Lane::real;
-  constexpr bool HAS_COPY = REAL_IS_FLOAT && Lane::SLOTS > 1;
-  if (HAS_COPY && kind.activation == GL_SOFTMAX && !kind.dense && !kind.squared) {
-    each_pixel_as({GL_SOFTMAX}, sheet, lane, visit);
-  } else {
-    each_pixel_as(kind, sheet, lane, visit);
+  if constexpr (REAL_IS_FLOAT && Lane::SLOTS > 1) {
+    if (kind.activation == GL_SOFTMAX && !kind.dense && !kind.squared) {
+      constexpr gl_overlap_kind USUAL = {GL_SOFTMAX};
+      if (lane.team_log2 == 0) return each_pixel_as(USUAL, sheet, lane.of_team(0), visit);
+      if (lane.team_log2 == 1) return each_pixel_as(USUAL, sheet, lane.of_team(1), visit);
+      if (lane.team_log2 == 2) return each_pixel_as(USUAL, sheet, lane.of_team(2), visit);
+      if (lane.team_log2 == 3) return each_pixel_as(USUAL, sheet, lane.of_team(3), visit);
+      return each_pixel_as(USUAL, sheet, lane, visit);
+    }
   }
+  each_pixel_as(kind, sheet, lane, visit);
 }
 
 #endif

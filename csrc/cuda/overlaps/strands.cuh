@@ -28,12 +28,20 @@ struct Lane {
   using Table = real[SLOTS][WARP];
 
   int team_log2, index;
-  int slots; /* that hold a class */
+  int slots;              /* that hold a class */
+  int levels = WARP_LOG2; /* a constant that bounds `team_log2` */
 
   __device__ __forceinline__ explicit Lane(const gl_overlaps &overlaps)
       : team_log2(GL_OVERLAP_PIXELS(SLOTS) > 1 ? 0 : overlaps.launch.team_log2),
         index(within_team(threadIdx.x)),
         slots((overlaps.classes - index + (1 << team_log2) - 1) >> team_log2) {}
+
+  /* For a team of this size, which the compiler then knows. */
+  __device__ __forceinline__ Lane of_team(int log2) const {
+    Lane same = *this;
+    same.team_log2 = same.levels = log2;
+    return same;
+  }
 
   __device__ __forceinline__ int within_team(int number) const {
     return number & ((1 << team_log2) - 1);
@@ -51,13 +59,11 @@ struct Lane {
   /* The whole warp calls these two. */
   template <Combine HOW>
   __device__ __forceinline__ real combined(real value) const {
-    const auto with = [&](int lanes) {
-      const real other = __shfl_xor_sync(~0u, value, lanes);
-      value = HOW == ADD ? value + other : fmax(value, other);
-    };
-    if (team_log2 & 1) with(1 << team_log2 >> 1);
-    if (team_log2 >= 2) with(1), with(2);
-    if (team_log2 >= 4) with(4), with(8);
+    EACH(level, GL_OVERLAP_PIXELS(SLOTS) > 1 ? 0 : WARP_LOG2) {
+      if (level == levels) break;
+      const real other = __shfl_xor_sync(~0u, value, 1 << level);
+      if (level < team_log2) value = HOW == ADD ? value + other : fmax(value, other);
+    }
     return value;
   }
 
@@ -116,12 +122,15 @@ struct Strand {
                                                at.pixel(j) * map.lines.pixel_step + further);
   }
 
-  /* A slot without a class reads the first one again. */
+  /* A slot without a class reads the last one with. */
   template <class Element>
   __device__ __forceinline__ void load_as(At at, Lane lane, real (&values)[COUNT]) const {
-    const uint32_t step = map.lines.class_step << lane.team_log2;
-    EACH(e, COUNT)
-      values[e] = (real)*find<Element>(at, e / SLOTS, lane.has_class(e) ? e % SLOTS * step : 0);
+    const uint32_t step = map.lines.class_step << lane.team_log2, last = (lane.slots - 1) * step;
+    EACH(e, COUNT) {
+      const uint32_t further = e % SLOTS * step;
+      values[e] = (real)*find<Element>(at, e / SLOTS,
+                                       e % SLOTS < Lane::FULL_SLOTS ? further : min(further, last));
+    }
   }
 
   template <bool INTEGERS>
