@@ -1,10 +1,12 @@
-"""Means over weights whose sum, or its inverse, is past float32's range."""
+"""Weights that cancel, and means over weights whose sum or its inverse is past float32's range."""
 
 import pytest
 import torch
 from compare import error, value_and_gradients
 from heads import CROSS_ENTROPY, both_ways, head, labels
 from table import BY_NAME, channels_first
+
+from gpuloss import functional as G
 
 sizes = pytest.mark.parametrize("size", [2.0**122, 2.0**-110], ids=["huge", "tiny"])
 guesses = pytest.mark.parametrize("guess", [False, True])
@@ -42,6 +44,17 @@ def test_weights_of_elements(name, size, guess, device):
     case = BY_NAME[name]
     *inputs, weight = case.inputs((300, 128), device=device)
     assert_size_cancels(case, inputs, weight * 16, size, guess)
+
+
+def test_weights_of_both_signs(device):
+    """Each product rounds to 4 or -4 in float32. An odd length takes the general kernel."""
+    tiny = 2.0**-13
+    x = torch.tensor([2 + tiny, 2, 0], device=device)
+    weight = torch.tensor([2 - tiny, -2, 1], device=device)
+    got = value_and_gradients(
+        lambda x: G.l1_loss(x, torch.zeros_like(x), weight=weight, reduction="sum"), [x]
+    )
+    assert got[0].item() == -(tiny**2)
 
 
 @pytest.mark.parametrize("name", ["ce_weighted", "mse_fixed_weight"])

@@ -84,7 +84,7 @@ GL_INLINE void differentiate(const gl_plan &plan, const Work<Formula, real, PLAI
     for (int e = 0; e < COUNT; e++) slopes[e] = terms[e] - mean;
     write_gradient(plan, work, INPUTS, slopes, upstream, tiles[0], written);
   }
-  const real sum = is_step ? take_terms(plan, work, terms, weights, total) : 0;
+  const auto sum = is_step ? take_terms(plan, work, terms, weights, total) : 0;
 #pragma unroll
   for (int input = 0; input < INPUTS; input++) {
     if (!has_bit(JOINT<Formula>, input) || !is_wanted(plan, input)) continue;

@@ -51,12 +51,32 @@ GL_INLINE void add_statistics(const gl_plan &plan, const Work<Formula, real, PLA
   }
 }
 
+/* Weights of both signs cancel, which leaves the products' rounding. Float64 holds them exactly,
+ * but the plain kernels have no registers to spare for it. */
+template <class Formula, class real, bool PLAIN>
+using TileSum = std::conditional_t<Formula::WEIGHTED && !PLAIN, double, real>;
+
+template <class real, int COUNT>
+GL_INLINE double sum_of_exact_products(const real (&terms)[COUNT], const real (&weights)[COUNT],
+                                       unsigned kept) {
+  double sum = 0;
+#pragma unroll
+  for (int e = 0; e < COUNT; e++) {
+    if (has_bit(kept, e)) sum = fma((double)terms[e], (double)weights[e], sum);
+  }
+  return sum;
+}
+
 /* Weighs, counts and stores the terms. Returns their sum, for add_terms. */
 template <class Formula, class real, bool PLAIN, int COUNT>
-GL_INLINE real take_terms(const gl_plan &plan, const Work<Formula, real, PLAIN> &work,
-                          real (&terms)[COUNT], real (&weights)[COUNT],
-                          TermTotal<Formula, PLAIN> &total) {
+GL_INLINE TileSum<Formula, real, PLAIN> take_terms(const gl_plan &plan,
+                                                   const Work<Formula, real, PLAIN> &work,
+                                                   real (&terms)[COUNT], real (&weights)[COUNT],
+                                                   TermTotal<Formula, PLAIN> &total) {
+  const bool is_exact = REAL_IS_FLOAT && !PLAIN && has_weight<Formula>(plan);
+  TileSum<Formula, real, PLAIN> exact = 0;
   if (has_weight<Formula>(plan)) {
+    if (is_exact) exact = sum_of_exact_products(terms, weights, work.kept);
     multiply(terms, weights);
     if (plan.counts_weights) fill_except(weights, work.kept, (real)0);
     total.count += plan.counts_weights ? wide_sum_of(weights) : (double)__popc(work.kept);
@@ -65,7 +85,7 @@ GL_INLINE real take_terms(const gl_plan &plan, const Work<Formula, real, PLAIN> 
   }
   fill_except(terms, work.kept, (real)0);
   if (plan.reduction == GPULOSS_NONE) store_tile(plan, plan.output, opaque(work.span), terms);
-  return sum_of<COUNT>(terms);
+  return is_exact ? exact : sum_of<COUNT>(terms);
 }
 
 template <class Formula, class real, bool PLAIN>
@@ -86,8 +106,8 @@ GL_INLINE double retry_terms(const gl_plan &plan, Index<PLAIN> unit, unsigned ke
 
 /* Comes when no tile is left in registers, which a second try would spill. */
 template <class Formula, class real, bool PLAIN>
-GL_INLINE void add_terms(const gl_plan &plan, const Work<Formula, real, PLAIN> &work, real sum,
-                         TermTotal<Formula, PLAIN> &total) {
+GL_INLINE void add_terms(const gl_plan &plan, const Work<Formula, real, PLAIN> &work,
+                         TileSum<Formula, real, PLAIN> sum, TermTotal<Formula, PLAIN> &total) {
   const bool retry = (REAL_IS_FLOAT || Formula::CHECKED) && !isfinite(sum);
   total.sum +=
       retry ? retry_terms<Formula, real, PLAIN>(plan, opaque(work.unit), work.kept) : (double)sum;
