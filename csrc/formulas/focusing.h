@@ -7,6 +7,12 @@ FORMULA real focus_on(real miss, real gamma) {
   return gamma == 2 ? miss * miss : gamma == 0 ? 1 : power;
 }
 
+/* For the slope by a sigmoid's target, which outlasts a miss that underflows if gamma is small. */
+FORMULA real lasting_focus(real focus, real miss, real logit, real gamma) {
+  const bool underflows = fabs(miss) < REAL_MIN && exp(-fabs(logit)) < REAL_MIN;
+  return underflows ? exp(-product(gamma, fabs(logit))) : focus;
+}
+
 /* A log loss and its miss vanish together. */
 FORMULA real loss_per_miss(real loss, real miss) {
   return fabs(miss) < REAL_MIN ? 1 : loss * reciprocal(miss);

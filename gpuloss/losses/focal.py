@@ -27,13 +27,25 @@ def _focused(loss: Tensor, miss: Tensor, gamma: float) -> Tensor:
     return torch.where(is_endless, focus.detach(), focus) * loss
 
 
+def _focused_logistic(logits: Tensor, loss: Tensor, miss: Tensor, gamma: float) -> Tensor:
+    """With a small gamma, the slope by the target outlasts a miss that underflows."""
+    focused = _focused(loss, miss, gamma)
+    if not 0 < gamma < 1:
+        return focused
+    size = logits.detach().abs()
+    underflows = torch.maximum(miss.abs(), (-size).exp()) < torch.finfo(miss.dtype).tiny
+    lasting = (-gamma * size).exp() * torch.where(underflows, loss + gamma * miss, 0.0)
+    return torch.where(underflows, lasting, focused)
+
+
 def _sigmoid_focal_terms(
     logits: Tensor, targets: Tensor, gamma: float, positive: float, negative: float
 ) -> Tensor:
     no = 1 - targets
     loss = logistic_loss(logits, no, targets)
     miss = no * logits.sigmoid() + targets * (-logits).sigmoid()
-    return product(positive * targets + negative * no, _focused(loss, miss, gamma))
+    factor = positive * targets + negative * no
+    return product(factor, _focused_logistic(logits, loss, miss, gamma))
 
 
 def _soft_sigmoid_focal_terms(
@@ -42,7 +54,8 @@ def _soft_sigmoid_focal_terms(
     no = 1 - targets
     loss = logistic_loss(logits, no, targets)
     miss = product(no - targets, logits).sigmoid() if signed else -(-loss).expm1()
-    return product(positive * targets + negative * no, _focused(loss, miss, gamma))
+    factor = positive * targets + negative * no
+    return product(factor, _focused_logistic(logits, loss, miss, gamma))
 
 
 def _indexed_sigmoid_focal_terms(

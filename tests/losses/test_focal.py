@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_accurate, error, floats, modes, reductions, value_and_gradients
-from detection import ANCHORS, SOFT_FOCAL
+from detection import ANCHORS, SOFT_FOCAL, soft_focal
 from layouts import LAYOUTS, channels_at
 from table import BY_NAME
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -203,3 +203,18 @@ def test_the_adapters_misses_of_a_soft_target(dtype, signed, mode, device):
         got = value_and_gradients(case, hard, reduction="none")
     want = value_and_gradients(G.sigmoid_focal_loss, hard, gamma=1.5)
     torch.testing.assert_close(got[:2], want[:2])
+
+
+@pytest.mark.parametrize("size", [80, 87.5, 95, 200])
+@pytest.mark.parametrize("gamma", [0, 0.02])
+@pytest.mark.parametrize("miss", ["plain", "unsigned", "signed"])
+@modes
+def test_a_targets_gradient_outlasts_its_miss(size, gamma, miss, mode, device):
+    x, y = torch.tensor([[-size, size], [0.0, 1]], device=device)
+    function = G.sigmoid_focal_loss
+    if miss != "plain":
+        function = partial(soft_focal, signed=miss == "signed")
+    with gpuloss.backend(mode):
+        got = value_and_gradients(function, [x, y], torch.ones_like, gamma=gamma, reduction="sum")
+    slope = math.exp(-gamma * size) * (size + gamma * {"plain": 1, "unsigned": size}.get(miss, 0))
+    assert got[2].tolist() == pytest.approx([0.75 * slope, -0.25 * slope], rel=1e-5)

@@ -75,8 +75,8 @@ ANCHORS = Case(
 )
 
 
-def soft_focal(inputs, targets, *, signed, weight=None, reduction="mean", **keywords):
-    rest = (weight, 1.5, 0.25, reduction, keywords)
+def soft_focal(inputs, targets, *, signed, gamma=1.5, weight=None, reduction="mean", **keywords):
+    rest = (weight, gamma, 0.25, reduction, keywords)
     return _segmentation.sigmoid_focal(inputs, targets, *rest, signed=signed)
 
 

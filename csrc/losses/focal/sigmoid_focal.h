@@ -36,7 +36,8 @@ FORMULA real sigmoid_focal_derivative(int input, const real *x, const real *para
   }
   const real by_target = copysign((1 - parts.odds) * parts.likelier, -x[0]);
   const real tilt = parameter[POSITIVE_FACTOR] - parameter[NEGATIVE_FACTOR];
-  return product(parts.focus, product(tilt, loss) + product(parts.factor, by_target * pull - x[0]));
+  const real focus = lasting_focus(parts.focus, parts.miss, x[0], parameter[GAMMA]);
+  return product(focus, product(tilt, loss) + product(parts.factor, by_target * pull - x[0]));
 }
 
 LOSS(sigmoid_focal) = {

@@ -38,8 +38,10 @@ FORMULA real soft_sigmoid_focal_derivative(int input, const real *x, const real 
           ? product(parts.hit, product(parts.loss, input == 0 ? 1 - 2 * x[1] : -2 * x[0]))
           : product(parts.hit, slope * loss_per_miss(parts.loss, parts.miss));
   const real tilt = input == 0 ? 0 : parameter[POSITIVE_FACTOR] - parameter[NEGATIVE_FACTOR];
-  return product(parts.focus, product(tilt, parts.loss) +
-                                  product(parts.factor, slope + product(parameter[GAMMA], pull)));
+  const real focus =
+      input == 0 ? parts.focus : lasting_focus(parts.focus, parts.miss, x[0], parameter[GAMMA]);
+  return product(focus, product(tilt, parts.loss) +
+                            product(parts.factor, slope + product(parameter[GAMMA], pull)));
 }
 
 LOSS(soft_sigmoid_focal) = {
