@@ -186,7 +186,7 @@ loss.item()
     )
     # A call of several launches may meet its first one's assertion in a later one.
     several = any(
-        name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel", "none")
+        name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel", "anchor")
     )
     assert "launched" in result.stdout or (several and "CUDA error" in result.stderr)
     assert "device-side assert" in result.stderr
