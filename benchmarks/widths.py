@@ -88,7 +88,7 @@ def draw(run: dict[str, Any], path: Path) -> None:
         axes.set_xscale("log", base=2)
         axes.set_ylim(0, 100)
         axes.set_title(f"{loss}, {str(dtype).removeprefix('torch.')}", fontsize=10)
-    grid[0, 0].legend(fontsize=8)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.supxlabel("Classes per row", fontsize=10)
     figure.supylabel(f"Percent of the one-pass limit, {run['gpu']}", fontsize=10)
     figure.savefig(path, dpi=90)
