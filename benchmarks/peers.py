@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -32,15 +32,18 @@ def fast_ap() -> Peers:
 def dice_cross_entropy() -> Peers:
     if not _has("monai"):
         return {}
-    from monai.losses.dice import DiceCELoss
 
-    loss = DiceCELoss(to_onehot_y=True, softmax=True)
+    @cache
+    def loss() -> Callable[[Tensor, Tensor], Tensor]:
+        """Imported late, so that a torch which MONAI does not support spares the other rows."""
+        from monai.losses.dice import DiceCELoss
+
+        return DiceCELoss(to_onehot_y=True, softmax=True)
 
     def under_autocast(logits: Tensor, target: Tensor) -> Tensor:
         """As half logits come, and without it the sums are rounded."""
         with torch.autocast("cuda", torch.bfloat16):
-            value: Tensor = loss(logits, target.unsqueeze(1))
-        return value
+            return loss()(logits, target.unsqueeze(1))
 
     return {"MONAI": under_autocast}
 

@@ -9,6 +9,8 @@ import gpuloss
 from gpuloss._runtime.heads import dispatch
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer
+# MONAI 1.6 needs this for one of its networks on import, and torch 2.16 lacks it.
+vars(torch.jit).setdefault("interface", lambda declared: declared)
 
 HAS_GPU = torch.cuda.is_available()
 
