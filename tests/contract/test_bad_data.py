@@ -127,7 +127,8 @@ def with_bad_temperature():
 
 def with_bad_anchor(reduction, classes=8):
     logits, labels = torch.zeros(2, classes, device="cuda"), classes + torch.arange(2).cuda()
-    return gpuloss.functional.sigmoid_focal_loss(logits, labels, reduction=reduction).sum()
+    loss = gpuloss.functional.sigmoid_focal_loss(logits, labels, reduction=reduction)
+    return loss.sum() if reduction == "none" else loss
 
 
 def with_bad_pixel(label, keeps):
@@ -186,7 +187,7 @@ loss.item()
     )
     # A call of several launches may meet its first one's assertion in a later one.
     several = any(
-        name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel", "anchor")
+        name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel", "none")
     )
     assert "launched" in result.stdout or (several and "CUDA error" in result.stderr)
     assert "device-side assert" in result.stderr
