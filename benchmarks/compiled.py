@@ -12,16 +12,7 @@ import torch._functorch.config
 from torch import Tensor
 
 from benchmarks import timing, workers
-from benchmarks.losses import (
-    CHAINS,
-    LOSSES,
-    OF_DETECTORS,
-    OF_SEGMENTS,
-    OF_TOKENS,
-    ON_PAIRS,
-    WITH_HEADS,
-    Function,
-)
+from benchmarks.losses import CHAINS, LOSSES, WITH_OWN_SHAPES, Function
 from benchmarks.workloads import Workload
 from gpuloss._runtime.compiled import routes
 from gpuloss._runtime.compiled.routes import Route
@@ -36,16 +27,7 @@ PLACES: dict[str, Callable[[Tensor], Tensor]] = {
     "unreduced": lambda x: x,
 }
 _LARGE, _IMAGES, _TOKENS = (16384, 8192), (16, 19, 512, 1024), (8192, 50257)
-_OWN = (
-    "value",
-    "chi-square",
-    *CHAINS,
-    *OF_TOKENS,
-    *ON_PAIRS,
-    *WITH_HEADS,
-    *OF_DETECTORS,
-    *OF_SEGMENTS,
-)
+_OWN = ("value", "chi-square", *CHAINS, *WITH_OWN_SHAPES)
 _TOO_LARGE_FOR_TORCH = "multilabel margin"  # compiled, it asks for terabytes
 
 

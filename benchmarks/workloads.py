@@ -8,11 +8,7 @@ from torch import Tensor
 
 from benchmarks.losses import (
     LOSSES,
-    OF_DETECTORS,
-    OF_SEGMENTS,
-    OF_TOKENS,
-    ON_PAIRS,
-    WITH_HEADS,
+    WITH_OWN_SHAPES,
     Function,
     Shape,
 )
@@ -93,8 +89,7 @@ class Workload:
 
 _SQUARE, _LARGE, _IMAGES = (16384, 16384), (16384, 8192), (16, 19, 512, 1024)
 _ON_SQUARES = ("value", "Poisson", "hinge", "chi-square")
-_OWN_SHAPES = (*ON_PAIRS, *OF_TOKENS, *WITH_HEADS, *OF_DETECTORS, *OF_SEGMENTS)
-_MEMORY_BOUND = [name for name in LOSSES if name not in _OWN_SHAPES]
+_MEMORY_BOUND = [name for name in LOSSES if name not in WITH_OWN_SHAPES]
 _OTHERS = [name for name in _MEMORY_BOUND if name not in (*_ON_SQUARES, "cross-entropy")]
 _TOKENS, _ODD, _PAIRS = (8192, 131072), (8192, 50257), (4096, 131072)
 _DTYPES = (torch.float32, torch.bfloat16)

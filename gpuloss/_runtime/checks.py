@@ -106,6 +106,13 @@ def parameters(loss: Loss, **values: Any) -> tuple[float, ...]:
     return tuple(checked)
 
 
+def from_zero(name: str, value: Any) -> float:
+    result = number(name, value)
+    if not 0 <= result <= 1e18:
+        raise ValueError(f"{name} must be from 0 to 1e18, but is {result}")
+    return result
+
+
 def positive(name: str, value: Any) -> float:
     """A factor or a divisor of logits. The ratio of any two of them fits float32."""
     result = number(name, value)

@@ -24,6 +24,11 @@ def product(factor: Tensor, value: Tensor) -> Tensor:
     return factor * torch.where(cancelled, 0.0, value) + unbounded
 
 
+def with_last_axes(tensor: Tensor, count: int) -> Tensor:
+    """Of size 1, so that its classes broadcast over that many axes of pixels."""
+    return tensor[(..., *[None] * count)]
+
+
 def softplus(x: Tensor) -> Tensor:
     """Past this threshold it is x even in float64, and exp(x) is still far from overflow."""
     return torch.nn.functional.softplus(x, threshold=40)

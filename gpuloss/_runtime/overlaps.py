@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuloss._runtime.formulas import check_classes, logistic_loss, product
+from gpuloss._runtime.formulas import check_classes, logistic_loss, product, with_last_axes
 from gpuloss._runtime.loss import NONE, SUM
 
 # In the core's order.
@@ -36,7 +36,7 @@ def _shares(
 
 
 def _along_classes(vector: Tensor, input: Tensor) -> Tensor:
-    return vector[(..., *[None] * (input.dim() - 2))]
+    return with_last_axes(vector, input.dim() - 2)
 
 
 def _lesser(p: Tensor, y: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from gpuloss import functional
 from gpuloss._runtime import checks
 from gpuloss._runtime.backend import backend
 from gpuloss._runtime.dispatch import refuse_if_native
-from gpuloss._runtime.formulas import reject
+from gpuloss._runtime.formulas import reject, with_last_axes
 from gpuloss._runtime.keywords import Keywords
 from gpuloss.integrations._segmentation import along_classes, ignored_value, sigmoid_focal
 from gpuloss.losses import BCEWithLogitsLoss, CrossEntropyLoss
@@ -78,11 +78,15 @@ def _kept(loss: _Maps, target: Tensor) -> Tensor | None:
     return target != loss.ignore_index if target.shape[1] == 1 else target.sum(1, True) > 0
 
 
+def _check_weight(weight: Tensor) -> None:
+    reject(weight < 0, ValueError, "weight must not be negative")
+
+
 def _class_weight(loss: Any, input: Tensor) -> Tensor | None:
     weight: Tensor | None = loss.class_weight
     if weight is None:
         return None
-    reject(weight < 0, ValueError, "weight must not be negative")
+    _check_weight(weight)
     return along_classes(weight, input).flatten().expand(_scored_classes(loss, input))
 
 
@@ -126,7 +130,7 @@ class DiceLoss(dice.DiceLoss):
             options["smooth"] = (self.smooth_nr / 2, self.smooth_dr / 2)
         function = functional.jaccard_loss if self.jaccard else functional.dice_loss
         loss = function(input, target, **options)
-        return loss[(..., *[None] * (input.dim() - 2))] if self.reduction == "none" else loss
+        return with_last_axes(loss, input.dim() - 2) if self.reduction == "none" else loss
 
 
 class TverskyLoss(tversky.TverskyLoss):
@@ -164,10 +168,8 @@ class FocalLoss(focal_loss.FocalLoss):
         _note_unused_options(self, input)
         input, target = _plain(input), _plain(target)
         kept, weight = _kept(self, target), _class_weight(self, input)
-        classes, skipped = (
-            _scored_classes(self, input),
-            input.shape[1] - _scored_classes(self, input),
-        )
+        classes = _scored_classes(self, input)
+        skipped = input.shape[1] - classes
         # MONAI's sum is over each image's and class's mean.
         divisor: Tensor | int = math.prod(input.shape[2:])
         if self.reduction == "mean":
@@ -247,7 +249,7 @@ class DiceCELoss(dice.DiceCELoss):
         input, target, options = _of_ratio(self.dice, input, target)
         weight = self.cross_entropy.weight
         if weight is not None:
-            reject(weight < 0, ValueError, "weight must not be negative")
+            _check_weight(weight)
         factors = (self.lambda_dice, self.lambda_ce)
         return functional.dice_cross_entropy(input, target, *factors, weight=weight, **options)
 

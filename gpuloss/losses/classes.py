@@ -21,6 +21,7 @@ from gpuloss._runtime.formulas import (
     scaled_for_softmax,
     squashed,
     weights_at,
+    with_last_axes,
 )
 from gpuloss._runtime.heads import guess
 from gpuloss._runtime.keywords import Keywords, Step, Unpack
@@ -271,7 +272,7 @@ def probability_inputs(
     if weight is None:
         return (input, target), dim
     check_class_weight(weight, input.shape[dim])
-    return (input, target, weight if dim == -1 else weight[(..., *[None] * (-1 - dim))]), dim
+    return (input, target, weight if dim == -1 else with_last_axes(weight, -1 - dim)), dim
 
 
 def _is_in_a_parameter(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gpuloss._runtime import checks, dtypes
 from gpuloss._runtime.dispatch import run
-from gpuloss._runtime.formulas import log_softmax, logistic_loss, product, reject
+from gpuloss._runtime.formulas import log_softmax, logistic_loss, product, reject, with_last_axes
 from gpuloss._runtime.keywords import Keywords, Settings, Step, Unpack
 from gpuloss._runtime.loss import MEAN, NONE, declare
 from gpuloss._runtime.modules import OwnLoss
@@ -110,13 +110,6 @@ FOCAL = declare("focal", _focal_terms, **_OF_INDICES)
 SOFT_FOCAL = declare("soft_focal", _soft_focal_terms, floating=(0,))
 
 
-def _gamma(value: float) -> float:
-    gamma = checks.number("gamma", value)
-    if not 0 <= gamma <= 1e18:
-        raise ValueError(f"gamma must be from 0 to 1e18, but is {gamma}")
-    return gamma
-
-
 def _factors(value: float) -> tuple[float, float]:
     """Of a positive and of a negative."""
     alpha = checks.number("alpha", value)
@@ -140,7 +133,7 @@ def indexed_inputs(inputs: Tensor, targets: Tensor, dim: int) -> tuple[Tensor, T
     columns = torch.arange(count, dtype=torch.float32, device=inputs.device)
     # Floating inputs move in packets. As a parameter, each count would be compiled apart.
     classes = targets.to(inputs.device, torch.float32)
-    along_classes = columns[(..., *[None] * (inputs.dim() - 1 - dim))]
+    along_classes = with_last_axes(columns, inputs.dim() - 1 - dim)
     return inputs, classes.masked_fill(classes > count, -1), along_classes
 
 
@@ -161,7 +154,7 @@ def sigmoid_focal_loss(
     """
     code = checks.reduction(reduction)
     checks.tensors(SIGMOID_FOCAL, inputs, targets)
-    parameters = (_gamma(gamma), *_factors(alpha))
+    parameters = (checks.from_zero("gamma", gamma), *_factors(alpha))
     if checks.same_shape(targets.shape, inputs.shape):
         return run(SIGMOID_FOCAL, (inputs, targets), parameters, code, keywords)
     if not _holds_classes(inputs, targets):
@@ -204,9 +197,9 @@ def focal_loss(
     ignore_index = checks.integer("ignore_index", ignore_index)
     if checks.same_shape(target.shape, input.shape):
         inputs, dim = probability_inputs(input, target, weight, ignore_index)
-        return run(SOFT_FOCAL, inputs, (_gamma(gamma),), code, keywords, dim)
+        return run(SOFT_FOCAL, inputs, (checks.from_zero("gamma", gamma),), code, keywords, dim)
     inputs, ignored, dim = index_inputs(inputs, ignore_index)
-    return run(FOCAL, inputs, (ignored, _gamma(gamma)), code, keywords, dim)
+    return run(FOCAL, inputs, (ignored, checks.from_zero("gamma", gamma)), code, keywords, dim)
 
 
 class SigmoidFocalLoss(OwnLoss):

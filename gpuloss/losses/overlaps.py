@@ -83,13 +83,6 @@ def _choice(name: str, options: _Options, choices: tuple[str, ...]) -> float:
     return float(choices.index(options[name]))
 
 
-def _from_zero(name: str, value: Any) -> float:
-    number = checks.number(name, value)
-    if not 0 <= number <= 1e18:
-        raise ValueError(f"{name} must be from 0 to 1e18, but is {number}")
-    return number
-
-
 def _fitted_target(input: Tensor, target: Tensor) -> Tensor:
     """As the core takes it: in the input's shape, or in that of its pixels."""
     shape, given = list(input.shape), list(target.shape)
@@ -151,8 +144,8 @@ def _of_ratios(options: _Options) -> tuple[float, ...]:
         *_of_sums(options),
         1.0 if options["include_background"] else 0.0,
         _choice("absent", options, overlaps.ABSENCES),
-        _from_zero("smooth", above),
-        _from_zero("smooth", below),
+        checks.from_zero("smooth", above),
+        checks.from_zero("smooth", below),
     )
 
 
@@ -248,7 +241,7 @@ def tversky_loss(
     **keywords: Unpack[RatioKeywords],
 ) -> Tensor:
     """1 - (I + smooth) / (I + alpha (P - I) + beta (Y - I) + smooth). See `dice_loss`."""
-    own = _from_zero("alpha", alpha), _from_zero("beta", beta)
+    own = checks.from_zero("alpha", alpha), checks.from_zero("beta", beta)
     return _run_ratios(TVERSKY, input, target, dict(keywords), *own)
 
 
@@ -272,7 +265,7 @@ def dice_cross_entropy(
         raise ValueError(
             "Dice has a term per class and cross-entropy per pixel, so reduction cannot be 'none'"
         )
-    own = _from_zero("lambda_dice", lambda_dice), _from_zero("lambda_ce", lambda_ce)
+    own = checks.from_zero("lambda_dice", lambda_dice), checks.from_zero("lambda_ce", lambda_ce)
     return _run_ratios(COMBINED, input, target, options, *own)
 
 

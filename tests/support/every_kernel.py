@@ -50,7 +50,8 @@ WIDE_CLUSTERS = [
     (2 if os.environ.get("SANITIZER") == "synccheck" else rows, width)
     for rows, width in [(50, 70001), (9, 262144)]
 ]
-PAST_A_CLUSTER = [((2, width), SINGLE, "contiguous", {}, False) for width in (300001, 300004)]
+PAST_A_CLUSTER = [((2, 300001), SINGLE, "contiguous", {}, False)]
+PACKED_PAST_A_CLUSTER = [((2, 300004), SINGLE, "contiguous", {}, False)]
 TWO_PASSES = ("chi_square", "js", "js_skewed", "total_variation", "hellinger", "focal_soft")
 # So many that a block takes several in turn, and reuses its shared memory.
 MANY_ROWS = [((1100, 4099), BFLOAT, "contiguous", keywords, True) for keywords in ({}, GUESS)]
@@ -183,10 +184,8 @@ def variants_of(case):
         return PAIRS if case.engine == "strips" else INSTANCES + SHORT_ROWS
     many = case.has("sample") or case.name in ("js", "distillation", "multilabel_soft_weighted")
     rare = IMAGES * case.has("images") + MANY_ROWS * many + SHARED_WARPS * (case.name == "ce")
-    rare += SHARED_ROWS * (case.name in ("ce", "js")) + PAST_A_CLUSTER[:1] * (
-        case.name in TWO_PASSES
-    )
-    rare += PAST_A_CLUSTER[1:] * (case.name == "focal_soft_weighted")
+    rare += SHARED_ROWS * (case.name in ("ce", "js")) + PAST_A_CLUSTER * (case.name in TWO_PASSES)
+    rare += PACKED_PAST_A_CLUSTER * (case.name == "focal_soft_weighted")
     return INSTANCES + LONG_ROWS + rare
 
 

@@ -2,7 +2,8 @@
  * They are 1 - exp(-the logistic loss), and if `signed`, sigmoid(logit (1 - 2 target)). */
 #pragma once
 
-#include "losses/focal/sigmoid_focal.h"
+#include "formulas/hard_focal.h"
+#include "formulas/logistic.h"
 
 enum { IS_SIGNED = NEGATIVE_FACTOR + 1 };
 
