@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision import ops
 
-from benchmarks import formulas, pairs, peers
+from benchmarks import formulas, pairs, peers, sequences
 from gpuloss import TokenStats
 from gpuloss import functional as G
 
@@ -364,5 +364,15 @@ OF_SEGMENTS = {
         reads=2,
     )
 }
-WITH_OWN_SHAPES = OF_TOKENS | WITH_HEADS | ON_PAIRS | OF_DETECTORS | OF_SEGMENTS
+OF_SEQUENCES = {
+    "CTC from logits": Loss(
+        partial(G.ctc_loss, from_logits=True), sequences.ctc, sequences.OF_CTC, reads=2
+    ),
+    "CTC": Loss(G.ctc_loss, F.ctc_loss, (sequences.log_probs, *sequences.OF_CTC[1:])),
+    "RNN-T": Loss(G.rnnt_loss, sequences.rnnt, sequences.OF_RNNT, reads=2),
+    "linear RNN-T": Loss(
+        sequences.fused_linear_rnnt, sequences.linear_rnnt, sequences.OF_JOINT, trained=(0, 1, 2, 3)
+    ),
+}
+WITH_OWN_SHAPES = OF_TOKENS | WITH_HEADS | ON_PAIRS | OF_DETECTORS | OF_SEGMENTS | OF_SEQUENCES
 LOSSES |= CHAINS | WITH_OWN_SHAPES

@@ -44,8 +44,14 @@ def fewest_bytes(
     return {"forward": read + terms, "step": loss.reads * read + 2 * terms + gradients}
 
 
-def _in_float32(workload: Workload, tracked: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
-    """The plain formula's value and gradients. In bfloat16 it rounds too much to judge by."""
+def _expected(workload: Workload, tracked: list[Tensor], upstream: Tensor | None) -> list[Tensor]:
+    """The plain formula's value and gradients, in float32: bfloat16 rounds too much to judge by. A
+    lattice's logarithms need float64, which only gpuloss's torch ops have for both losses."""
+    if workload.group == "sequences":
+        exact = [x.detach().double() if x.is_floating_point() else x for x in tracked]
+        leaves = [exact[index].requires_grad_() for index in LOSSES[workload.loss].trained]
+        with gpuloss.backend("torch"):
+            return _value_and_gradients(workload.functions()[0], exact, leaves, upstream)
     wide = [x.detach().float() if x.is_floating_point() else x for x in tracked]
     if workload.loss == _WRONG_ON_CUDA:
         wide = [x.cpu() for x in wide]
@@ -64,6 +70,8 @@ def _disagreement(workload: Workload, name: str, got: list[Tensor], want: list[T
     if name == peers.APPROXIMATE:
         return error
     if name in ("eager", "compile") and (rounded or workload.loss == _WRONG_ON_CUDA):
+        return error
+    if name == "eager" and workload.group == "sequences":  # it loses digits as they get longer
         return error
     if not error < (2e-2 if rounded or workload.group == "products" else 1e-4):
         raise ValueError(f"{workload.name}: {name} differs from the plain formula by {error:.1e}")
@@ -109,7 +117,7 @@ def _measure(
     tracked = [x.detach().requires_grad_(index in trained) for index, x in enumerate(inputs)]
     leaves = [tracked[index] for index in trained]
     upstream = workload.upstream(inputs)
-    want = _in_float32(workload, tracked, upstream)
+    want = _expected(workload, tracked, upstream)
     arguments = dict.fromkeys(contenders, (tracked, leaves, upstream))
     if peers.OVERWRITING in contenders:
         own = tracked[0].detach().clone().requires_grad_()
@@ -151,7 +159,7 @@ def _measure(
         "step_peak_mib": peaks,
         "disagreement": errors,
     }
-    if workload.group in ("large", "tokens", "segments"):
+    if workload.group not in ("small", "products", "heads") and "linear" not in workload.loss:
         sizes = fewest_bytes(workload, inputs, upstream)
         result["limit_us"] = {name: 1e6 * size / bandwidth for name, size in sizes.items()}
     return result

@@ -88,6 +88,14 @@ _GROUPS: dict[str, tuple[str, dict[str, Callable[[Result], str]]]] = {
     ),
     "tokens": ("Tokens of a language model", {"Of the limit": share_of_limit, **_AGAINST_COMPILE}),
     "segments": ("Segmentation", {"Of the limit": share_of_limit, **_AGAINST_COMPILE}),
+    "sequences": (
+        "Speech and OCR, as sequences x frames x labels x classes",
+        {
+            "Of the limit": lambda r: share_of_limit(r) if "limit_us" in r else "",
+            "Step, over eager": lambda r: f"{_speed_up(r, 'step_us', 'eager'):.1f}x",
+            "Peak MiB": _peaks,
+        },
+    ),
     "products": ("All pairs of embeddings, as rows x features", _OF_PRODUCTS),
     "heads": (
         "With the linear layer, as tokens x features x classes",

@@ -19,7 +19,7 @@ _LOSS_SCALE = 65536.0  # GradScaler's first
 @dataclass(frozen=True)
 class Workload:
     # Bound by: "small" the host, "large", "tokens" and "segments" the memory, "products" and
-    # "heads" the tensor cores.
+    # "heads" the tensor cores, "sequences" the memory or a recursion's latency.
     group: str
     loss: str
     shape: Shape
@@ -150,6 +150,23 @@ WORKLOADS = [
     ),
     Workload("segments", "Dice + CE", (2, 14, 127, 129, 131), torch.float16, "loss scale"),
     Workload("segments", "Dice + CE", (12, 3, 513, 1025)),
+    *(
+        Workload("sequences", loss, shape, dtype, compiled=False)
+        for loss, shape, dtype in [
+            ("CTC from logits", (32, 800, 200, 32), torch.float32),
+            ("CTC from logits", (32, 8000, 200, 32), torch.float32),
+            ("CTC from logits", (32, 8000, 2000, 32), torch.float32),
+            ("CTC from logits", (64, 400, 80, 1024), torch.float32),
+            ("CTC from logits", (256, 64, 25, 6625), torch.float32),
+            ("CTC from logits", (256, 64, 25, 6625), torch.bfloat16),
+            ("CTC", (64, 400, 80, 1024), torch.float32),
+            ("RNN-T", (16, 300, 60, 1024), torch.float32),
+            ("RNN-T", (16, 300, 60, 1024), torch.bfloat16),
+            ("RNN-T", (16, 300, 60, 29), torch.float32),
+            ("RNN-T", (16, 3000, 600, 29), torch.float32),
+            ("linear RNN-T", (16, 300, 60, 1024, 512), torch.bfloat16),
+        ]
+    ),
     Workload("products", "FastAP", (256, 128)),
     Workload("products", "FastAP", (4096, 512)),
     Workload("products", "FastAP", (16384, 512)),

@@ -47,7 +47,12 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
     queries, keys = x[:256, :128] / 11, y[:256, :128] / 11
     boxes = tuple(torch.cat([t[:, :2], t[:, :2] + t[:, 2:4].exp()], 1) for t in (x, y))
     images = (x.view(4, 8, -1, 512), y.view(4, 8, -1, 512).argmax(1))
+    speech, counts = x.view(8, -1, 512), torch.ones(8, dtype=torch.int64, device=device)
+    spelt = (classes[:24].view(8, 3) % 510 + 1, counts * (speech.shape[1] // 4), counts * 3)
     calls: dict[str, tuple[Tensor, ...]] = {
+        "ctc_loss": (speech.transpose(0, 1).log_softmax(2), *spelt),
+        "rnnt_loss": (x.view(8, -1, 4, 512), *spelt),
+        "linear_rnnt_loss": (speech[:, ::4, :64], y[:32, :64].view(8, 4, 64), head, *spelt),
         "gaussian_nll_loss": (x, y, z.exp()),
         "poisson_nll_loss": (x, y.abs().round()),
         "negative_binomial_nll_loss": (x, y.abs().round(), z[0]),
@@ -94,7 +99,6 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
             bounds.get(name, 1e-6),
         )
         for name, _ in inspect.getmembers(functional, inspect.isfunction)
-        if name != "ctc_loss"  # which is not fused
     ]
 
 

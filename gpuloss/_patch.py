@@ -112,7 +112,7 @@ class _Exchange:
 _EXCHANGES = [
     _Exchange(name, function)
     for name, _ in inspect.getmembers(functional, inspect.isfunction)
-    if name != "ctc_loss" and (function := torch_functions.find(name))
+    if (function := torch_functions.find(name))
 ]
 
 

@@ -1,4 +1,5 @@
 /* The functions of gpuloss.h. Nothing in the library calls them. */
+#include "core/lattice/passes.h"
 #include "core/overlaps/overlaps.h"
 #include "core/products/heads.h"
 #include "core/products/pairs_driver.h"
@@ -35,6 +36,7 @@ static gpuloss_status run(const gpuloss_call *call, bool backward, gpuloss_repor
   GL_TRY(choose_backend(&job, own.call.device));
   if (own.call.head_count != 0) return gl_run_heads(&job);
   GL_TRY(gl_validate(&job));
+  if (gl_is_lattice(&job)) return gl_run_lattice(&job);
   if (gl_is_overlap(&job)) return gl_run_overlaps(&job);
   return job.loss->info.engine == GPULOSS_STRIPS ? gl_run_pairs(&job) : gl_run_job(&job);
 }

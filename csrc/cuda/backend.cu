@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/hopper/products.cuh"
+#include "cuda/lattice/lattice.cuh"
 #include "cuda/overlaps/overlaps.cuh"
 #include "cuda/products/pairs.cuh"
 #include "cuda/rows/rows.cuh"
@@ -44,6 +45,8 @@ static constexpr gl_head_steps head_steps = {
 static constexpr gl_overlap_steps overlap_steps = {gl_cuda_add_up_overlaps,
                                                    gl_cuda_write_overlap_gradients};
 
+static constexpr gl_lattice_steps lattice_steps = {&LATTICE_STEPS<float>, &LATTICE_STEPS<double>};
+
 extern "C" const gl_backend gl_cuda_backend = {engine,
                                                engine,
                                                gl_cuda_save_guess,
@@ -52,5 +55,6 @@ extern "C" const gl_backend gl_cuda_backend = {engine,
                                                step,
                                                &gl_cuda_pair_steps,
                                                &head_steps,
-                                               &overlap_steps};
+                                               &overlap_steps,
+                                               &lattice_steps};
 #endif

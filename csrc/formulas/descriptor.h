@@ -25,7 +25,8 @@ typedef enum gl_engine_kind {
   GL_ROWS,      /* a term per row, from sums over it */
   GL_LISTS,     /* a term per row, from each listed class against each other one */
   GL_PAIRS,     /* a term per row of a matrix, from its products with all rows of another */
-  GL_OVERLAPS   /* a term per image and class, from sums over the pixels */
+  GL_OVERLAPS,  /* a term per image and class, from sums over the pixels */
+  GL_LATTICE    /* a term per sequence, from a sum over its alignments */
 } gl_engine_kind;
 
 typedef enum gl_label_kind {
@@ -81,12 +82,16 @@ typedef struct gl_input {
 #define TARGETS(name)          {#name, true, GL_CLASS, GL_NO_WEIGHT, GL_VECTOR_AXES}
 #define SCALAR(name)           {#name, true, GL_NO_LABEL, GL_NO_WEIGHT, GL_SCALAR_AXES}
 
+/* Of a lattice. Its engine finds the inputs by their places. */
+#define OPTIONAL_INPUT(name)   {#name, true, GL_NO_LABEL, GL_NO_WEIGHT, 0}
+
 /* Parameters, by their range. */
 #define ANY(name)          {#name, "", 0, 0, GPULOSS_ANY}
 #define FLAG(name)         {#name, "0 or 1", 0, 1, GPULOSS_WHOLE}
 #define ONE_OR_TWO(name)   {#name, "1 or 2", 1, 2, GPULOSS_WHOLE}
 #define ONE_OF_THREE(name) {#name, "0, 1 or 2", 0, 2, GPULOSS_WHOLE}
 #define ONE_OF_FOUR(name)  {#name, "0, 1, 2 or 3", 0, 3, GPULOSS_WHOLE}
+#define INDEX(name)        {#name, "an integer from 0 on", 0, DBL_MAX, GPULOSS_WHOLE}
 #define NATURAL(name)      {#name, "a positive integer", 1, DBL_MAX, GPULOSS_WHOLE}
 #define POSITIVE(name)     {#name, "positive", DBL_TRUE_MIN, HUGE_VAL, GPULOSS_REAL}
 #define FROM_ZERO(name)    {#name, "at least 0", 0, HUGE_VAL, GPULOSS_REAL}
@@ -120,6 +125,19 @@ typedef struct gl_overlap_traits {
   double hit;         /* what the intersection counts for */
   bool adds_surprise; /* the pixels' cross-entropy */
 } gl_overlap_traits;
+
+/* How an alignment spells its target. alignments.h has the recursions. */
+typedef enum gl_topology {
+  GL_LABEL_PER_FRAME, /* every frame emits once, and then repeats merge and blanks go */
+  GL_TRANSDUCER       /* a blank ends a frame, which may have any number of labels before that */
+} gl_topology;
+
+/* The lattice engine finds these parameters by name: blank, from_logits, zero_infinity, clamp,
+ * fastemit and relu. */
+typedef struct gl_lattice_traits {
+  gl_topology topology;
+  bool has_joint; /* the logits are a linear layer's, of each frame's sum with each prediction */
+} gl_lattice_traits;
 
 /* Of a softmax against a class: its log-probability, the entropy, logsumexp and the argmax. */
 enum { GL_CLASS_STATISTICS = 4 };
@@ -162,6 +180,7 @@ typedef struct gl_loss {
 
   gl_pair_traits pairs;
   gl_overlap_traits overlaps;
+  gl_lattice_traits lattice;
 
   /* The engine can sum a broadcast input's gradient: over groups of rows, or over all elements. */
   bool sums_gradients;

@@ -25,6 +25,14 @@ FORMULA float softmax_exp(float x, float scale) {
 }
 FORMULA double softmax_exp(double x, double scale) { return exp(x * scale); }
 
+/* For a whole number or -inf. A subnormal float is 0. */
+FORMULA float power_of_two(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+FORMULA double power_of_two(double x) { return exp2(x); }
+
 /* As exact as expf, in five instructions for its eight, where the result is a normal number. */
 FORMULA float normal_exp(float x) {
   const float exponent = x * 1.4426950408889634f;
@@ -115,6 +123,7 @@ FORMULA double binary_scale(double x) {
 #define PLANNING static inline
 #define LOSS(name) __attribute__((unused)) static const declaration name
 #define softmax_exp(x, scale) exp((x) * (scale))
+#define power_of_two(x) exp2(x)
 #define normal_exp(x) exp(x)
 #define rounded_product(a, b) ((a) * (b))
 #define small_expm1(x) expm1(x)

@@ -43,13 +43,22 @@
  * I, P and Y. "dice_cross_entropy_sums" adds the cross-entropy's sum and what its mean divides by,
  * both at class 0. docs/dense-prediction.md has the rest.
  *
+ * A lattice loss sums over the alignments of each of B sequences with its target. Its lengths are
+ * [B] and its targets [B, S], in any integer dtypes. "ctc" has an input of [T, B, C], and also
+ * takes the targets end to end, as one vector. Its mean divides each term by its target's length,
+ * or by 1. "rnnt" has an input of [B, T, U + 1, C]. "linear_rnnt" makes that a strip at a time, as
+ * tanh(encoded[b, t] + predicted[b, u]) weight^T + bias, or with `relu` in place of the tanh. Those
+ * are [B, T, H], [B, U + 1, H], [C, H] and [C]. Products have the weight's dtype. The bias and all
+ * four gradients have it too, or float32 in place of a half type, and the gradients are contiguous.
+ * A `clamp` of 0 means none. docs/sequences.md has the rest.
+ *
  * Other inputs broadcast together, with these exceptions, none of which has a gradient. A class or
  * label broadcasts to the terms, a list of classes has the input's shape, and a class weight is a
  * vector with one entry per class. Classes are int64 or uint8.
  *
  * The unreduced losses are the "terms". A pointwise loss has one per element of its broadcast
- * inputs, a rowwise loss one per row along `dim`, and a strips loss one per row of its first
- * input. docs/losses.md gives the formulas.
+ * inputs, a rowwise loss one per row along `dim`, a strips loss one per row of its first input, and
+ * a lattice loss one per sequence. docs/losses.md gives the formulas.
  *
  * A rowwise loss of logits may take them from linear layers, a strip of rows at a time, so that
  * they never exist whole. See gpuloss_head.
@@ -74,15 +83,15 @@ extern "C" {
 
 /* A call may have more axes than this if the strides let them merge down to this many. */
 #define GPULOSS_MAX_DIMS 8
-#define GPULOSS_MAX_INPUTS 5
+#define GPULOSS_MAX_INPUTS 7
 #define GPULOSS_MAX_STATISTICS 2
 #define GPULOSS_MAX_BINS 1024
 #define GPULOSS_MAX_OVERLAP_CLASSES 512
 #define GPULOSS_MAX_SITE 4096
 /* Of a tensor, and of the inputs once they are broadcast. Their bytes then count in 63 bits. */
 #define GPULOSS_MAX_ELEMENTS (INT64_C(1) << 54)
-/* Of a strips loss's matrices, and an overlap loss's images. An index then fits an int, and a
- * workspace's size 63 bits. */
+/* Of a strips loss's matrices, an overlap loss's images, and a lattice loss's inputs. An index then
+ * fits an int, and a workspace's size 63 bits. */
 #define GPULOSS_MAX_SIDE (INT64_C(1) << 28)
 
 typedef enum gpuloss_status {
@@ -123,7 +132,8 @@ typedef enum gpuloss_engine {
   GPULOSS_POINTWISE = 0,
   GPULOSS_ROWWISE = 1,
   GPULOSS_STRIPS = 2,
-  GPULOSS_OVERLAPS = 3 /* from version 0.2 on */
+  GPULOSS_OVERLAPS = 3, /* from version 0.2 on, as is the next */
+  GPULOSS_LATTICE = 4
 } gpuloss_engine;
 
 typedef enum gpuloss_flag {
@@ -148,9 +158,9 @@ typedef enum gpuloss_flag {
    *
    * The guess is the expected gradient, or 1 if there is none or its size is not from 2^-24 to
    * 2^24. Unreduced, it is that of each term, and gradients have the broadcast shape. An overlap
-   * loss must be reduced, and so must a strips loss, which always guesses 1. Several outputs are
-   * refused, unless the loss has heads. `saved` is only room to work in, and not for
-   * gpuloss_backward.
+   * loss and "linear_rnnt" must be reduced, and so must a strips loss, which always guesses 1.
+   * Several outputs are refused, unless the loss has heads. `saved` is only room to work in, and
+   * not for gpuloss_backward.
    *
    * Heads must be unreduced, and get only their inputs' gradients. Those are of the first output,
    * for a guess of 1. A float16 head must have a bound on its slopes, as for `guess`. */
@@ -237,8 +247,8 @@ typedef struct gpuloss_call {
    * here; backward reads the upstream gradient from here. */
   gpuloss_tensor output;
   /* Written by backward: one per input, GPULOSS_ABSENT where it is not wanted. Each is floating
-   * and has the broadcast shape of the inputs (for a strips loss, its input's shape). In the
-   * backward pass of a cross-entropy, the first may be the logits themselves.
+   * and has the broadcast shape of the inputs (for a strips or lattice loss, its input's shape). In
+   * the backward pass of a cross-entropy, the first may be the logits themselves.
    *
    * If the loss `sums_gradients`, a broadcast input's may have that input's shape instead, and is
    * summed in a fixed order. A pointwise loss covers an input of one element, and one that runs
@@ -257,12 +267,12 @@ typedef struct gpuloss_call {
   void *workspace;
   size_t workspace_bytes;
 
-  gpuloss_multiply multiply; /* for strips and heads */
+  gpuloss_multiply multiply; /* for strips, heads and "linear_rnnt" */
   void *callback_context;
 
   /* Optional, read by a reduced pointwise or rowwise forward pass: the upstream gradient that the
    * caller expects, as a 0-d tensor or from host memory. Forward rounds it to the output's dtype,
-   * and then writes `gradients` too. It needs `saved`. An overlap loss takes it with
+   * and then writes `gradients` too. It needs `saved`. An overlap or lattice loss takes it with
    * GPULOSS_SCALED_LATER. */
   gpuloss_tensor expected;
   const double *host_expected;
@@ -282,8 +292,8 @@ typedef struct gpuloss_call {
   /* With GPULOSS_SCALED_LATER: a 0-d tensor of the arithmetic's dtype, to which forward writes its
    * guess. It is needed with an expected gradient, and for float16 gradients. Those get the guess
    * that fills their range, so there must be no weight, and gpuloss_steepest_slope must be finite.
-   * An overlap loss finds that guess for its input itself. Other gradients of float16 inputs need
-   * float32 until they are scaled. */
+   * An overlap loss finds that guess for its input itself, and "linear_rnnt" needs one with a
+   * float16 weight. Other gradients of float16 inputs need float32 until they are scaled. */
   gpuloss_tensor guess;
 
   /* From version 0.2 on. Optional, in place of an expected gradient of a reduced loss with
@@ -312,6 +322,9 @@ typedef struct gpuloss_scaling {
   /* From version 0.2 on. Optional: forward's site, which then remembers a 0-d upstream gradient.
    * Give it with only one of a call's gradients. */
   int64_t site;
+  /* From version 0.2 on. If not 0, an upstream gradient of 0 gives 0, even of a NaN. A lattice loss
+   * needs that, for its sequences that have no alignment. */
+  int64_t zero_cancels;
 } gpuloss_scaling;
 
 /* The message gives the cause of any status but GPULOSS_OK. */
@@ -339,7 +352,8 @@ typedef struct gpuloss_parameter {
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
  *   strips:    if reduced, eight, and one for each element of each matrix, with its sizes rounded
  *              up to positive multiples of 8. A constant second matrix takes none;
- *   overlaps:  three for each term, and two more. None if the outputs are sums.
+ *   overlaps:  three for each term, and two more. None if the outputs are sums;
+ *   lattice:   for "ctc", 2 T (2 B + the targets' elements), and otherwise 4 B T (U + 1).
  * An expected upstream gradient adds one, except with GPULOSS_SCALED_LATER. */
 typedef struct gpuloss_loss_info {
   const char *name;

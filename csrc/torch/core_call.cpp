@@ -54,7 +54,7 @@ const gpuloss_loss_info &loss_info(std::string_view name) {
 }
 
 void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tensor &upstream,
-           const at::Tensor &guess, int64_t site) {
+           const at::Tensor &guess, bool zero_cancels, int64_t site) {
   const auto read = [](const at::Tensor &tensor) {
     return tensor.defined() ? describe(tensor, const_cast<void *>(tensor.const_data_ptr()))
                             : gpuloss_tensor{};
@@ -67,7 +67,8 @@ void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tenso
                                    written(result),
                                    read(upstream),
                                    read(guess),
-                                   site};
+                                   site,
+                                   zero_cancels};
   gpuloss_report report;
   TORCH_CHECK(gpuloss_scale(&scaling, &report) == GPULOSS_OK, "gpuloss: ", report.message);
 }

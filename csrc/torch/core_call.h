@@ -19,7 +19,7 @@ const gpuloss_loss_info &loss_info(std::string_view name);
 
 // gpuloss_scale. A tensor's values must be in its memory, and `guess` may be undefined.
 void scale(const at::Tensor &gradient, const at::Tensor &result, const at::Tensor &upstream,
-           const at::Tensor &guess, int64_t site = 0);
+           const at::Tensor &guess, bool zero_cancels = false, int64_t site = 0);
 
 // One call of the C core, and the temporaries that it reads.
 class CoreCall {

@@ -26,6 +26,7 @@ enum Field {
   kWritten,
   kHeldApart,
   kClassAxis,
+  kHasSequences,
   kOverwrites,
   kName,
   kDim,
@@ -51,39 +52,41 @@ int64_t sum_of_versions(at::TensorList tensors) {
 }
 
 at::Tensor in_torch_ops(const at::Tensor &gradient, const at::Tensor &upstream,
-                        const at::Tensor &guess, at::ScalarType dtype) {
+                        const at::Tensor &guess, at::ScalarType dtype, bool zero_cancels) {
   const at::ScalarType real = c10::promoteTypes(gradient.scalar_type(), at::kFloat);
   const at::Tensor wide = gradient.to(real),
                    ratio = guess.defined() ? upstream.to(real).div(guess) : upstream.to(real);
   // A dropped term's zeros stay, whatever its upstream gradient.
-  return at::where(wide.eq(0), wide, wide.mul(ratio)).to(dtype);
+  const at::Tensor counted =
+      zero_cancels ? at::where(wide.isnan().logical_and(ratio.eq(0)), 0, wide) : wide;
+  return at::where(wide.eq(0), wide, counted.mul(ratio)).to(dtype);
 }
 
 template <bool kRun>
 at::Tensor scaled_copy(const at::Tensor &gradient, const at::Tensor &upstream,
-                       const OptionalTensor &guess, at::ScalarType dtype) {
+                       const OptionalTensor &guess, at::ScalarType dtype, bool zero_cancels) {
   at::Tensor result = at::empty_like(gradient, dtype);
-  if constexpr (kRun) scale(gradient, result, upstream, guess.value_or(at::Tensor()));
+  if constexpr (kRun) scale(gradient, result, upstream, guess.value_or(at::Tensor()), zero_cancels);
   return result;
 }
 
 // Unless the graph is kept, `gradient` is not needed again. Only then does a right guess save a
 // pass, so only then does the site learn, and it is cleared for the call's other gradients.
 at::Tensor scaled(const at::Tensor &gradient, const at::Tensor &upstream, const at::Tensor &guess,
-                  at::ScalarType dtype, bool is_needed_again, int64_t &site) {
+                  at::ScalarType dtype, bool zero_cancels, bool is_needed_again, int64_t &site) {
   const bool is_aligned =
       are_plain({gradient, upstream, guess}) && !is_dual(upstream) &&
       reinterpret_cast<uintptr_t>(upstream.const_data_ptr()) % upstream.itemsize() == 0;
   if (!is_aligned || gradient.dim() > GPULOSS_MAX_DIMS || upstream.device() != gradient.device())
-    return in_torch_ops(gradient, upstream, guess, dtype);
+    return in_torch_ops(gradient, upstream, guess, dtype, zero_cancels);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   if (is_needed_again || gradient.scalar_type() != dtype || is_watched()) {
     static const auto op = c10::Dispatcher::singleton()
                                .findSchemaOrThrow("gpuloss::scaled_gradient", "")
                                .typed<decltype(scaled_copy<true>)>();
-    return op.call(gradient, upstream, if_defined(guess), dtype);
+    return op.call(gradient, upstream, if_defined(guess), dtype, zero_cancels);
   }
-  scale(gradient, gradient, upstream, guess, std::exchange(site, 0));
+  scale(gradient, gradient, upstream, guess, zero_cancels, std::exchange(site, 0));
   return gradient;
 }
 
@@ -138,11 +141,17 @@ class Backward {
     if (site) restart_turns();
     if (const auto axis = fields_[kClassAxis].toOptional<int64_t>(); axis && upstream.dim() > 0)
       upstream = upstream.unsqueeze(*axis);
+    const bool has_sequences = fields_[kHasSequences].toBool();
+    if (has_sequences && upstream.dim() > 0) {  // of [T, B, C], or of [B, T, U + 1, C]
+      upstream = upstream.unsqueeze(1);
+      if (kept_[count_ + kExtras].dim() == 4) upstream = upstream.unsqueeze(1).unsqueeze(1);
+    }
     Gradients gradients;
     for (size_t i = 0; i < count_; i++) {
       if (has_bit(wanted_, i))
-        gradients[i] = scaled(kept_[count_ + kExtras + i], upstream, kept_[count_ + kGuess],
-                              fields_[kFields + i].toScalarType(), keeps_graph_, site);
+        gradients[i] =
+            scaled(kept_[count_ + kExtras + i], upstream, kept_[count_ + kGuess],
+                   fields_[kFields + i].toScalarType(), has_sequences, keeps_graph_, site);
     }
     return gradients;
   }
@@ -209,6 +218,7 @@ c10::IValue fields_of(at::TensorList tensors, const Record &pass, int64_t writte
   fields[kWritten] = written;
   fields[kHeldApart] = apart;
   fields[kClassAxis] = pass.class_axis;
+  fields[kHasSequences] = pass.has_sequences;
   fields[kOverwrites] = pass.overwrites;
   for (size_t i = 0; i < tensors.size(); i++) {
     // Autograd sums a broadcast input's gradient, and only then rounds it.
@@ -310,8 +320,8 @@ std::vector<at::Tensor> record_with_first(at::TensorList tensors, const Record &
 
 TORCH_LIBRARY_FRAGMENT(gpuloss, library) {
   library.def(
-      "scaled_gradient(Tensor gradient, Tensor upstream, Tensor? guess, ScalarType dtype) -> "
-      "Tensor",
+      "scaled_gradient(Tensor gradient, Tensor upstream, Tensor? guess, ScalarType dtype, "
+      "bool zero_cancels=False) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA})
     library.impl("scaled_gradient", torch::dispatch(key, TORCH_FN(scaled_copy<true>)));

@@ -15,6 +15,7 @@ struct Record {
   std::optional<int64_t> class_axis;  // of unreduced terms' gradients
   bool overwrites = false;            // backward may put the first gradient in its input
   int64_t site = 0;                   // that told the guess
+  bool has_sequences = false;         // the terms are a lattice loss's
 };
 
 // Returns the loss, whose grad_fn leads to `tensors`.

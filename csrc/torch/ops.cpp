@@ -9,6 +9,7 @@
 #include "eager.h"
 #include "heads.h"
 #include "node.h"
+#include "shapes.h"
 #include "sites.h"
 
 namespace gpuloss {
@@ -16,7 +17,9 @@ namespace {
 
 // Whether the upstream gradient factors out, so that forward can write the gradients.
 bool can_step(const Call &call, const gpuloss_loss_info &info) {
-  const bool has_own_elements = info.engine == GPULOSS_POINTWISE || info.engine == GPULOSS_ROWWISE;
+  const bool has_own_elements = info.engine == GPULOSS_POINTWISE ||
+                                info.engine == GPULOSS_ROWWISE ||
+                                (info.engine == GPULOSS_LATTICE && !has_joint(info));
   return info.outputs == 1 && (has_own_elements || call.reduction != GPULOSS_NONE);
 }
 
@@ -47,10 +50,11 @@ std::vector<at::Tensor> evaluate(const Call &call, const Hints *hints, bool moni
     pass.overwrites = hints && hints->overwrites;
     request.steps = can_step(call, info) && !pass.overwrites;
     if (info.engine == GPULOSS_ROWWISE) pass.class_axis = call.dim;
+    pass.has_sequences = info.engine == GPULOSS_LATTICE;
     if (hints && request.steps && call.reduction != GPULOSS_NONE && info.engine != GPULOSS_STRIPS) {
       request.expected = hints->expected;
       if (hints->host_expected != 1) request.host_expected = hints->host_expected;
-      if (!hints->expected && !hints->host_expected)
+      if (!hints->expected && !hints->host_expected && !has_joint(info))
         pass.site = request.site = take_site(call, request.wanted);
     }
   }

@@ -120,11 +120,8 @@ Found forward(const Call &call, const Request &request) {
     found.saved = shapes.empty({*count}, shapes.real);
   if (request.steps) {
     shapes.allocate(request.wanted, /*unscaled=*/true, found.gradients);
-    const auto is_half = [](const at::Tensor &x) {
-      return x.defined() && x.scalar_type() == at::kHalf;
-    };
     if (request.expected || request.host_expected || request.site ||
-        std::any_of(found.gradients.begin(), found.gradients.end(), is_half))
+        shapes.magnifies(found.gradients))
       found.guess = shapes.empty({}, shapes.real);
   }
   if constexpr (kRun) {

@@ -11,6 +11,13 @@
 
 namespace gpuloss {
 
+// Among a lattice loss's inputs.
+enum { kTargets = 1, kTargetLengths = 3, kPredicted, kJointWeight };
+
+inline bool has_joint(const gpuloss_loss_info &info) {
+  return info.engine == GPULOSS_LATTICE && info.input_count > kJointWeight;
+}
+
 class Shapes {
  public:
   explicit Shapes(const Call &call)
@@ -18,7 +25,9 @@ class Shapes {
         info(&loss_info(call.name)),
         inputs(call.tensors),
         pairs(info->engine == GPULOSS_STRIPS),
-        overlaps(info->engine == GPULOSS_OVERLAPS) {
+        overlaps(info->engine == GPULOSS_OVERLAPS),
+        lattice(info->engine == GPULOSS_LATTICE),
+        joint(has_joint(*info)) {
     const auto required = static_cast<size_t>(info->input_count);
     weighted = info->takes_weight && inputs.size() == required + 1;
     const size_t most = info->most_inputs;
@@ -39,15 +48,15 @@ class Shapes {
       if (i > 0 && i < leading.size() && !is_full(input))
         full = at::infer_size_symdimvector(full, input.sym_sizes());
     }
-    terms = full;
-    if (info->engine == GPULOSS_POINTWISE) return;
+    terms = lattice ? at::SymDimVector{inputs[kTargetLengths].sym_numel()} : full;
+    if (info->engine == GPULOSS_POINTWISE || lattice) return;
     const auto rank = static_cast<int64_t>(full.size());
     terms.erase(terms.begin() + c10::maybe_wrap_dim(call.dim, rank, /*wrap_scalar=*/false));
   }
 
   size_t count_leading() const {
     if (overlaps) return 1 + (inputs[1].dim() == inputs[0].dim());
-    return pairs ? 1 : info->label_input ? info->label_input : inputs.size();
+    return pairs || lattice ? 1 : info->label_input ? info->label_input : inputs.size();
   }
 
   // Of an overlap loss, whose `terms` are the pixels that a mask drops.
@@ -64,10 +73,12 @@ class Shapes {
     for (const c10::SymInt &size : full) elements *= size.expect_int();
     TORCH_CHECK(elements <= GPULOSS_MAX_ELEMENTS, "gpuloss ", info->name, ": the shape ",
                 c10::SymIntArrayRef(full), " has more than 2^54 elements");
-    for (size_t i = 0; pairs && i < inputs.size(); i++) {
+    for (size_t i = 0; (pairs || lattice) && i < inputs.size(); i++) {
       const at::IntArrayRef sizes = inputs[i].sizes();
-      TORCH_CHECK(sizes.size() != 2 || std::max(sizes[0], sizes[1]) <= GPULOSS_MAX_SIDE, "gpuloss ",
-                  info->name, ": the shape ", sizes, " has a side past the limit of 2^28");
+      const auto fits = [](int64_t size) { return size <= GPULOSS_MAX_SIDE; };
+      TORCH_CHECK((pairs && sizes.size() != 2) || std::all_of(sizes.begin(), sizes.end(), fits),
+                  "gpuloss ", info->name, ": the shape ", sizes,
+                  " has a side past the limit of 2^28");
     }
   }
 
@@ -109,13 +120,14 @@ class Shapes {
       if (!has_bit(wanted, i) || gradients[i].defined()) continue;
       const at::ScalarType dtype = gradient_dtype(i, unscaled);
       const bool core_sums = info->sums_gradients && !has_too_many_axes() && !awaits_terms;
-      const bool own_shape = pairs || (core_sums && !is_full(inputs[i]));
+      const bool own_shape = pairs || joint || (core_sums && !is_full(inputs[i]));
       gradients[i] = own_shape ? empty(inputs[i].sym_sizes(), dtype) : empty_full(dtype);
     }
   }
 
   at::ScalarType gradient_dtype(size_t index, bool unscaled) const {
     const at::Tensor &input = inputs[index];
+    if (joint) return c10::promoteTypes(inputs[kJointWeight].scalar_type(), at::kFloat);
     // What is summed afterwards, or is one number, is not rounded yet.
     if (input.dim() == 0 || (!pairs && !is_full(input)))
       return c10::promoteTypes(real, pairs ? input.scalar_type() : real);
@@ -136,11 +148,28 @@ class Shapes {
     if (info->engine == GPULOSS_ROWWISE)
       return c10::multiply_integers(terms) * static_cast<int64_t>(info->saved_per_row) + reduced;
     if (overlaps && info->outputs == 1) return c10::multiply_integers(ratios()) * 3 + 2;
+    if (lattice) return saved_by_lattice();
     if (pairs && reduced) return saved_by_pairs(wanted);
     if (info->engine == GPULOSS_POINTWISE && (call.mask || weighted) &&
         call.reduction == GPULOSS_MEAN)
       return c10::SymInt(2);
     return std::nullopt;
+  }
+
+  c10::SymInt saved_by_lattice() const {
+    TORCH_CHECK_VALUE(full.size() >= 3, call.name, " needs an input with at least 3 axes");
+    const c10::SymInt frames = full[0] * full[1];
+    if (!joint && full.size() == 3) return frames * 4 + full[0] * inputs[kTargets].sym_numel() * 2;
+    return frames * (joint ? inputs[kPredicted].sym_size(1) : full[2]) * 4;
+  }
+
+  // Whether a step scales a gradient up, against an underflow in float16.
+  bool magnifies(const Gradients &gradients) const {
+    const auto is_half = [](const at::Tensor &x) {
+      return x.defined() && x.scalar_type() == at::kHalf;
+    };
+    return joint ? is_half(inputs[kJointWeight])
+                 : std::any_of(gradients.begin(), gradients.end(), is_half);
   }
 
   c10::SymInt saved_by_pairs(int64_t wanted) const {
@@ -164,7 +193,7 @@ class Shapes {
   const Call &call;
   const gpuloss_loss_info *info;
   at::TensorList inputs, leading;  // the latter broadcast together
-  bool pairs, overlaps, weighted;
+  bool pairs, overlaps, lattice, joint, weighted;
   at::Device device = at::kCPU;
   at::ScalarType real;
   at::SymDimVector full, terms;

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
 from gpuloss._runtime import dtypes, shortcuts
-from gpuloss._runtime.loss import ANY, MEAN, NONE, POINTWISE, REAL_OR_ZERO, SUM, Loss
+from gpuloss._runtime.loss import ANY, LATTICE, MEAN, NONE, POINTWISE, REAL_OR_ZERO, SUM, Loss
 
 _REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 
@@ -223,6 +223,8 @@ def flat_mask(value: Any, terms: Sequence[int], lead: Tensor) -> Tensor | None:
 
 
 def term_shape(loss: Loss, inputs: Sequence[Tensor], dim: int) -> list[int]:
+    if loss.engine == LATTICE:
+        return list(inputs[loss.input_names.index("target_lengths")].shape)
     shape = broadcast_shape(loss.input_names, loss.leading(inputs))
     if loss.engine != POINTWISE:
         del shape[dim]

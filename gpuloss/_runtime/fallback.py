@@ -10,6 +10,7 @@ from gpuloss._runtime import checks, dtypes
 from gpuloss._runtime.formulas import kept_by
 from gpuloss._runtime.loss import (
     BY_NAME,
+    LATTICE,
     MEAN,
     NONE,
     OVERLAPS,
@@ -124,6 +125,9 @@ def evaluate_by(
     if loss.engine == STRIPS:
         real = dtypes.arithmetic(dtype, dtypes.of_matrices(*inputs))
         inputs = [x if x.dim() == 1 else x.to(real) for x in inputs]
+    elif loss.engine == LATTICE:
+        real = dtypes.arithmetic(dtype, *(tensor.dtype for tensor in inputs))
+        inputs = [inputs[0].to(real), *inputs[1:]]
     else:
         maps = inputs[:2] if loss.engine == OVERLAPS else inputs
         real = dtypes.arithmetic(dtype, *(tensor.dtype for tensor in maps))
@@ -132,7 +136,7 @@ def evaluate_by(
         inputs = [x if index == label else x.to(real) for index, x in enumerate(inputs)]
     kept = None if mask is None else kept_by(mask)
     denominator = host_divisor if divisor is None else divisor.to(real)
-    if loss.engine == OVERLAPS:
+    if loss.engine in (OVERLAPS, LATTICE):
         result: Tensor = loss.reference(inputs, kept, reduction, denominator, *parameters)
         return result.to(dtype)
     if loss.engine == POINTWISE:

@@ -11,7 +11,7 @@ from gpuloss._runtime.extension import core
 
 # As in gpuloss.h.
 NONE, MEAN, SUM = range(3)
-POINTWISE, ROWWISE, STRIPS, OVERLAPS = range(4)
+POINTWISE, ROWWISE, STRIPS, OVERLAPS, LATTICE = range(5)
 ANY, REAL, WHOLE, REAL_OR_ZERO = range(4)
 # Where autocast makes torch's result float32.
 NOWHERE, OFF_THE_CPU, EVERYWHERE = range(3)
@@ -42,8 +42,8 @@ class Loss:
 
     # The unreduced loss in torch ops, from the inputs and then the parameters. A pointwise one
     # leaves the weight to the caller, and a rowwise one has its classes last. It may return a pair:
-    # the terms, and what each counts in a mean. That of overlaps reduces too: it takes the inputs
-    # as one list, then the mask, the reduction and the divisor.
+    # the terms, and what each counts in a mean. That of overlaps or of a lattice reduces too: it
+    # takes the inputs as one list, then the mask, the reduction and the divisor.
     reference: Callable[..., Any]
     result_dtype: dtypes.Rule = dtypes.at_least_float32
     # torch's own op, from the reduction, the parameters and the inputs. It lies below
@@ -69,7 +69,7 @@ class Loss:
 
     def leading(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The inputs that broadcast together."""
-        count = 1 if self.engine in (STRIPS, OVERLAPS) else self.label_input
+        count = 1 if self.engine in (STRIPS, OVERLAPS, LATTICE) else self.label_input
         return inputs[:count] if count else inputs
 
 

@@ -23,6 +23,7 @@ OWN_KEYWORDS: dict[str, Any] = {
     "out_dtype": None,
     "expect_grad": None,
     "exact": False,
+    "from_logits": False,
     "softcap": None,
     "logit_scale": 1.0,
     "z_loss": 0.0,

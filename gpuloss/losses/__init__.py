@@ -7,6 +7,7 @@ from gpuloss.losses.class_margins import *
 from gpuloss.losses.classes import *
 from gpuloss.losses.contrastive import *
 from gpuloss.losses.counts import *
+from gpuloss.losses.ctc import *
 from gpuloss.losses.divergences import *
 from gpuloss.losses.focal import *
 from gpuloss.losses.linear import *
@@ -16,6 +17,6 @@ from gpuloss.losses.metric import *
 from gpuloss.losses.overlaps import *
 from gpuloss.losses.ppo import *
 from gpuloss.losses.regression import *
-from gpuloss.losses.sequences import *
 from gpuloss.losses.tokens import *
+from gpuloss.losses.transducers import *
 from gpuloss.losses.triplets import *

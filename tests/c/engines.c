@@ -88,7 +88,7 @@ int main(void) {
   size_t index = 0;
   for (const gpuloss_loss_info *info; (info = gpuloss_loss_at(index)) != NULL; index++) {
     CHECK(gpuloss_find_loss(info->name) == info);
-    if (info->engine == GPULOSS_OVERLAPS) continue; /* see overlaps.c */
+    if (info->engine >= GPULOSS_OVERLAPS) continue; /* see overlaps.c and lattices.c */
     const int head_choices = 1 + info->takes_heads;
     for (int choice = 0; choice < COUNT(shapes) * 4 * 3 * LAYOUTS * 2 * head_choices; choice++) {
       int rest = choice;

@@ -151,7 +151,7 @@ int main(void) {
   CHECK(gpuloss_backward(NULL, NULL) == GPULOSS_INVALID_ARGUMENT);
   CHECK(!gpuloss_find_loss(NULL) && !gpuloss_find_loss("") && !gpuloss_loss_at(SIZE_MAX));
   for (size_t index = 0; (info = gpuloss_loss_at(index)) != NULL; index++) {
-    if (info->engine == GPULOSS_OVERLAPS) continue; /* see overlaps.c */
+    if (info->engine >= GPULOSS_OVERLAPS) continue; /* see overlaps.c and lattices.c */
     for (int choice = 0; choice < (info->takes_heads ? 4 : 2); choice++) {
       pass = choice % 2 ? gpuloss_backward : gpuloss_forward;
       headed = choice >= 2;

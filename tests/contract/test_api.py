@@ -24,6 +24,8 @@ from gpuloss._runtime import dispatch
 def test_the_table_covers_every_fused_loss():
     assert {case.function.__name__ for case in CASES + BOXES + OVERLAPS} == set(G.__all__) - {
         "ctc_loss",
+        "rnnt_loss",
+        "linear_rnnt_loss",
         "linear_cross_entropy",
         "linear_distillation_loss",
         "linear_log_probs",
@@ -36,6 +38,8 @@ def test_the_table_covers_every_fused_loss():
     }
     others = {gpuloss.CTCLoss, gpuloss.AdaptiveLogSoftmaxWithLoss, gpuloss.NLLLoss2d}
     others |= {
+        gpuloss.RNNTLoss,
+        gpuloss.LinearRNNTLoss,
         gpuloss.DiceLoss,
         gpuloss.JaccardLoss,
         gpuloss.TverskyLoss,

@@ -8,6 +8,7 @@ import pytest
 import torch
 from compare import modes
 from heads import CROSS_ENTROPY, both_ways, head, labels
+from sequences import CTC, RNNT, end_to_end
 from table import BY_NAME, cases
 
 import gpuloss
@@ -136,6 +137,14 @@ def with_bad_pixel(label, keeps):
     return gpuloss.functional.dice_loss(logits, classes, mask=torch.full((5,), keeps).cuda())
 
 
+def with_bad_transcript(index, bad, transduces=False, joined=False):
+    case = RNNT if transduces else CTC
+    inputs = case.inputs(device="cuda")
+    inputs[1] = end_to_end(inputs[1], inputs[3]) if joined else inputs[1]
+    inputs[index].view(-1)[0] = bad
+    return case(*inputs)
+
+
 def with_bad_ids(*ids):
     input, weight, _ = head((1,), dtype=torch.bfloat16, device="cuda")
     return gpuloss.functional.linear_log_probs(input, weight, torch.tensor([ids]).cuda()).sum()
@@ -162,6 +171,11 @@ def with_bad_ids(*ids):
         ),
         ("with_bad_pixel(2**32 + 1, 1)", BOUNDS),
         ("with_bad_pixel(0, 2)", BAD_MASK),
+        ("with_bad_transcript(1, 2**32 + 1)", BOUNDS),
+        ("with_bad_transcript(1, 6, transduces=True)", "a label in targets is the blank"),
+        ("with_bad_transcript(2, 14)", "past the input's frames"),
+        ("with_bad_transcript(3, 6, transduces=True)", "past its tensor"),
+        ("with_bad_transcript(3, 4, joined=True)", "do not add up"),
         ("with_bad_mask('mse', 0.5, torch.float32)", BAD_MASK),
         ("with_bad_mask('mse', 255, torch.uint8)", BAD_MASK),
         ("with_bad_mask('mse', 2, torch.int64, (7, 1))", BAD_MASK),
@@ -187,7 +201,8 @@ loss.item()
     )
     # A call of several launches may meet its first one's assertion in a later one.
     several = any(
-        name in call for name in ("info_nce", "clip", "temperature", "ids", "pixel", "none")
+        name in call
+        for name in ("info_nce", "clip", "temperature", "ids", "pixel", "none", "transcript")
     )
     assert "launched" in result.stdout or (several and "CUDA error" in result.stderr)
     assert "device-side assert" in result.stderr

@@ -124,6 +124,17 @@ def for_dense_prediction():
     }
 
 
+def for_sequences():
+    return {
+        **{name: trained(2, 9, 5) for name in ("frames", "encoded")},
+        "predicted": trained(2, 4, 5),
+        "joint": torch.nn.Linear(5, 6),
+        "targets": torch.randint(1, 5, (2, 3)),
+        "frame_counts": torch.tensor([9, 7]),
+        "target_lengths": [3, 2],
+    }
+
+
 def for_compatibility():
     def train():
         assert ran_in_the_core(torch.nn.functional.mse_loss(trained(2), trained(2)))
@@ -140,6 +151,7 @@ GIVEN = {
     "embeddings": for_embeddings,
     "ppo-and-counts": for_ppo_and_counts,
     "dense-prediction": for_dense_prediction,
+    "sequences": for_sequences,
     "compatibility": for_compatibility,
 }
 
@@ -232,7 +244,7 @@ def test_links(page):
 
 @pytest.mark.parametrize("loss", BY_NAME.values(), ids=BY_NAME)
 def test_the_c_librarys_table_follows_the_descriptor(loss):
-    engine = ("pointwise", "rowwise", "strips", "overlaps")[loss.engine]
+    engine = ("pointwise", "rowwise", "strips", "overlaps", "lattice")[loss.engine]
     inputs = (name + "?" * (i >= loss.input_count) for i, name in enumerate(loss.input_names))
     parameters = (f"{p.name} ({p.range})" if p.range else p.name for p in loss.parameters)
     row = f"| `{loss.name}` | {engine} | {', '.join(inputs)} | {'; '.join(parameters)} |"

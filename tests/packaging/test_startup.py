@@ -112,7 +112,7 @@ def test_build_without_kernels_warns_once(monkeypatch):
 def test_demo_passes(capsys):
     assert demo.main() == 0
     output = capsys.readouterr().out
-    assert all(name in output for name in functional.__all__ if name != "ctc_loss")
+    assert all(name in output for name in functional.__all__)
 
 
 def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):

@@ -16,6 +16,7 @@ import torch
 from detection import ANCHORS, BOXES, SOFT_FOCAL
 from layouts import LAYOUTS
 from segmentation import COMBINED, MAP_LAYOUTS, labels, scores, shares
+from sequences import CTC, JOINT, RNNT, SEQUENCES, end_to_end
 from table import BY_NAME, CASES, channels_first, classes_or_ignored, distributions, normal
 from two_passes import in_two_passes
 
@@ -72,6 +73,13 @@ OVERLAPS = [
     *((classes, DOUBLE, "contiguous") for classes in (1, 7)),
     *itertools.product((1, 2, 4, 6, 19, 105, 512), (HALF, SINGLE), ("contiguous", "channels_last")),
     *((7, BFLOAT, layout) for layout in MAP_LAYOUTS),
+]
+# Dtype, layout, classes and reduction.
+LATTICES = [
+    (SINGLE, "contiguous", 29, "mean"),
+    (BFLOAT, "offset", 1029, "none"),
+    (HALF, "every_other", 131, "mean"),
+    (DOUBLE, "contiguous", 5, "none"),
 ]
 # Tokens, features, classes and a strip's rows.
 TILES = [(300, 72, 4001, 256), (4000, 64, 200, 4000), (4000, 896, 40, 4000), (4000, 1024, 40, 4000)]
@@ -179,6 +187,13 @@ def step_of_overlaps(shape, dtype, layout, dense, device):
     return step(COMBINED, inputs, device, mask=mask, activation=activation)
 
 
+def step_of_sequences(case, shape, dtype, layout, reduction, device):
+    inputs, mask = case.inputs(shape, dtype), torch.arange(shape[0], device=device) != 1
+    if case is CTC and reduction == "none":
+        inputs[1] = end_to_end(inputs[1], inputs[3])
+    return step(case, inputs, device, layout, mask=mask, reduction=reduction)
+
+
 def variants_of(case):
     if case.engine != "rowwise":
         return PAIRS if case.engine == "strips" else INSTANCES + SHORT_ROWS
@@ -204,6 +219,11 @@ def calls():
             yield partial(step_of_overlaps, (2, classes, 37, 29), dtype, layout, dense)
     for layout in ("contiguous", "channels_last"):  # so that a block takes several sheets
         yield partial(step_of_overlaps, (1, 105, 401, 401), BFLOAT, layout, False)
+    for case, (dtype, layout, classes, reduction) in itertools.product(SEQUENCES, LATTICES):
+        yield partial(step_of_sequences, case, (3, 41, 14, classes), dtype, layout, reduction)
+    for case, dtype in itertools.product((CTC, RNNT, JOINT), (SINGLE, DOUBLE)):  # in two panels
+        shape = (2, 3 if case.transduces else 700, 520, 9)
+        yield partial(step_of_sequences, case, shape, dtype, "contiguous", "sum")
     statistics = [
         (partial(G.token_stats, softcap=softcap), (normal, classes_or_ignored))
         for softcap in (None, 2.0)

@@ -21,7 +21,7 @@ from gpuloss import functional as G
 CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
 OPTIONS = {"softcap", "logit_scale", "z_loss", "inplace", "vocab_group", "vocab_start"}
 OF_HEADS = {"skip_ignored", "return_stats"}
-ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "exact", *OF_HEADS, *OPTIONS}
+ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "exact", "from_logits", *OF_HEADS, *OPTIONS}
 scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 
 
@@ -311,20 +311,16 @@ def test_a_learned_margin_goes_to_torch(device):
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, margin)) for loss in losses))
 
 
-def test_unfused_classes(device):
+def test_the_unfused_class(device):
     features, classes = torch.randn(6, 8, device=device), torch.arange(6, device=device)
     ours = gpuloss.AdaptiveLogSoftmaxWithLoss(8, 10, [2, 5], 2.0, device=device)
     theirs = nn.AdaptiveLogSoftmaxWithLoss(8, 10, [2, 5], 2.0, device=device)
     theirs.load_state_dict(ours.state_dict())
-    speech = (features.log_softmax(1), classes[1:4], (6,), (3,))
-    for mine, torchs, inputs in [
-        (ours, theirs, (features, classes)),
-        (gpuloss.CTCLoss(reduction="sum"), nn.CTCLoss(reduction="sum"), speech),
-    ]:
-        with pytest.raises(gpuloss.UnsupportedError, match="no kernel"):
-            mine(*inputs)
-        with gpuloss.backend("auto"):
-            torch.testing.assert_close(pickle.loads(pickle.dumps(mine))(*inputs), torchs(*inputs))
+    with pytest.raises(gpuloss.UnsupportedError, match="no kernel"):
+        ours(features, classes)
+    with gpuloss.backend("auto"):
+        got = pickle.loads(pickle.dumps(ours))(features, classes)
+    torch.testing.assert_close(got, theirs(features, classes))
 
 
 def test_the_deprecated_class_warns_and_is_fused():

@@ -17,8 +17,6 @@ names = pytest.mark.parametrize("name", NAMES)
 
 def left_to_torch(name, sample):
     """Why the core does not take a sample. Those must raise in native mode, and run in auto."""
-    if name == "ctc_loss":
-        return "it has no kernel"
     distance = sample.kwargs.get("distance_function")
     if distance is not None and not isinstance(distance, torch.nn.PairwiseDistance):
         return "it has its own distance_function"
@@ -87,7 +85,7 @@ def test_samples(name, device):
     op, ours, theirs = op_info(name), getattr(G, name), getattr(F, name)
     fused = 0
     for dtype in sorted(op.supported_dtypes(device.type), key=str):
-        differentiable = dtype.is_floating_point and name != "ctc_loss"
+        differentiable = dtype.is_floating_point
         for sample in op.reference_inputs(device, dtype, requires_grad=differentiable):
             if reason := left_to_torch(name, sample):
                 with pytest.raises(gpuloss.UnsupportedError, match=reason):
@@ -125,7 +123,7 @@ def test_samples(name, device):
                     equal_nan=True,
                     msg=lambda text, sample=sample: f"{text}\n{sample}",
                 )
-    assert fused > 0 or name == "ctc_loss"
+    assert fused > 0
 
 
 @names

@@ -74,7 +74,7 @@ def test_falling_back_does_not_recurse(case, way, device):
 
 def test_patches_nest_and_end_in_any_order():
     fused = {case.function.__name__ for case in CASES if case.in_torch}
-    fused |= {"linear_cross_entropy"} & ORIGINALS.keys()
+    fused |= {"ctc_loss", "linear_cross_entropy"} & ORIGINALS.keys()
     first, second = gpuloss.patch(), gpuloss.patch()
     with pytest.raises(KeyError), gpuloss.patch():
         raise KeyError

@@ -1,7 +1,7 @@
 /* Checks what concerns gradients that forward writes for a guess of the upstream gradient. */
 #include <inttypes.h>
 
-#include "core/call/job.h"
+#include "core/call/lattice_inputs.h"
 
 #define INVALID(...) GL_INVALID(job, __VA_ARGS__)
 
@@ -15,14 +15,15 @@ gpuloss_status gl_check_expectation(gl_job *job) {
   job->expects = given || later;
   if (written && !job->backward) return INVALID("GPULOSS_GRADIENTS_WRITTEN is for backward");
   if (later && job->backward) return INVALID("GPULOSS_SCALED_LATER is for forward");
-  if (later && (job->loss->info.outputs > 1 || ((pairs || gl_is_overlap(job)) && !reduced)))
+  if (later && (job->loss->info.outputs > 1 ||
+                ((pairs || gl_is_overlap(job) || gl_has_joint(job)) && !reduced)))
     return INVALID("the upstream gradient does not factor out of the terms of %s", call->loss);
   if (!later && call->guess.dtype != GPULOSS_ABSENT)
     return INVALID("guess needs GPULOSS_SCALED_LATER");
   if (!given && !written) return GPULOSS_OK;
   if (pairs || !(reduced || later))
     return INVALID("an expected gradient needs a reduced pointwise or rowwise loss");
-  if (gl_is_overlap(job) && !later)
+  if ((gl_is_overlap(job) || gl_is_lattice(job)) && !later)
     return INVALID("%s takes an expected gradient only with GPULOSS_SCALED_LATER", call->loss);
   if (written || !on_device) return GPULOSS_OK;
   if (call->host_expected) return INVALID("expected and host_expected are both given");
@@ -50,6 +51,10 @@ gpuloss_status gl_check_site(const gl_job *job) {
 double gl_float16_slope(const gl_job *job) {
   const gpuloss_call *call = job->call;
   const gl_loss *loss = job->loss->declared;
+  if (gl_has_joint(job)) /* whose slopes have the weight's dtype */
+    return call->inputs[GL_JOINT_WEIGHT].dtype == GPULOSS_FLOAT16
+               ? loss->steepest(0, call->parameters)
+               : 0;
   double steepest = 0;
   for (int i = 0; i < call->input_count; i++) {
     if (call->gradients[i].dtype != GPULOSS_FLOAT16) continue;

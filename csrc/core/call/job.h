@@ -36,6 +36,10 @@ static inline bool gl_is_overlap(const gl_job *job) {
   return job->loss->info.engine == GPULOSS_OVERLAPS;
 }
 
+static inline bool gl_is_lattice(const gl_job *job) {
+  return job->loss->info.engine == GPULOSS_LATTICE;
+}
+
 /* Of an overlap loss: the target has a number for each class. */
 static inline bool gl_has_dense_target(const gl_job *job) {
   return job->call->inputs[1].ndim == job->call->inputs[0].ndim;

@@ -15,11 +15,10 @@ static void complete(gl_entry *entry, const gl_loss *loss) {
   gpuloss_loss_info *info = &entry->info;
   entry->declared = loss;
   entry->index = (int32_t)(entry - entries);
-  static const gpuloss_engine engines[] = {[GL_POINTWISE] = GPULOSS_POINTWISE,
-                                           [GL_ROWS] = GPULOSS_ROWWISE,
-                                           [GL_LISTS] = GPULOSS_ROWWISE,
-                                           [GL_PAIRS] = GPULOSS_STRIPS,
-                                           [GL_OVERLAPS] = GPULOSS_OVERLAPS};
+  static const gpuloss_engine engines[] = {
+      [GL_POINTWISE] = GPULOSS_POINTWISE, [GL_ROWS] = GPULOSS_ROWWISE,
+      [GL_LISTS] = GPULOSS_ROWWISE,       [GL_PAIRS] = GPULOSS_STRIPS,
+      [GL_OVERLAPS] = GPULOSS_OVERLAPS,   [GL_LATTICE] = GPULOSS_LATTICE};
   info->engine = (int32_t)engines[loss->engine];
   if (loss->engine != GL_PAIRS) {
     entry->label = gl_label_of(loss);

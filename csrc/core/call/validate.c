@@ -1,6 +1,7 @@
 /* Checks a call before anything runs, and derives its shapes. */
 #include <inttypes.h>
 
+#include "core/call/lattice_inputs.h"
 #include "core/call/overlap_inputs.h"
 #include "core/call/pair_inputs.h"
 
@@ -13,12 +14,12 @@ gpuloss_status gl_check_options(gl_job *job) {
     return INVALID("unknown loss \"%s\"", call->loss ? call->loss : "");
   const gpuloss_loss_info *info = &job->loss->info;
   job->weighted = info->takes_weight && call->input_count == info->input_count + 1;
-  const bool pairs = info->engine == GPULOSS_STRIPS;
-  const int most = pairs ? GPULOSS_MAX_INPUTS : info->input_count + job->weighted;
+  const int most = info->engine == GPULOSS_STRIPS ? GPULOSS_MAX_INPUTS : info->most_inputs;
   if (!call->inputs || call->input_count < info->input_count || call->input_count > most)
-    return INVALID("%s takes %d inputs%s%s", info->name, info->input_count,
-                   info->takes_weight ? " and an optional weight" : "",
-                   pairs ? " and optional ones" : "");
+    return INVALID("%s takes %d inputs%s", info->name, info->input_count,
+                   info->takes_weight         ? " and an optional weight"
+                   : most > info->input_count ? " and optional ones"
+                                              : "");
   if (call->parameter_count != info->parameter_count ||
       (info->parameter_count > 0 && !call->parameters))
     return INVALID("%s takes %d parameters", info->name, info->parameter_count);
@@ -64,10 +65,17 @@ static gpuloss_status derive_shape(gl_job *job) {
     const int leading = gl_leading_inputs(job);
     const bool counts = pairs                ? call->inputs[i].ndim == 2
                         : gl_is_overlap(job) ? i < leading
+                        : gl_is_lattice(job) ? true
                                              : i != leading;
     job->wide |= counts && call->inputs[i].dtype == GPULOSS_FLOAT64;
   }
   job->wide |= call->output.dtype == GPULOSS_FLOAT64;
+  if (gl_is_lattice(job)) { /* as rows, one to a sequence */
+    GL_TRY(gl_check_lattice(job));
+    job->shape = (gl_shape){2, {gl_size_lattice(job).sequences, 1}};
+    job->class_axis = 1;
+    return GPULOSS_OK;
+  }
   if (pairs) {
     const gpuloss_tensor *matrix = &call->inputs[0];
     if (matrix->ndim != 2) return INVALID("the first input has %d axes, not 2", matrix->ndim);
@@ -174,17 +182,21 @@ gpuloss_status gl_check_gradients(const gl_job *job) {
     if (gradient->dtype == GPULOSS_ABSENT) continue;
     const gpuloss_tensor *input = &call->inputs[i];
     const bool pairs = job->loss->info.engine == GPULOSS_STRIPS;
-    if (pairs ? input->ndim == 1 : i >= gl_leading_inputs(job))
+    const bool has_own_shape = pairs || gl_is_lattice(job);
+    if (pairs                ? input->ndim == 1
+        : gl_is_lattice(job) ? !gl_lattice_differentiates(i)
+                             : i >= gl_leading_inputs(job))
       return INVALID("labels and class weights have no gradient");
     gl_shape own;
-    own.ndim = pairs ? input->ndim : 0;
+    own.ndim = has_own_shape ? input->ndim : 0;
     for (int axis = 0; axis < own.ndim; axis++) own.sizes[axis] = input->sizes[axis];
     GL_TRY(gl_check_tensor(job, gradient, "a gradient", true));
     const bool awaits_terms = gl_scales_later(job) && call->reduction == GPULOSS_NONE;
     const bool summed =
         job->loss->info.sums_gradients && !awaits_terms && has_shape_of(gradient, input);
-    GL_TRY(gl_check_shape(job, gradient, "a gradient", pairs ? &own : &job->shape, summed));
+    GL_TRY(gl_check_shape(job, gradient, "a gradient", has_own_shape ? &own : &job->shape, summed));
     GL_TRY(gl_check_writable(job, gradient, "a gradient"));
+    if (gl_has_joint(job)) GL_TRY(gl_check_joint_gradient(job, gradient));
     if (gradient->dtype == GPULOSS_FLOAT64 && !job->wide && !pairs)
       return INVALID("a float64 gradient needs a float64 input or output");
   }
@@ -203,6 +215,8 @@ static int64_t saved_numbers(const gl_job *job) {
     case GPULOSS_OVERLAPS:
       if (job->loss->info.outputs > 1) return 0;
       return job->term_count * GL_CLASS_SUMS + GL_OVERLAP_FACTORS;
+    case GPULOSS_LATTICE:
+      return gl_saved_lattice_numbers(job);
     default:
       return reduced ? gl_saved_pair_numbers(call) : 0;
   }

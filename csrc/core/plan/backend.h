@@ -30,6 +30,7 @@ typedef struct gl_backend {
   const struct gl_pair_steps *pairs;       /* see pairs.h */
   const struct gl_head_steps *heads;       /* see head_steps.h */
   const struct gl_overlap_steps *overlaps; /* see overlaps.h */
+  const struct gl_lattice_steps *lattice;  /* see lattice.h */
 } gl_backend;
 
 /* What a kernel and a GPU can hold. */

@@ -34,6 +34,7 @@ gpuloss_status gl_scale(const gl_job *outer, const gpuloss_scaling *scaling, dou
   GL_TRY(gl_plan_identity(outer, call, &scaling->gradient, scaling->result.dtype == GPULOSS_FLOAT64,
                           &plan));
   plan.scales = true;
+  plan.zero_cancels = scaling->zero_cancels != 0;
   plan.denominator = host_guess;
   if (scaling->guess.dtype != GPULOSS_ABSENT) plan.divisor = scaling->guess.data;
   plan.divisor_dtype = scaling->guess.dtype;

@@ -165,6 +165,7 @@ typedef struct gl_plan {
   bool tames_guess;      /* it must be one that can be scaled from */
   bool checks_guess;     /* backward has nothing to do if it was right */
   bool scales;           /* the identity scales a gradient, whose guess is the divisor */
+  bool zero_cancels;     /* see gpuloss_scaling */
 
   /* A bit per input whose gradient is summed. In a pointwise plan that is over the rows, or if it
    * has one element, over all. In a rowwise plan it is over each group of rows. */

@@ -10,6 +10,15 @@ void *gl_take(gl_arena *arena, int64_t count, size_t element_bytes) {
   return part;
 }
 
+gl_matrix gl_matrix_of(const gpuloss_tensor *tensor) {
+  if (tensor->dtype == GPULOSS_ABSENT) return (gl_matrix){0};
+  const bool vector = tensor->ndim == 1;
+  return (gl_matrix){tensor->data,
+                     {tensor->sizes[0], vector ? 1 : tensor->sizes[1]},
+                     {tensor->strides[0], vector ? 1 : tensor->strides[1]},
+                     tensor->dtype};
+}
+
 gl_matrix gl_rows_of(gl_matrix matrix, gl_rows rows) {
   if (matrix.data)
     matrix.data =
@@ -131,6 +140,7 @@ gpuloss_status gl_run_strips(const gl_strips *strips) {
     const gl_rows strip = next_of(strips->rows, done, height);
     GL_TRY(score(strips, strip, strips->epilogue));
     GL_TRY(multiply_listed(strips, strips->list_gradients, strip));
+    if (strips->conclusion) GL_TRY(strips->conclusion(strips->state, strip));
   }
   return GPULOSS_OK;
 }

@@ -30,6 +30,8 @@ static inline gpuloss_tensor gl_tensor_of(const gl_matrix *m) {
   return (gpuloss_tensor){m->data, m->sizes, m->strides, 2, m->dtype};
 }
 
+/* A vector becomes a column. */
+gl_matrix gl_matrix_of(const gpuloss_tensor *tensor);
 gl_matrix gl_rows_of(gl_matrix matrix, gl_rows rows);
 
 /* Of an input's gradient that the caller multiplies, and of logits. */
@@ -70,6 +72,8 @@ typedef struct gl_strips {
   gl_epilogue epilogue;
   /* Those that take the scores' gradient to the factors'. */
   gl_lister list_gradients;
+  /* Optional: takes those further. */
+  gl_epilogue conclusion;
 } gl_strips;
 
 /* Without rows there is still one strip, so that every gradient is written. */

@@ -81,9 +81,6 @@ typedef struct gl_heads_plan {
 
 static inline bool gl_exists(gl_matrix matrix) { return matrix.dtype != GPULOSS_ABSENT; }
 
-/* A vector becomes a column. */
-gl_matrix gl_matrix_of(const gpuloss_tensor *tensor);
-
 static inline bool gl_starts_on_16_bytes(const gpuloss_tensor *tensor) {
   return tensor->dtype == GPULOSS_ABSENT || (uintptr_t)tensor->data % 16 == 0;
 }

@@ -8,15 +8,6 @@ enum {
   FLOAT16_TOP = 13  /* deferred slopes stay under 2^14, a quarter of the range */
 };
 
-gl_matrix gl_matrix_of(const gpuloss_tensor *tensor) {
-  if (tensor->dtype == GPULOSS_ABSENT) return (gl_matrix){0};
-  const bool vector = tensor->ndim == 1;
-  return (gl_matrix){tensor->data,
-                     {tensor->sizes[0], vector ? 1 : tensor->sizes[1]},
-                     {tensor->strides[0], vector ? 1 : tensor->strides[1]},
-                     tensor->dtype};
-}
-
 static bool wants_gradients(const gpuloss_call *call, int index) {
   const gpuloss_head *head = &call->heads[index];
   return call->gradients[index].dtype != GPULOSS_ABSENT ||

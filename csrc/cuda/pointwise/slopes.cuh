@@ -50,12 +50,17 @@ GL_INLINE void write_gradient(const gl_plan &plan, const Work<Formula, real, PLA
     real each[COUNT];
     load_operands<1>(plan, &plan.output, opaque(work.span), &each);
     multiply(slopes, each);
+    if (Formula::IDENTITY && plan.zero_cancels) {
+#pragma unroll
+      for (int e = 0; e < COUNT; e++) slopes[e] = each[e] == 0 ? 0 : slopes[e];
+    }
   }
   if (Formula::IDENTITY && plan.scales) {
 #pragma unroll
     for (int e = 0; e < COUNT; e++) slopes[e] = first[e] == 0 ? first[e] : slopes[e];
   }
-  fill_except(slopes, work.kept, (real)0);
+  const bool is_cancelled = Formula::IDENTITY && plan.zero_cancels && upstream == 0;
+  fill_except(slopes, is_cancelled ? 0 : work.kept, (real)0);
   if (!is_summed<Formula>(plan, input)) store_tile(plan, plan.gradients[input], work.span, slopes);
 #pragma unroll
   for (int e = 0; e < COUNT; e++) written.zero_if_finite += slopes[e] * 0;

@@ -88,6 +88,7 @@ static double slope_at(const gl_plan *plan, const lines *row, int64_t column, in
   if (plan->scales && x[0] == 0) return x[0]; /* with its sign, as after a right guess */
   const bool reduced = plan->reduction != GPULOSS_NONE;
   const double upstream = reduced_upstream * (reduced ? 1 : gl_read(row->output, column));
+  if (plan->zero_cancels && upstream == 0) return 0;
   return upstream * weighted_derivative(plan, input, row->weight, x);
 }
 
