@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from gpuloss._runtime import checks, dtypes, fallback, rebuild, shortcuts
 from gpuloss._runtime.backend import UnsupportedError, state
@@ -31,6 +33,14 @@ def _has_own_dispatch(tensor: Tensor) -> bool:
 
 def holds_data(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, _TRACING_TYPES) or _has_own_dispatch(tensor))
+
+
+def runs_as_it_is(tensor: Tensor) -> bool:
+    """Whether no trace or transform sees it, so that its values and `requires_grad` can be read."""
+    if is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+        return False
+    is_wrapped = torch._C._are_functorch_transforms_active()
+    return holds_data(tensor) and not is_wrapped and unpack_dual(tensor).tangent is None
 
 
 def screen(names: Sequence[str], tensors: Sequence[Tensor], lead: Tensor) -> str | None:
@@ -136,17 +146,17 @@ def divide_outside(
     return mean_with(nonzero.to(wide)) / torch.where(nonzero, divisor, 1)
 
 
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Dynamo must run this, not trace it: in torch 2.11 it would always find it true."""
     return torch.compiler.is_exporting()
 
 
 # What torch.compiler.assume_constant_result does, without importing the compiler.
-vars(_is_exporting)["_dynamo_marked_constant"] = True
+vars(is_exporting)["_dynamo_marked_constant"] = True
 
 
 def _chooses_route(loss: Loss) -> bool:
-    compiles = is_compiling() and not _is_exporting()
+    compiles = is_compiling() and not is_exporting()
     has_routes = loss.engine in (POINTWISE, ROWWISE) and loss.outputs == 1
     return compiles and state.mode == "auto" and has_routes
 

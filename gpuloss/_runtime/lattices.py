@@ -1,6 +1,7 @@
 """The lattice engine in torch ops. It sums logarithms, in float64 so that long inputs keep their
 digits."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gpuloss._runtime.dispatch import runs_as_it_is
 from gpuloss._runtime.formulas import reject
 from gpuloss._runtime.loss import NONE
 
@@ -65,8 +67,10 @@ def _floor(logs: Tensor) -> float:
 
 
 def floored(logs: Tensor) -> Tensor:
+    """As in the core, one whose exponent of 2 overflows counts as -inf."""
     wide = logs if logs.is_mps else logs.double()
-    return wide.clamp_min(_floor(wide))
+    vanishes = logs < torch.finfo(logs.dtype).min * math.log(2)
+    return wide.masked_fill(vanishes, -torch.inf).clamp_min(_floor(wide))
 
 
 def _either(first: Tensor, second: Tensor) -> Tensor:
@@ -123,10 +127,10 @@ def sum_over_frames_by_torch(logs: Tensor, spelt: Transcripts) -> Tensor:
 
 def total_probability(logs: Tensor) -> Tensor | int:
     """Zero, with the gradient of each sequence's sum over [T, B, C]. torch's CTC adds that."""
-    if not logs.requires_grad:
+    if runs_as_it_is(logs) and not logs.requires_grad:
         return 0
     total = logs.exp().sum((0, 2))
-    return total - total.detach()
+    return (total - total.detach()).nan_to_num()
 
 
 def sum_over_nodes(logs: Tensor, spelt: Transcripts) -> Tensor:
@@ -169,5 +173,7 @@ class ClampsSlopes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, upstream: Tensor) -> tuple[Tensor, None]:
-        bound = upstream.abs()[:, None, None, None] * ctx.bound
+        bound = upstream.abs()[:, None, None, None] * min(
+            ctx.bound, torch.finfo(upstream.dtype).max
+        )
         return gradient.clamp(-bound, bound), None

@@ -31,6 +31,8 @@ def _checked_lengths(name: str, given: Lengths, count: int, lead: Tensor) -> Ten
         raise RuntimeError(f"{name} must be of size batch_size, which is {count}, but has {size}")
     if not isinstance(given, Tensor):
         return [checks.integer(name, length) for length in given]
+    if given.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        given = given.long()
     if given.dtype not in _INDICES:
         raise RuntimeError(f"{name} must be integral, not {given.dtype}")
     flat = given if given.dim() == 1 else given.reshape(-1)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from gpuloss._runtime import checks, dtypes, fallback, lattices
-from gpuloss._runtime.dispatch import holds_data, run
+from gpuloss._runtime.dispatch import run, runs_as_it_is
 from gpuloss._runtime.keywords import Keywords, Step, Unpack
 from gpuloss._runtime.loss import MEAN, NONE, declare
 from gpuloss._runtime.modules import DropIn
@@ -48,7 +48,7 @@ def _by_torch(
 ) -> Tensor | None:
     """torch's op on the labels' columns alone. On its own, it would read past the classes for a bad
     label, make NaN of a class that is ruled out, and lose the digits of a long input."""
-    if input.numel() == 0 or input.is_mps:
+    if not runs_as_it_is(input) or input.numel() == 0 or input.is_mps:
         return None
     inputs = (input.to(dtypes.arithmetic(input.dtype)), *rest)
     longest = min(max(int(rest[2].max()), 0), rest[0].shape[-1])
@@ -102,7 +102,7 @@ def ctc_loss(
     parameters = (blank * 1.0, 1.0 if from_logits else 0.0, 1.0 if zero_infinity else 0.0)
     # Where torch's op cannot serve, the host engine is faster than a loop of torch ops.
     has_more = any(keywords.get(name) is not None for name in ("mask", "divisor", "out_dtype"))
-    on_cpu = has_more or torch.compiler.is_compiling() or not holds_data(input)
+    on_cpu = has_more or not input.is_cpu or not runs_as_it_is(input)
     on_cpu = on_cpu or input.numel() < _FEWEST_FOR_TORCH
     loss = run(CTC, (input, *rest), parameters, code, keywords, on_cpu=on_cpu)
     return loss if is_batched or code != NONE else loss.squeeze(0)

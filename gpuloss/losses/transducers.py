@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gpuloss._runtime import checks, dtypes, fallback, lattices
-from gpuloss._runtime.dispatch import run
+from gpuloss._runtime.backend import UnsupportedError
+from gpuloss._runtime.dispatch import is_exporting, run
 from gpuloss._runtime.heads.call import Head, whole_logits
 from gpuloss._runtime.heads.dispatch import autocast_dtype, checked_head
 from gpuloss._runtime.keywords import Keywords, Step, Unpack
@@ -34,7 +35,9 @@ def _nodes(
 
 def _terms(logits: Tensor, spelt: lattices.Transcripts, *parameters: float) -> Tensor:
     blank, clamp, fastemit, from_logits = parameters
-    clamps = clamp > 0 and logits.requires_grad
+    clamps = clamp > 0
+    if clamps and is_exporting():
+        raise UnsupportedError("torch.export would lose a clamp that runs in torch ops")
     logits, zeros = lattices.ClampsSlopes.apply(logits, clamp) if clamps else (logits, 0)  # type: ignore[no-untyped-call,unused-ignore]
     classes = torch.stack([torch.full_like(spelt.labels, int(blank)), spelt.labels], -1)
     logs = logits.log_softmax(3) if from_logits else logits

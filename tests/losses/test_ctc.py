@@ -46,11 +46,12 @@ def test_is_the_sum_over_every_path(labels, frames, device):
         torch.Tensor.tolist,
         torch.Tensor.cpu,
         torch.Tensor.int,
+        lambda x: x.to(torch.uint32),
         tuple,
         lambda x: x[:, None],
         lambda x: x.repeat_interleave(2)[::2],
     ],
-    ids=["list", "cpu", "int32", "tensors", "column", "strided"],
+    ids=["list", "cpu", "int32", "uint32", "tensors", "column", "strided"],
 )
 def test_every_form_of_the_arguments(form, joined, reduction, mode, device):
     x, targets, frames, lengths = CTC_OF_LOGS.inputs(dtype=torch.float64, device=device)
@@ -223,3 +224,57 @@ X, TARGETS = torch.zeros(6, 2, 4), torch.ones(2, 3, dtype=torch.int64)
 def test_bad_arguments(arguments, exception, message, mode):
     with gpuloss.backend(mode), pytest.raises(exception, match=message):
         G.ctc_loss(*arguments)
+
+
+def short_and_loose(classes):
+    targets = torch.tensor([[1, 1, 2], [3, 4, 1], [2, 3, 3]])
+    x = torch.randn(7, 3, classes).log_softmax(2)
+    return x, targets, torch.tensor([7, 5, 6]), torch.tensor([3, 0, 2])
+
+
+both_cpu_routes = pytest.mark.parametrize("classes", [6, 4000])
+
+
+@every_mode
+@both_cpu_routes
+def test_transforms_see_the_gradient_of_backward(classes, mode):
+    x, *rest = short_and_loose(classes)
+    want = torch.func.grad(F.ctc_loss)(x, *rest)
+
+    def loss(x):
+        return G.ctc_loss(x, *rest)
+
+    with gpuloss.backend(mode):
+        torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(x[None])[0], want)
+        batch = x[None].clone().requires_grad_()
+        torch.func.vmap(loss)(batch).sum().backward()
+        torch.testing.assert_close(batch.grad[0], want)
+        torch.testing.assert_close(torch.func.jvp(loss, (x,), (want,))[1], want.square().sum())
+
+
+@every_mode
+@both_cpu_routes
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_follows_other_lengths(classes, mode):
+    x, targets, frames, lengths = short_and_loose(classes)
+
+    def loss(*inputs):
+        return G.ctc_loss(*inputs, zero_infinity=True)
+
+    later = [x, targets, torch.tensor([2, 5, 6]), lengths]
+    with gpuloss.backend(mode):
+        traced = torch.jit.trace(loss, (x, targets, frames, torch.ones_like(lengths)))
+        got = value_and_gradients(traced, later)
+    torch.testing.assert_close(got, value_and_gradients(F.ctc_loss, later, zero_infinity=True))
+
+
+@every_mode
+@both_cpu_routes
+def test_values_past_the_range_of_probabilities(classes, mode):
+    x, *rest = short_and_loose(classes)
+    want = F.ctc_loss(x, *rest, reduction="none")
+    x[0, 2, 5] = 100  # no label's
+    x[:, 0, 2], want[0] = torch.finfo().min, 0
+    with gpuloss.backend(mode):
+        got = G.ctc_loss(x.requires_grad_(), *rest, reduction="none", zero_infinity=True)
+    torch.testing.assert_close(got, want)

@@ -208,3 +208,24 @@ ENCODED, PREDICTED, WEIGHT = X[:, :, 0], X[:, 0], torch.zeros(7, 5)
 def test_bad_arguments(call, exception, message, mode):
     with gpuloss.backend(mode), pytest.raises(exception, match=message):
         call()
+
+
+@pytest.mark.parametrize("mode", ["native", "torch"])
+@pytest.mark.parametrize("clamp", [0.1, math.inf])
+def test_a_clamp_holds_under_vmap(clamp, mode):
+    x, *rest = RNNT.inputs()
+    weights = torch.arange(len(x)) - 1.0
+
+    def loss(x):
+        return G.rnnt_loss(x, *rest, -1, clamp, "none") @ weights
+
+    leaf = x.clone().requires_grad_()
+    (want,) = torch.autograd.grad(loss(leaf), leaf)
+    with gpuloss.backend(mode):
+        got = torch.func.grad(lambda x: torch.func.vmap(loss)(x).sum())(x[None])[0]
+    torch.testing.assert_close(got, want)
+
+
+def test_export_does_not_lose_a_clamp():
+    with gpuloss.backend("torch"), pytest.raises(gpuloss.UnsupportedError, match="clamp"):
+        torch.export.export(gpuloss.RNNTLoss(-1, 0.1), tuple(RNNT.inputs()))
