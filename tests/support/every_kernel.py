@@ -79,6 +79,7 @@ LATTICES = [
     (SINGLE, "contiguous", 29, "mean"),
     (BFLOAT, "offset", 1029, "none"),
     (HALF, "every_other", 131, "mean"),
+    (HALF, "every_other", 1037, "mean"),
     (DOUBLE, "contiguous", 5, "none"),
 ]
 # Tokens, features, classes and a strip's rows.
