@@ -307,6 +307,15 @@ ON_PAIRS = {
     "FastAP": Loss(G.fast_ap_loss, pairs.fast_ap, (_clusters, _labels), peers=peers.fast_ap()),
     "SupCon": Loss(G.supcon_loss, pairs.supcon, (_clusters, _labels)),
     "NT-Xent": Loss(G.nt_xent_loss, pairs.nt_xent, (_clusters, _labels)),
+    "multi-similarity": Loss(G.multi_similarity_loss, pairs.multi_similarity, (_clusters, _labels)),
+    "batch-hard triplet": Loss(G.batch_hard_triplet_loss, pairs.batch_hard, (_clusters, _labels)),
+    "ArcFace under autocast": Loss(
+        torch.autocast("cuda", torch.bfloat16)(G.arcface_loss),
+        pairs.arcface,
+        (_hidden, _head, _next_tokens),
+        trained=(0, 1),
+    ),
+    "InfoNCE": Loss(G.info_nce_loss, pairs.info_nce, (_views, _views), trained=(0, 1)),
     "CLIP": Loss(
         lambda queries, keys, scale: G.info_nce_loss(queries, keys, scale=scale, symmetric=True),
         pairs.clip,

@@ -53,3 +53,33 @@ def clip(queries: Tensor, keys: Tensor, scale: Tensor) -> Tensor:
 def siglip(queries: Tensor, keys: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     logits = (scale * queries @ keys.T).float() + bias.float()
     return -F.logsigmoid(torch.where(_diagonal(keys), logits, -logits)).sum() / len(queries)
+
+
+def info_nce(queries: Tensor, keys: Tensor) -> Tensor:
+    own = torch.arange(len(keys), device=keys.device)
+    return F.cross_entropy((20 * queries @ keys.T).float(), own)
+
+
+def multi_similarity(embeddings: Tensor, labels: Tensor) -> Tensor:
+    other, same = _others_and_positives(labels)
+    excess = _cosines(embeddings) - 0.5
+    pulls = torch.where(same, (-2 * excess).exp(), 0.0).sum(1).log1p() / 2
+    return (pulls + torch.where(other & ~same, (50 * excess).exp(), 0.0).sum(1).log1p() / 50).mean()
+
+
+def batch_hard(embeddings: Tensor, labels: Tensor) -> Tensor:
+    other, same = _others_and_positives(labels)
+    unit, cosines = F.normalize(embeddings, dim=1), _cosines(embeddings.detach())
+    farthest = unit[torch.where(same, cosines, 2.0).argmin(1)]
+    nearest = unit[torch.where(other & ~same, cosines, -2.0).argmax(1)]
+    terms = ((unit - farthest).norm(dim=1) - (unit - nearest).norm(dim=1) + 0.05).relu()
+    counted: Tensor = same.any(1)
+    return torch.where(counted, terms, 0.0).sum() / counted.sum()
+
+
+def arcface(embeddings: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    with torch.autocast("cuda", torch.bfloat16):
+        cosines = F.linear(F.normalize(embeddings), F.normalize(weight)).float()
+    turned = (cosines.gather(1, labels[:, None]).acos() + 0.5).cos()
+    is_own = labels[:, None] == torch.arange(len(weight), device=labels.device)
+    return F.cross_entropy(64 * torch.where(is_own, turned, cosines), labels)

@@ -172,8 +172,10 @@ WORKLOADS = [
     Workload("products", "FastAP", (16384, 512)),
     *(
         Workload("products", loss, (32768, 768), torch.bfloat16)
-        for loss in ("CLIP", "SigLIP", "SupCon", "NT-Xent")
+        for loss in ("CLIP", "InfoNCE", "SigLIP", "SupCon", "NT-Xent", "multi-similarity")
     ),
+    Workload("products", "batch-hard triplet", (16384, 512)),
+    Workload("products", "ArcFace under autocast", (1024, 512, 1_000_000)),
     Workload("products", "CLIP", (256, 512)),
     Workload("products", "CLIP", (16384, 512)),
     *(

@@ -73,13 +73,24 @@ def _examples(device: str) -> list[tuple[_Function, tuple[Tensor, ...], float]]:
         "linear_cross_entropy linear_token_stats linear_log_probs": (x[:, :64], head, classes),
         "linear_distillation_loss": (x[:, :64], head, y[:, :64], head),
         "fast_ap_loss supcon_loss nt_xent_loss": (queries, classes[:256] % 32),
+        "multi_similarity_loss batch_hard_triplet_loss": (queries, classes[:256] % 32),
+        "arcface_loss cosface_loss": (queries, keys, classes[:256] % 256),
         "info_nce_loss": (queries, keys),
         "siglip_loss": (queries, keys, x.new_tensor(10.0), x.new_tensor(-10.0)),
     }
     # These gradients jump wherever rounding moves a pair across a bin, a margin or a clip.
     jumping = ("fast_ap_loss", "multi_margin_loss", "multilabel_margin_loss", "ppo_policy_loss")
     bounds = dict.fromkeys(jumping, 1e-2) | {"chi_square_divergence": 2e-6}
-    pairwise = ("supcon_loss", "nt_xent_loss", "info_nce_loss", "siglip_loss")
+    pairwise = (
+        "supcon_loss",
+        "nt_xent_loss",
+        "info_nce_loss",
+        "siglip_loss",
+        "multi_similarity_loss",
+        "batch_hard_triplet_loss",
+        "arcface_loss",
+        "cosface_loss",
+    )
     bounds |= dict.fromkeys(pairwise, 1e-4)
     adapted = {
         function.__name__: function

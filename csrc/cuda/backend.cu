@@ -34,6 +34,21 @@ static gpuloss_status step(gl_plan *plan, const gl_context *context) {
   return launch_formula(plan, GL_STEP, context);
 }
 
+static constexpr gl_pair_steps pair_steps = {gl_cuda_prepare,
+                                             gl_cuda_sum_columns,
+                                             gl_cuda_merge_columns,
+                                             gl_cuda_rank,
+                                             gl_cuda_close,
+                                             gl_cuda_add_partners,
+                                             gl_cuda_write_gradients,
+                                             gl_cuda_multiply_small,
+                                             gl_cuda_multiplies_halves,
+#if GL_WITH_HOPPER
+                                             gl_hopper_sum_tiles,
+                                             gl_hopper_rank_tiles
+#endif
+};
+
 static constexpr gl_head_steps head_steps = {
     gl_cuda_list_tokens,   gl_cuda_move_rows,  gl_cuda_pick,
 #if GL_WITH_HOPPER
@@ -47,14 +62,7 @@ static constexpr gl_overlap_steps overlap_steps = {gl_cuda_add_up_overlaps,
 
 static constexpr gl_lattice_steps lattice_steps = {&LATTICE_STEPS<float>, &LATTICE_STEPS<double>};
 
-extern "C" const gl_backend gl_cuda_backend = {engine,
-                                               engine,
-                                               gl_cuda_save_guess,
-                                               gl_cuda_find_history,
-                                               gl_cuda_count_rows,
-                                               step,
-                                               &gl_cuda_pair_steps,
-                                               &head_steps,
-                                               &overlap_steps,
-                                               &lattice_steps};
+extern "C" const gl_backend gl_cuda_backend = {
+    engine, engine,      gl_cuda_save_guess, gl_cuda_find_history, gl_cuda_count_rows,
+    step,   &pair_steps, &head_steps,        &overlap_steps,       &lattice_steps};
 #endif

@@ -46,6 +46,11 @@ FORMULA double softmax_term(anchor_softmax *row, double positives, double shares
   return isnan(row->sum) ? (double)row->sum : shares * weight;
 }
 
+/* The same for a term that is the negatives' logsumexp alone. */
+FORMULA double negatives_term(anchor_softmax *row, double upstream, double *count) {
+  return softmax_term(row, 1, (double)row->peak + (double)row->log_sum, 1, 1, upstream, count);
+}
+
 FORMULA real negative_gradient(const anchor_softmax *row, real logit) {
   return softmax_exp(logit - row->peak, (real)1) * row->weight;
 }

@@ -73,13 +73,14 @@ typedef struct gl_input {
 #define LABEL_WEIGHT(name)     {#name, true, GL_NO_LABEL, GL_LABEL_WEIGHT, 0}
 #define CLASS_WEIGHT(name)     {#name, true, GL_NO_LABEL, GL_CLASS_WEIGHT, 0}
 
-/* Of pairs. With ROW_LABELS, rows are normalised and equal labels name the positives. Otherwise a
- * row's positive is the one at its TARGETS, or at its own index. */
+/* Of pairs. With ROW_LABELS, equal labels name the positives. Otherwise a row's positive is the one
+ * at its TARGETS or its OWN_CLASS, or at its own index. */
 #define MATRIX(name)           {#name, false, GL_NO_LABEL, GL_NO_WEIGHT, GL_MATRIX_AXES}
 #define GALLERY(name)          {#name, true, GL_NO_LABEL, GL_NO_WEIGHT, GL_MATRIX_AXES}
 #define ROW_LABELS(name)       {#name, false, GL_NUMBER, GL_NO_WEIGHT, GL_VECTOR_AXES}
 #define GALLERY_LABELS(name)   {#name, true, GL_NUMBER, GL_NO_WEIGHT, GL_VECTOR_AXES}
 #define TARGETS(name)          {#name, true, GL_CLASS, GL_NO_WEIGHT, GL_VECTOR_AXES}
+#define OWN_CLASS(name)        {#name, false, GL_CLASS, GL_NO_WEIGHT, GL_VECTOR_AXES}
 #define SCALAR(name)           {#name, true, GL_NO_LABEL, GL_NO_WEIGHT, GL_SCALAR_AXES}
 
 /* Of a lattice. Its engine finds the inputs by their places. */
@@ -100,22 +101,29 @@ typedef struct gl_input {
 #define PAST_ONE(name)     {#name, "above 1", 1 + DBL_EPSILON, HUGE_VAL, GPULOSS_REAL}
 #define SHARE(name)        {#name, "from 0 to 1", 0, 1, GPULOSS_REAL}
 #define INNER_SHARE(name)  {#name, "between 0 and 1", DBL_TRUE_MIN, 1 - DBL_EPSILON / 2, GPULOSS_REAL}
+#define FINITE(name)       {#name, "finite", -DBL_MAX, DBL_MAX, GPULOSS_REAL}
+#define ANGLE(name)        {#name, "from 0 to pi", 0, 3.141592653589793, GPULOSS_REAL}
 #define FACTOR(name)       {#name, "from 2^-64 to 2^64", 0x1p-64, 0x1p64, GPULOSS_REAL}
 #define CAP(name)          {#name, "0, or from 2^-64 to 2^64", 0x1p-64, 0x1p64, GPULOSS_REAL_OR_ZERO}
 /* clang-format on */
 
-/* How an anchor's scores become its term. histograms.h and contrastive.h have the formulas. */
+/* How an anchor's scores become its term. histograms.h, contrastive.h and mining.h have the
+ * formulas. */
 typedef enum gl_ranking {
   GL_HISTOGRAMS,
   GL_SOFTMAX_OF_ALL,
   GL_SOFTMAX_OF_NEGATIVES,
-  GL_SIGMOIDS
+  GL_SOFTMAX_WITH_MARGIN, /* the positive's logit comes from the two rows, and not from its score */
+  GL_SIGMOIDS,
+  GL_SOFTMAX_OF_EACH_KIND,
+  GL_HARDEST_PAIRS
 } gl_ranking;
 
-/* The engine for pairs finds these parameters by name: scale, bias, symmetric, own, num_bins and
- * centers. */
+/* The engine for pairs finds the parameters by name, in pairs_describe.c. */
 typedef struct gl_pair_traits {
   gl_ranking ranking;
+  bool normalizes; /* unless a parameter says otherwise */
+  bool turns;      /* its margin is an angle */
   bool needs_exact_scores;
   bool has_unbounded_slopes; /* so float16 cannot hold them */
 } gl_pair_traits;

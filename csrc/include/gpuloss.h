@@ -34,7 +34,9 @@
  * A strips loss tells its inputs apart by their axes: matrices [N, D] and [M, D], a vector with an
  * entry for each row of one, and 0-d numbers. An input scale multiplies the parameter, and an input
  * bias, which needs an input scale, is added to it. With `own`, the gallery starts with the rows
- * themselves, and none is paired with itself. `symmetric` needs a reduction and no target.
+ * themselves, and none is paired with itself. `symmetric` needs a reduction and no target. With
+ * `narrows`, products may take the embeddings' half type whatever the weight's. With `shard`, a
+ * term is the logsumexp of the other classes' logits alone, and the label -1 names no class.
  *
  * An overlap loss's input is [N, C, ...], and its target has that shape or holds classes as
  * [N, ...], in any dtype. The mask broadcasts to [N, ...]. Its terms are [N, C], or [C] with
@@ -351,7 +353,8 @@ typedef struct gpuloss_parameter {
  *   pointwise: two for a mean with a mask or a weight;
  *   rowwise:   `saved_per_row` for each term, and one more if reduced;
  *   strips:    if reduced, eight, and one for each element of each matrix, with its sizes rounded
- *              up to positive multiples of 8. A constant second matrix takes none;
+ *              up to positive multiples of 8. A constant second matrix takes none, and with
+ *              GPULOSS_SCALED_LATER neither does;
  *   overlaps:  three for each term, and two more. None if the outputs are sums;
  *   lattice:   for "ctc", 2 T (2 B + the targets' elements), and otherwise 4 B T (U + 1).
  * An expected upstream gradient adds one, except with GPULOSS_SCALED_LATER. */

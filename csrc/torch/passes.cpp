@@ -116,7 +116,8 @@ Found forward(const Call &call, const Request &request) {
   Found found = {shapes.empty_output()};
   for (int i = 0; request.monitored && i < shapes.info->statistics; i++)
     found.statistics.push_back(shapes.empty({}, shapes.real));
-  if (const auto count = shapes.saved_numbers(request.wanted); request.wanted && count)
+  if (const auto count = shapes.saved_numbers(request.wanted, request.steps);
+      request.wanted && count)
     found.saved = shapes.empty({*count}, shapes.real);
   if (request.steps) {
     shapes.allocate(request.wanted, /*unscaled=*/true, found.gradients);

@@ -14,6 +14,9 @@ namespace gpuloss {
 // Among a lattice loss's inputs.
 enum { kTargets = 1, kTargetLengths = 3, kPredicted, kJointWeight };
 
+// What a loss on pairs saves before its sums.
+constexpr int64_t kPairTotals = 8;
+
 inline bool has_joint(const gpuloss_loss_info &info) {
   return info.engine == GPULOSS_LATTICE && info.input_count > kJointWeight;
 }
@@ -143,13 +146,13 @@ class Shapes {
   }
 
   // The size that gpuloss.h states for `saved`, if the call has one.
-  std::optional<c10::SymInt> saved_numbers(int64_t wanted) const {
+  std::optional<c10::SymInt> saved_numbers(int64_t wanted, bool steps) const {
     const int64_t reduced = call.reduction != GPULOSS_NONE;
     if (info->engine == GPULOSS_ROWWISE)
       return c10::multiply_integers(terms) * static_cast<int64_t>(info->saved_per_row) + reduced;
     if (overlaps && info->outputs == 1) return c10::multiply_integers(ratios()) * 3 + 2;
     if (lattice) return saved_by_lattice();
-    if (pairs && reduced) return saved_by_pairs(wanted);
+    if (pairs && reduced) return steps ? kPairTotals : saved_by_pairs(wanted);
     if (info->engine == GPULOSS_POINTWISE && (call.mask || weighted) &&
         call.reduction == GPULOSS_MEAN)
       return c10::SymInt(2);
@@ -174,7 +177,7 @@ class Shapes {
 
   c10::SymInt saved_by_pairs(int64_t wanted) const {
     const auto padded = [](const c10::SymInt &size) { return (size.max(1) + 7) / 8 * 8; };
-    c10::SymInt numbers = 8;
+    c10::SymInt numbers = kPairTotals;
     for (size_t i = 0; i < inputs.size(); i++) {
       if (inputs[i].dim() == 2 && (i == 0 || wanted >> i & 1))
         numbers += padded(inputs[i].sym_size(0)) * padded(inputs[i].sym_size(1));

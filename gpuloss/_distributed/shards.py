@@ -85,6 +85,18 @@ def _bounds(shard: Vocabulary, width: int, digest: Tensor) -> tuple[Tensor, Tens
     return starts, widths
 
 
+def own_columns(
+    shard: Vocabulary, labels: Tensor, kept: Tensor, width: int, settings: Sequence[float]
+) -> Tensor:
+    """Each kept label's column in this shard, or -1. The ranks check that they agree."""
+    labels = torch.where(kept, labels.long(), _DROPPED)
+    starts, widths = _bounds(shard, width, _digest(settings, [labels]))
+    strays = (labels < 0) | (labels >= widths.sum())
+    reject(kept & strays, IndexError, "A class index in target is out of bounds")
+    columns = labels - starts[shard.group.rank()]
+    return torch.where((columns >= 0) & (columns < width), columns, _DROPPED)
+
+
 def _product(factor: Tensor, value: Tensor) -> Tensor:
     """The references' `product`, without the launches that only its derivative needs."""
     return torch.where((factor == 0) & value.isinf(), 0.0, factor * value)

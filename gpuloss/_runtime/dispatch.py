@@ -37,7 +37,7 @@ def holds_data(tensor: Tensor) -> bool:
 
 def runs_as_it_is(tensor: Tensor) -> bool:
     """Whether no trace or transform sees it, so that its values and `requires_grad` can be read."""
-    if is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+    if is_compiling() or torch._C._get_tracing_state() or is_in_torch_dispatch_mode():
         return False
     is_wrapped = torch._C._are_functorch_transforms_active()
     return holds_data(tensor) and not is_wrapped and unpack_dual(tensor).tangent is None

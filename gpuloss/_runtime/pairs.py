@@ -70,6 +70,13 @@ def one_per_row(name: str, vector: Any, matrix_name: str, matrix: Tensor) -> Ten
     return moved
 
 
+def indices_per_row(name: str, vector: Any, matrix_name: str, matrix: Tensor, of: str) -> Tensor:
+    indices = one_per_row(name, vector, matrix_name, matrix)
+    if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
+        raise TypeError(f"{name} must hold indices of {of}, but has dtype {indices.dtype}")
+    return indices
+
+
 def learned(name: str, value: Tensor) -> Tensor:
     if value.numel() != 1:
         raise ValueError(f"{name} must hold one number, but has shape {list(value.shape)}")
@@ -81,6 +88,16 @@ def varying(number: float, like: Tensor) -> Tensor:
     return dispatch.as_tensor(number, torch.float64, like.device)
 
 
+def autocast_dtype(loss: Loss, matrices: Sequence[Tensor]) -> torch.dtype | None:
+    """That of the products, if autocast chooses it."""
+    left, pairs = matrices[0], matrices[0].shape[0] * matrices[-1].shape[0]
+    autocasts = left.is_cuda and not loss.needs_the_core and dtypes.autocast_is_on("cuda")
+    narrow = all(x.is_floating_point() and x.dtype != torch.float64 for x in matrices)
+    if autocasts and narrow and pairs * left.shape[1] >= _SMALLEST_AUTOCAST_PRODUCT:
+        return torch.get_autocast_dtype("cuda")
+    return None
+
+
 def run(
     loss: Loss,
     inputs: dict[str, Tensor],
@@ -89,14 +106,22 @@ def run(
     gap: str | None = None,
 ) -> Tensor:
     """`inputs` has the names that the user knows them by."""
+    dtype = autocast_dtype(loss, with_axes(list(inputs.values()), 2))
+    if dtype is not None:
+        inputs = {name: x.to(dtype) if x.dim() == 2 else x for name, x in inputs.items()}
+    return run_as_given(loss, inputs, parameters, reduction, gap)
+
+
+def run_as_given(
+    loss: Loss,
+    inputs: dict[str, Tensor],
+    parameters: tuple[float, ...],
+    reduction: Reduction,
+    gap: str | None = None,
+) -> Tensor:
     tensors = tuple(inputs.values())
-    matrices = [tensor for tensor in tensors if tensor.dim() == 2]
+    matrices = with_axes(tensors, 2)
     left, pairs = matrices[0], matrices[0].shape[0] * matrices[-1].shape[0]
-    autocasts = left.is_cuda and not loss.needs_the_core and dtypes.autocast_is_on("cuda")
-    narrow = all(x.is_floating_point() and x.dtype != torch.float64 for x in matrices)
-    if autocasts and narrow and pairs * left.shape[1] >= _SMALLEST_AUTOCAST_PRODUCT:
-        dtype = torch.get_autocast_dtype("cuda")
-        tensors = tuple(x.to(dtype) if x.dim() == 2 else x for x in tensors)
     on_cpu = loss.needs_the_core or (left.is_cpu and pairs > _MOST_WHOLE_CPU_PAIRS)
     code, mask, divisor, out_dtype = reduction
     keywords: Keywords = {"mask": mask, "divisor": divisor, "out_dtype": out_dtype}

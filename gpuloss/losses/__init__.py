@@ -1,6 +1,7 @@
 """A module per family of losses. It has each one's reference in torch ops, its function and its
 class, and lists the last two in `__all__`. `gpuloss.functional` and `gpuloss` hand them on."""
 
+from gpuloss.losses.angular import *
 from gpuloss.losses.binary import *
 from gpuloss.losses.boxes import *
 from gpuloss.losses.class_margins import *
@@ -14,6 +15,7 @@ from gpuloss.losses.linear import *
 from gpuloss.losses.linear_tokens import *
 from gpuloss.losses.margins import *
 from gpuloss.losses.metric import *
+from gpuloss.losses.mining import *
 from gpuloss.losses.overlaps import *
 from gpuloss.losses.ppo import *
 from gpuloss.losses.regression import *

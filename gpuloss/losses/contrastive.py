@@ -153,9 +153,7 @@ def info_nce_loss(
     if target is None:
         _require_diagonal(queries, keys, "Without a target")
     else:
-        inputs["target"] = pairs.one_per_row("target", target, "queries", queries)
-        if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
-            raise TypeError(f"target must hold indices of keys, but has dtype {target.dtype}")
+        inputs["target"] = pairs.indices_per_row("target", target, "queries", queries, "keys")
     factor = _add_number("scale", scale, 1.0, inputs)
     if symmetric and (target is not None or batch_group is not None or reducing.code == NONE):
         return _run_each_way(inputs, factor, reducing, batch_group)

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from gpuloss._distributed.batches import Batch, count_matches
 from gpuloss._runtime import checks, dtypes, pairs
 from gpuloss._runtime.extension import core
 from gpuloss._runtime.formulas import largest_of, reject
@@ -17,29 +15,11 @@ from gpuloss._runtime.loss import Loss
 from gpuloss._runtime.modules import PairLoss
 from gpuloss._runtime.pairs import Reduction
 from gpuloss._runtime.public import public
+from gpuloss.losses import _labelled as labelled
 
 __all__ = ["FastAPLoss", "NTXentLoss", "SupConLoss", "fast_ap_loss", "nt_xent_loss", "supcon_loss"]
 
 _MAX_BINS = core.MAX_BINS
-_SHORTEST_ROW = 1e-12  # as in F.normalize
-
-
-def _normalized(embeddings: Tensor) -> Tensor:
-    """A zero row stays at the origin and gets no gradient."""
-    squares = embeddings.square().sum(1, keepdim=True)
-    unit = embeddings * squares.clamp_min(_SHORTEST_ROW**2).rsqrt()
-    return torch.where((embeddings == 0).all(1, keepdim=True), 0.0, unit)
-
-
-def _relations(inputs: Sequence[Tensor], own: float) -> tuple[Tensor, Tensor]:
-    """Which are pairs, and which of those are positives."""
-    vectors = pairs.with_axes(inputs, 1)
-    labels, others = vectors[0], vectors[-1]
-    if labels.dtype != others.dtype:
-        labels, others = pairs.comparable(labels, others)
-    same = labels[:, None] == others
-    paired = ~pairs.diagonal(same) if own or len(vectors) == 1 else torch.ones_like(same)
-    return paired, same & paired
 
 
 def _logsumexp_of(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,30 +30,18 @@ def _logsumexp_of(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     return peak, torch.where(any_chosen, (logits - peak).exp().sum(1, keepdim=True), 1.0).log()
 
 
-def _counting_nan(terms: Tensor, counts: Tensor, logits: Tensor) -> pairs.Terms:
-    """An anchor that meets a NaN counts, also if it has no positive."""
-    poisoned = logits.isnan().any(1)
-    counts = torch.where(poisoned, counts.clamp_min(1), counts)
-    return terms * torch.where(poisoned, torch.nan, 1.0), counts
-
-
-def _cosine_logits(inputs: Sequence[Tensor], kept: Tensor | None, scale: float) -> Tensor:
-    units = [_normalized(side) for side in pairs.sides(inputs, kept)]
-    return pairs.logits_of(units[0], units[-1], inputs, scale)
-
-
 def _fast_ap_terms(
     inputs: Sequence[Tensor], kept: Tensor | None, num_bins: float, centers: float, own: float
 ) -> pairs.Terms:
     """Uses the cells of csrc/formulas/histograms.h."""
-    units = [_normalized(side) for side in pairs.sides(inputs, kept)]
+    units = [labelled.normalized(side) for side in pairs.sides(inputs, kept)]
     lengths = [unit.square().sum(1) for unit in units]
     distances = lengths[0][:, None] + lengths[-1] - 2 * pairs.dot_products(units[0], units[-1])
     bins, first = int(num_bins), int(centers)
     position = distances.clamp(0, 4) * (bins / 4) + first / 2
     cell = position.detach().nan_to_num().floor().clamp_max(bins - 1 + first)
     upper = position - cell
-    paired, positive = _relations(inputs, own)
+    paired, positive = labelled.relations(inputs, own)
 
     entry = 2 * cell.long() + positive
     table = position.new_zeros(position.shape[0], 2 * (bins + 2))
@@ -93,86 +61,30 @@ def _fast_ap_terms(
 def _supcon_terms(
     inputs: Sequence[Tensor], kept: Tensor | None, scale: float, own: float
 ) -> pairs.Terms:
-    logits = _cosine_logits(inputs, kept, scale)
-    paired, positive = _relations(inputs, own)
+    logits = labelled.cosine_logits(inputs, kept, scale)
+    paired, positive = labelled.relations(inputs, own)
     peak, rest = _logsumexp_of(logits, paired)
     shares = torch.where(positive, (peak - logits) + rest, 0.0).sum(1)
     counted = positive.any(1) & (paired & ~positive).any(1)
     terms = torch.where(counted, shares / positive.sum(1).clamp_min(1), 0.0)
-    return _counting_nan(terms, counted.long(), logits)
+    return labelled.counting_nan(terms, counted.long(), logits)
 
 
 def _nt_xent_terms(
     inputs: Sequence[Tensor], kept: Tensor | None, scale: float, own: float
 ) -> pairs.Terms:
-    logits = _cosine_logits(inputs, kept, scale)
-    paired, positive = _relations(inputs, own)
+    logits = labelled.cosine_logits(inputs, kept, scale)
+    paired, positive = labelled.relations(inputs, own)
     negative = paired & ~positive
     peak, rest = _logsumexp_of(logits, negative)
     shares = -F.logsigmoid((logits - peak) - rest)
     terms = torch.where(positive & negative.any(1, keepdim=True), shares, 0.0).sum(1)
-    return _counting_nan(terms, positive.sum(1), logits)
+    return labelled.counting_nan(terms, positive.sum(1), logits)
 
 
 FAST_AP = pairs.declare("fast_ap", _fast_ap_terms, needs_the_core=True)
 SUPCON = pairs.declare("supcon", _supcon_terms)
 NT_XENT = pairs.declare("nt_xent", _nt_xent_terms)
-
-
-def _labelled(
-    embeddings: Tensor, labels: Tensor, ref_emb: Tensor | None, ref_labels: Tensor | None
-) -> dict[str, Tensor]:
-    if (ref_emb is None) != (ref_labels is None):
-        missing = "ref_emb" if ref_emb is None else "ref_labels"
-        raise ValueError(f"ref_emb and ref_labels go together, but {missing} is None")
-    gallery = {} if ref_emb is None else {"ref_emb": ref_emb}
-    pairs.check_matrices(embeddings=embeddings, **gallery)
-    labels = pairs.one_per_row("labels", labels, "embeddings", embeddings)
-    if ref_emb is not None:
-        gallery["ref_labels"] = pairs.one_per_row("ref_labels", ref_labels, "ref_emb", ref_emb)
-    return {"embeddings": embeddings, "labels": labels, **gallery}
-
-
-@_disable_dynamo
-def _run_on_ranks(
-    group: object,
-    loss: Loss,
-    inputs: dict[str, Tensor],
-    options: tuple[float, ...],
-    reduction: Reduction,
-    gap: str | None,
-) -> Tensor:
-    own, labels = "ref_emb" not in inputs, inputs["labels"]
-    rows = inputs.get("ref_emb", inputs["embeddings"])
-    batch = Batch(group, (rows, *inputs.values()), (loss.name, *options, *reduction.settings()))
-    row_labels = inputs.get("ref_labels", labels)
-    all_labels = batch.gather(row_labels if row_labels.is_floating_point() else row_labels.long())
-    gathered = {**inputs, "ref_emb": batch.gather(rows), "ref_labels": all_labels}
-
-    def count() -> Tensor:
-        matches = count_matches(labels, all_labels)
-        positives = (matches - int(own)).clamp_min(0)
-        if loss is SUPCON:
-            return (positives > 0) & (matches < len(all_labels))
-        return positives if loss is NT_XENT else positives > 0
-
-    counts_all = loss is FAST_AP and options[1]
-    parameters = (*options, float(own))
-    return batch.run(loss, gathered, parameters, reduction, None if counts_all else count, gap)
-
-
-def _run(
-    loss: Loss,
-    inputs: dict[str, Tensor],
-    options: tuple[float, ...],
-    reduction: Reduction,
-    group: object,
-    gap: str | None = None,
-) -> Tensor:
-    if group is None:
-        return pairs.run(loss, inputs, (*options, 0.0), reduction, gap)
-    result: Tensor = _run_on_ranks(group, loss, inputs, options, reduction, gap)
-    return result
 
 
 def _run_at(
@@ -181,17 +93,18 @@ def _run_at(
     inputs: dict[str, Tensor],
     reduction: Reduction,
     group: object,
+    count: labelled.Count,
 ) -> Tensor:
     if not isinstance(temperature, Tensor):
         number = checks.positive("temperature", temperature)
         if not torch.compiler.is_compiling():
-            return _run(loss, inputs, (1 / number,), reduction, group)
+            return labelled.run(loss, inputs, (1 / number,), reduction, group, count)
         temperature = pairs.varying(number, inputs["embeddings"])
     else:
         reject(temperature <= 0, ValueError, "temperature must be positive")
     wide = dtypes.arithmetic(pairs.result_dtype(loss, inputs, reduction)[1], temperature.dtype)
     inverse = pairs.learned("temperature", temperature).to(wide).reciprocal()
-    return _run(loss, {**inputs, "temperature": inverse}, (1.0,), reduction, group)
+    return labelled.run(loss, {**inputs, "temperature": inverse}, (1.0,), reduction, group, count)
 
 
 @public
@@ -218,14 +131,15 @@ def fast_ap_loss(
     is still ranked by the others. With `batch_group`, this rank's rows meet those of all ranks.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
-    inputs = _labelled(embeddings, labels, ref_emb, ref_labels)
+    inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
     if checks.integer("num_bins", num_bins) < 1:
         raise ValueError(f"num_bins must be at least 1, but is {num_bins}")
     if binning not in ("edges", "centers"):
         raise ValueError(f"binning must be 'edges' or 'centers', not {binning!r}")
     gap = f"num_bins is past the limit of {_MAX_BINS}" if num_bins > _MAX_BINS else None
     options = (float(num_bins), 1.0 if binning == "centers" else 0.0)
-    return _run(FAST_AP, inputs, options, reducing, batch_group, gap)
+    count = None if binning == "centers" else labelled.has_positive
+    return labelled.run(FAST_AP, inputs, options, reducing, batch_group, count, gap)
 
 
 @public
@@ -247,8 +161,8 @@ def supcon_loss(
     and a negative. `temperature` may be a learned tensor. The keywords are `fast_ap_loss`'s.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
-    inputs = _labelled(embeddings, labels, ref_emb, ref_labels)
-    return _run_at(temperature, SUPCON, inputs, reducing, batch_group)
+    inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
+    return _run_at(temperature, SUPCON, inputs, reducing, batch_group, labelled.has_both)
 
 
 @public
@@ -270,16 +184,10 @@ def nt_xent_loss(
     pairs. `temperature` may be a learned tensor. The keywords are `fast_ap_loss`'s.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
-    inputs = _labelled(embeddings, labels, ref_emb, ref_labels)
-    return _run_at(temperature, NT_XENT, inputs, reducing, batch_group)
-
-
-def _refuse_mined(indices_tuple: object) -> None:
-    if indices_tuple is not None:
-        raise ValueError(
-            "indices_tuple must be None, since this loss takes all pairs. The FastAPLoss of "
-            "gpuloss.integrations.pytorch_metric_learning takes a miner's result."
-        )
+    inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
+    return _run_at(
+        temperature, NT_XENT, inputs, reducing, batch_group, lambda positives, _: positives
+    )
 
 
 class FastAPLoss(PairLoss):
@@ -306,7 +214,7 @@ class FastAPLoss(PairLoss):
         ref_labels: Tensor | None = None,
         **step: Unpack[PairStep],
     ) -> Tensor:
-        _refuse_mined(indices_tuple)
+        labelled.refuse_mined(indices_tuple)
         return fast_ap_loss(
             embeddings,
             labels,
@@ -337,7 +245,7 @@ class _TemperatureLoss(PairLoss):
         **step: Unpack[PairStep],
     ) -> Tensor:
         """A `temperature` given here, such as a learned one, replaces the constructor's."""
-        _refuse_mined(indices_tuple)
+        labelled.refuse_mined(indices_tuple)
         return self._function(
             embeddings,
             labels,

@@ -60,6 +60,10 @@ static const struct {
                         {"fast_ap", {10, 0, 0}},
                         {"supcon", {3, 0}},
                         {"nt_xent", {3, 0}},
+                        {"multi_similarity", {2, 5, 0.5, 0, 0}},
+                        {"batch_hard_triplet", {0.5, 1, 1, 0}},
+                        {"arcface", {0.5, 3, 0, 0}},
+                        {"cosface", {0.5, 3, 0, 0}},
                         {"info_nce", {3, 0}}};
 
 static inline bool is(const fixture *f, const char *loss) {
@@ -136,9 +140,13 @@ static inline int multiply(void *context, const gpuloss_tensor *a, const gpuloss
 
 static inline void add_inputs(fixture *f, const gpuloss_loss_info *info) {
   const settings *with = &f->with;
-  const bool labelled = is(f, "fast_ap") || is(f, "supcon") || is(f, "nt_xent");
-  const int label = labelled ? 1 : info->label_input ? info->label_input : info->input_count;
-  const int64_t classes = labelled ? 2 : with->columns;
+  const bool pairs = info->engine == GPULOSS_STRIPS, angular = is(f, "arcface") || is(f, "cosface");
+  const bool labelled = pairs && !angular && !is(f, "info_nce") && !is(f, "siglip");
+  const int label = labelled            ? 1
+                    : angular           ? 2
+                    : info->label_input ? info->label_input
+                                        : info->input_count;
+  const int64_t classes = labelled ? 2 : angular ? with->rows : with->columns;
   for (int i = 0; i < info->input_count; i++) {
     const bool headed = i == 0 && with->headed;
     const int64_t columns = headed ? DEPTH : with->columns;

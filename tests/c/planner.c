@@ -165,11 +165,14 @@ static void test_pairs(gl_job *job) {
   static const gl_backend tensor_cores = {.pairs = &steps};
   job->backend = &tensor_cores;
   gl_pairs pairs = gl_describe_pairs(job);
-  const int64_t height = gl_plan_pairs(job, &pairs), rows = pairs.sides[GL_LEFT].padded_rows;
+  CHECK(gl_choose_pair_products(job, &pairs) == GPULOSS_OK);
+  gl_plan_pair_strips(job, &pairs);
+  CHECK(pairs.piece > 0 && pairs.piece <= pairs.height);
+  const int64_t height = pairs.height, rows = pairs.sides[GL_LEFT].padded_rows;
   CHECK(height > 0 && height <= rows && height % GL_PAIR_ALIGNMENT == 0);
   /* Memory grows with the matrices, not with the pairs. */
   const double matrix = (double)rows * (double)pairs.padded_depth;
-  CHECK((double)gl_lay_out_workspace(&pairs, height, NULL) <= 0x1p30 + 128 * matrix);
+  CHECK((double)gl_lay_out_workspace(&pairs, job->backward, NULL) <= 0x1p30 + 128 * matrix);
 }
 
 static void test_heads(const fixture *f, const gl_job *job) {

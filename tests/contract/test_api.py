@@ -50,7 +50,7 @@ def test_the_table_covers_every_fused_loss():
     }
 
 
-@cases()
+@cases(without="owns_weight")
 @reductions
 def test_class_equals_function(case, reduction, device):
     inputs, options = case.arguments(case.inputs(device=device))

@@ -7,7 +7,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from compare import error
-from pairs import fast_ap, has_both, has_positive, info_nce, nt_xent, positive_pairs, siglip, supcon
+from pairs import (
+    batch_hard,
+    fast_ap,
+    has_both,
+    has_positive,
+    info_nce,
+    multi_similarity,
+    nt_xent,
+    positive_pairs,
+    siglip,
+    supcon,
+)
 from ranks import spawn, worlds
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -40,6 +51,8 @@ CALLS = {
     "gallery": lambda F, x, y, s, b, i, j, **k: F.fast_ap_loss(x, i, ref_emb=y, ref_labels=j, **k),
     "supcon": lambda F, x, y, s, b, i, j, **k: F.supcon_loss(x, i.double(), s / 5, **k),
     "nt_xent": lambda F, x, y, s, b, i, j, **k: F.nt_xent_loss(x, i, s / 5, **k),
+    "mined": lambda F, x, y, s, b, i, j, **k: F.multi_similarity_loss(x, i, epsilon=0.1, **k),
+    "hardest": lambda F, x, y, s, b, i, j, **k: F.batch_hard_triplet_loss(x, i, **k),
     "info_nce": lambda F, x, y, s, b, i, j, **k: F.info_nce_loss(x, two_negatives(y), scale=s, **k),
     "clip": lambda F, x, y, s, b, i, j, **k: F.info_nce_loss(x, y, scale=s, symmetric=True, **k),
     "siglip": lambda F, x, y, s, b, i, j, **k: F.siglip_loss(x, y, s, b, **k),
@@ -64,6 +77,8 @@ def reduced(oracle, count=None):
 class Plain:
     fast_ap_loss, supcon_loss = reduced(fast_ap, has_positive), reduced(supcon, has_both)
     nt_xent_loss = reduced(nt_xent, positive_pairs)
+    multi_similarity_loss = reduced(multi_similarity)
+    batch_hard_triplet_loss = reduced(batch_hard, has_both)
     info_nce_loss, siglip_loss = reduced(info_nce), reduced(siglip)
 
 

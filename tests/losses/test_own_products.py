@@ -1,13 +1,13 @@
 """The library's own products, over their tiles, splits and edges. Other GPUs run the same sizes."""
 
 import math
-import os
 
 import pytest
 import torch
 from compare import (
     assert_same_bits,
     error,
+    has_own_products,
     leaves,
     poison_free_memory,
     upstream_for,
@@ -36,10 +36,6 @@ SIZES = [
     (3000, 1152, 4001, 256),  # float32 sums are
     (600, 128, 151669, None),
 ]
-
-
-def has_own_products():
-    return torch.cuda.get_device_capability()[0] == 9 and not os.environ.get("GPULOSS_IMITATE")
 
 
 def inputs_of(tokens, features, classes, dtype, share_kept):

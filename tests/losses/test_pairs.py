@@ -23,8 +23,11 @@ from table import (
     BY_NAME,
     PAIRED,
     ap,
+    arcface,
     cases,
     classes,
+    cosface,
+    hardest,
     logit_bias,
     logit_scale,
     nce,
@@ -32,6 +35,7 @@ from table import (
     nt_xent,
     short_rows,
     siglip,
+    similarity,
     supcon,
 )
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -63,6 +67,12 @@ VARIANTS = [
     supcon("supcon_learned", extra={"temperature": temperature}),
     supcon("supcon_gallery", extra=gallery(0.4)),
     nt_xent("nt_xent_gallery_learned", extra={**gallery(1.6), "temperature": temperature}),
+    similarity("mined", {"beta": 10.0, "base": 0.2, "epsilon": 0.1}),
+    similarity("mined_gallery", {"base": 0.0, "epsilon": -0.05}, gallery(1.6)),
+    hardest("soft_gallery", {"soft": True}, gallery(0.4)),
+    hardest("hard_as_given", {"normalize": False, "margin": -0.5}, traits="unnormalised"),
+    arcface("more_classes", {"margin": 1.4, "scale": 8.0}, makers=(*MORE_KEYS, classes)),
+    cosface("fewer_classes", {"scale": 8.0}, makers=(*FEWER_KEYS, classes)),
     nce("more_keys", extra=SCALE, makers=MORE_KEYS),
     nce("fewer_keys", {"scale": -3.0}, makers=(*FEWER_KEYS, classes)),
     nce("clip_learned", SYMMETRIC, SCALE),
@@ -86,6 +96,17 @@ variants, everything = among(), among(*ALL)
 def floor_of(case):
     """Among many pairs some lie close to a bin, where FastAP's gradient jumps."""
     return 1e-2 if case.has("binned") else None
+
+
+def is_far_from_jumps(case, inputs):
+    """The anchors for which no rounding of a cosine changes what is mined."""
+    if "epsilon" not in case.options:
+        return None
+    unit, others, positive, negative = pairs.related(*map(widened, inputs))
+    cosines, epsilon = unit @ others.T, case.options["epsilon"]
+    most = cosines.where(negative, -9).amax(1, keepdim=True) + epsilon
+    least = cosines.where(positive, 9).amin(1, keepdim=True) - epsilon
+    return (cosines - most.where(positive, least)).abs().amin(1) > 1e-6
 
 
 def some_of(rows, device):
@@ -125,7 +146,15 @@ def test_each_input_trained_alone(case, reduction, device):
         torch.testing.assert_close(value_and_gradients(alone, [inputs[index]])[1], gradient)
 
 
-@among("nt_xent_gallery_learned", "clip_learned", "clip_target", "fast_ap_gallery")
+@among(
+    "nt_xent_gallery_learned",
+    "clip_learned",
+    "clip_target",
+    "fast_ap_gallery",
+    "mined",
+    "soft_gallery",
+    "more_classes",
+)
 def test_variants_under_transforms(case, device):
     inputs = case.inputs((6, 3), torch.float64, device)
     assert torch.autograd.gradcheck(case, leaves(inputs), check_forward_ad=True)
@@ -182,7 +211,7 @@ def test_a_gallery_drops_no_pair(case, mode, device):
     torch.testing.assert_close(got, want)
 
 
-@among("supcon", "nt_xent", "fast_ap")
+@among("supcon", "nt_xent", "fast_ap", "batch_hard", "mined")
 @modes
 @pytest.mark.parametrize("labels", [[3], [0, 1, 2, 3], [5, 5, 5, 5], [5, 5]], ids=str)
 def test_nothing_to_contrast_gives_zero(case, mode, labels, device):
@@ -202,7 +231,14 @@ def test_a_batch_of_one(case, mode, device):
     torch.testing.assert_close(got, value_and_gradients(case.expected, inputs))
 
 
-@among("fast_ap_gallery", "supcon_gallery", "nt_xent_gallery_learned", "siglip_bias")
+@among(
+    "fast_ap_gallery",
+    "supcon_gallery",
+    "nt_xent_gallery_learned",
+    "siglip_bias",
+    "mined_gallery",
+    "soft_gallery",
+)
 @modes
 @pytest.mark.parametrize("empty", [0, 1])
 def test_an_empty_side(case, mode, empty, device):
@@ -225,7 +261,7 @@ def test_duplicates_and_a_zero_row(case, mode, dtype, device):
         value, *gradients = value_and_gradients(case, inputs)
     assert error(value, case.expected(*map(widened, inputs))) < 1e-5
     assert all(gradient.isfinite().all() for gradient in gradients)
-    assert not case.has("labelled") or gradients[0][0].eq(0).all()
+    assert not case.has("labelled") or case.has("unnormalised") or gradients[0][0].eq(0).all()
 
 
 @everything
@@ -242,7 +278,7 @@ def test_a_nan_in_any_input_gives_nan(case, mode, device):
         assert gradient.isnan().any()
 
 
-@among("supcon", "nt_xent")
+@among("supcon", "nt_xent", "batch_hard", "mined", "multi_similarity")
 @modes
 @pytest.mark.parametrize("labels", [[0], [0, 1, 2], [4, 4, 4]], ids=str)
 def test_nan_shows_with_nothing_to_contrast(case, mode, labels, device):
@@ -252,7 +288,16 @@ def test_nan_shows_with_nothing_to_contrast(case, mode, labels, device):
         assert case(x, torch.tensor(labels, device=device)).isnan()
 
 
-@among("fast_ap_gallery", "nt_xent_gallery_learned", "more_keys", "fewer_keys", "siglip")
+@among(
+    "fast_ap_gallery",
+    "nt_xent_gallery_learned",
+    "more_keys",
+    "fewer_keys",
+    "siglip",
+    "mined_gallery",
+    "soft_gallery",
+    "more_classes",
+)
 @modes
 @reductions
 def test_a_masked_query_may_hold_anything(case, mode, reduction, device):
@@ -260,7 +305,7 @@ def test_a_masked_query_may_hold_anything(case, mode, reduction, device):
     with gpuloss.backend(mode):
         want = value_and_gradients(case, inputs, mask=mask, reduction=reduction)
         inputs[0][2] = torch.nan
-        if case.name == "fewer_keys":
+        if case.name in ("fewer_keys", "more_classes"):
             inputs[2][2] = -100
         assert_same_bits(value_and_gradients(case, inputs, mask=mask, reduction=reduction), want)
 
@@ -394,7 +439,9 @@ def test_auto_takes_the_host_code_for_many_pairs(monkeypatch):
 def test_every_way_to_multiply(case, dtype, shape):
     """The core's own kernel, the caller's products in float32 or in a half type, and split ones."""
     inputs, mask = case.inputs(shape, dtype, "cuda"), some_of(shape[0], "cuda")
-    assert_accurate(case, inputs, floor=floor_of(case), divisor=16)
+    decided = is_far_from_jumps(case, inputs)
+    mask = mask if decided is None else mask & decided
+    assert_accurate(case, inputs, floor=floor_of(case), divisor=16, mask=decided)
     assert_accurate(case, inputs, floor=floor_of(case), reduction="none", mask=mask)
 
 

@@ -1,5 +1,7 @@
 """Compares values and gradients with float64, by the library's accuracy rule."""
 
+import os
+
 import pytest
 import torch
 
@@ -69,6 +71,10 @@ def value_and_gradients(function, inputs, upstream=upstream_for, **keywords):
     wanted = [x for x in inputs if x.requires_grad]
     gradients = torch.autograd.grad(value, wanted, upstream(value), materialize_grads=True)
     return [value.detach(), *gradients]
+
+
+def has_own_products():
+    return torch.cuda.get_device_capability()[0] == 9 and not os.environ.get("GPULOSS_IMITATE")
 
 
 def poison_free_memory(device, like):

@@ -88,6 +88,7 @@ PAIRS = [
     ((21, 13), SINGLE, "transposed", NONE, True),
     ((21, 13), DOUBLE, "contiguous", {}, False),
     *(((531, 261), dtype, "contiguous", {}, True) for dtype in (HALF, BFLOAT, SINGLE)),
+    *(((1030, 517), dtype, "contiguous", {}, True) for dtype in (HALF, BFLOAT)),
     ((1030, 1030), SINGLE, "contiguous", {}, False),
 ]
 

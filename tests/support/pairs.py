@@ -1,5 +1,7 @@
 """The losses on all pairs, written out: oracles that share no code with gpuloss's references."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -73,3 +75,55 @@ def siglip(queries, keys, scale, bias):
     logits = scale * queries @ keys.T + bias
     signs = 2 * torch.eye(*logits.shape, device=logits.device, dtype=logits.dtype) - 1
     return -F.logsigmoid(signs * logits).sum(1)
+
+
+def multi_similarity(embeddings, labels, alpha=2.0, beta=50.0, base=0.5, epsilon=None, **gallery):
+    unit, others, positive, negative = related(embeddings, labels, **gallery)
+    cosines = unit @ others.T
+    if epsilon is not None:
+        nearest = cosines.masked_fill(~negative, -1e4).amax(1, keepdim=True)
+        farthest = cosines.masked_fill(~positive, 1e4).amin(1, keepdim=True)
+        positive, negative = (
+            positive & (cosines - epsilon < nearest),
+            negative & (cosines + epsilon > farthest),
+        )
+
+    def share(sharpness, chosen):
+        exponents = (sharpness * (cosines - base)).masked_fill(~chosen, -1e4)
+        return F.softplus(exponents.logsumexp(1), threshold=50) / abs(sharpness)
+
+    return share(-alpha, positive) + share(beta, negative)
+
+
+def batch_hard(embeddings, labels, margin=0.05, normalize=True, soft=False, **gallery):
+    unit, others, positive, negative = related(embeddings, labels, **gallery)
+    if not normalize:
+        unit, others = embeddings, gallery.get("ref_emb", embeddings)
+    squares = others.square().sum(1) - 2 * unit @ others.T
+    farthest = others[squares.masked_fill(~positive, -torch.inf).argmax(1)]
+    nearest = others[squares.masked_fill(~negative, torch.inf).argmin(1)]
+    excess = (unit - farthest).norm(dim=1) - (unit - nearest).norm(dim=1) + margin
+    return (F.softplus(excess, threshold=50) if soft else excess.relu()) * (
+        positive.any(1) & negative.any(1)
+    )
+
+
+def _with_margin(embeddings, weight, labels, scale, change):
+    cosines = F.normalize(embeddings, dim=1) @ F.normalize(weight, dim=1).T
+    own = labels.long()[:, None]
+    logits = scale * cosines.scatter(1, own, change(cosines.gather(1, own)))
+    return F.cross_entropy(logits, labels.long(), reduction="none")
+
+
+def arcface(embeddings, weight, labels, margin=0.5, scale=64.0):
+    def turned(cosine):
+        angle = cosine.acos()
+        return torch.where(
+            angle > math.pi - margin, cosine - margin * math.sin(margin), (angle + margin).cos()
+        )
+
+    return _with_margin(embeddings, weight, labels, scale, turned)
+
+
+def cosface(embeddings, weight, labels, margin=0.35, scale=64.0):
+    return _with_margin(embeddings, weight, labels, scale, lambda cosine: cosine - margin)

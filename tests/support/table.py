@@ -408,7 +408,25 @@ nt_xent = lines(
     oracle=pairs.nt_xent,
     counted=pairs.positive_pairs,
 )
+similarity = lines(
+    S,
+    G.multi_similarity_loss,
+    gpuloss.MultiSimilarityLoss,
+    **LABELLED,
+    oracle=pairs.multi_similarity,
+)
+hardest = lines(
+    S,
+    G.batch_hard_triplet_loss,
+    gpuloss.BatchHardTripletLoss,
+    **LABELLED,
+    oracle=pairs.batch_hard,
+    counted=pairs.has_both,
+)
 nce = lines(S, G.info_nce_loss, gpuloss.InfoNCELoss, PAIRED, oracle=pairs.info_nce)
+CLASSIFIED = {"makers": (normal, normal, classes), "traits": "owns_weight"}
+arcface = lines(S, G.arcface_loss, gpuloss.ArcFaceLoss, **CLASSIFIED, oracle=pairs.arcface)
+cosface = lines(S, G.cosface_loss, gpuloss.CosFaceLoss, **CLASSIFIED, oracle=pairs.cosface)
 siglip = lines(
     S, G.siglip_loss, gpuloss.SigLIPLoss, (*PAIRED, logit_scale, logit_bias), oracle=pairs.siglip
 )
@@ -509,7 +527,11 @@ CASES = [
     ap("fast_ap_centers", {"num_bins": 7, "binning": "centers"}, traits="binned"),
     supcon("supcon"),
     nt_xent("nt_xent", {"temperature": 0.2}),
+    similarity("multi_similarity", {"beta": 10.0, "base": 0.2}),
+    hardest("batch_hard", {"margin": 0.3}),
     nce("info_nce", makers=(*PAIRED, classes)),
+    arcface("arcface", {"scale": 8.0}),
+    cosface("cosface", {"margin": 0.2, "scale": 5.0}),
     nce("clip", {"scale": 6.0, "symmetric": True}),
     siglip("siglip", traits="sample"),
 ]

@@ -98,6 +98,7 @@ gpuloss_status gl_check_pairs(const gl_job *job) {
 }
 
 int64_t gl_saved_pair_numbers(const gpuloss_call *call) {
+  if (call->flags & GPULOSS_SCALED_LATER) return GL_TOTALS;
   const int sides =
       call->flags & GPULOSS_SECOND_IS_CONSTANT ? 1 : gl_count_of(call, GL_MATRIX_AXES);
   int64_t numbers = GL_TOTALS;

@@ -46,12 +46,13 @@ typedef struct gl_product {
   gl_axis ragged;  /* its size may be one that tensor cores do not like */
   int32_t deepest; /* if not 0, it is added up from pieces of this depth */
 
-  /* The rest is for heads. */
+  /* The rest is for heads, and for the library's own product. */
   gl_role role;
-  gl_kept_tokens kept; /* the others' rows of the scores may stay as they are */
-  gl_row_map placed;   /* of an input's gradient: `out` is all the caller's rows */
-  int32_t pairs;       /* of blocks, if the library's own kernel multiplies */
-  uint32_t *tickets;   /* by which those take their tiles. It is 0 between products */
+  gl_kept_tokens
+      kept;          /* if there is a count, the others' rows of the scores may stay as they are */
+  gl_row_map placed; /* of an input's gradient: `out` is all the caller's rows */
+  int32_t pairs;     /* of blocks, if the library's own kernel multiplies */
+  uint32_t *tickets; /* by which those take their tiles. It is 0 between products */
   void *scratch;
   size_t scratch_bytes;
 } gl_product;

@@ -94,12 +94,12 @@ GL_INLINE void gl_write_totals(const gl_pairs *pairs, gl_anchor_totals all) {
 }
 
 /* Reads back what the row function wrote. */
-GL_INLINE double gl_load_strip_gradient(const gl_pairs *pairs, gl_rows rows, int64_t row,
-                                        int64_t column) {
-  const int64_t columns = pairs->sides[GL_RIGHT].padded_rows, index = row * columns + column;
-  if (!pairs->splits_gradient) return gl_load(pairs->scores, pairs->strip_dtype, index);
-  return gl_load(pairs->gradient_halves, GPULOSS_BFLOAT16, index) +
-         gl_load(pairs->gradient_halves, GPULOSS_BFLOAT16, rows.count * columns + index);
+GL_INLINE double gl_load_strip_gradient(const gl_pairs *pairs, int64_t row, int64_t column) {
+  const int64_t columns = pairs->sides[GL_RIGHT].padded_rows;
+  if (!pairs->splits_gradient)
+    return gl_load(pairs->scores, pairs->strip_dtype, row * columns + column);
+  return gl_load(pairs->gradient_halves, GPULOSS_BFLOAT16, 2 * row * columns + column) +
+         gl_load(pairs->gradient_halves, GPULOSS_BFLOAT16, (2 * row + 1) * columns + column);
 }
 
 /* The end of the indices that gl_follow_short_rows takes. */
@@ -123,8 +123,8 @@ GL_INLINE void gl_follow_short_rows(const gl_pairs *pairs, gl_rows rows, int64_t
       continue;
     double pull = 0;
     for (int64_t other = 0; other < (anchor ? pairs->sides[GL_RIGHT].rows : rows.count); other++) {
-      pull += anchor ? gl_load_strip_gradient(pairs, rows, index - rows.first, other)
-                     : gl_load_strip_gradient(pairs, rows, other, index);
+      pull += anchor ? gl_load_strip_gradient(pairs, index - rows.first, other)
+                     : gl_load_strip_gradient(pairs, other, index);
     }
     for (int64_t column = 0; column < pairs->depth; column++) {
       const double element = gl_normalized(side, index, column, 1 / GL_SHORTEST_ROW);

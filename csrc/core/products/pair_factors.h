@@ -45,8 +45,14 @@ GL_INLINE double gl_length(double scaled_squares, double scale) {
   return isinf(scaled_squares) ? (double)NAN : sqrt(scaled_squares) / scale;
 }
 
-/* What a row is multiplied by. Its `length` is 0 if it is unused, and 1 if it is not normalised. */
-GL_INLINE double gl_normalizer(double length) {
+/* Otherwise a row's length is taken for 1. That of an unused row is 0. */
+GL_INLINE bool gl_measures_rows(const gl_pairs *pairs) {
+  return pairs->normalizes || pairs->labelled;
+}
+
+/* What a row is multiplied by. */
+GL_INLINE double gl_normalizer(const gl_pairs *pairs, int side, int64_t row, double length) {
+  if (!pairs->normalizes) return gl_row_is_unused(pairs, side, row) ? 0 : 1;
   return length == 0 ? 0 : 1 / (length < GL_SHORTEST_ROW ? GL_SHORTEST_ROW : length);
 }
 
@@ -68,7 +74,7 @@ GL_INLINE double gl_magnifier(const gl_pairs *pairs, float largest) {
 
 /* The same for every normalised row. */
 GL_INLINE double gl_unit_row_magnifier(const gl_pairs *pairs) {
-  return pairs->labelled && pairs->splits_scores ? 1 << GL_SPLIT_EXPONENT : 1;
+  return pairs->normalizes && pairs->splits_scores ? 1 << GL_SPLIT_EXPONENT : 1;
 }
 
 /* Whether the first product replaces them. With labels, more than one step adds to a row. */
@@ -76,24 +82,8 @@ GL_INLINE bool gl_overwrites_sums(const gl_pairs *pairs, const gl_side *side) {
   return side->trained && !pairs->labelled;
 }
 
-GL_INLINE void gl_store_factor(const gl_pairs *pairs, const gl_side *side, int64_t row,
-                               int64_t column, double value, double magnifier) {
-  const int64_t depth = pairs->padded_depth, index = row * depth + column;
-  if (side->sums && !gl_overwrites_sums(pairs, side))
-    gl_store(side->sums, pairs->real_dtype, index, 0);
-  if (side->values && !side->borrowed) gl_store(side->values, pairs->strip_dtype, index, value);
-  if (side->magnified) side->magnified[index] = GL_DOUBLE_TO_HALF(value * magnifier);
-  if (!pairs->splits_scores) return;
-  uint16_t *halves = side->score_halves + 4 * row * depth + column;
-  const uint16_t high = GL_DOUBLE_TO_HALF(value * magnifier);
-  halves[0] = halves[2 * depth] = halves[3 * depth] = high;
-  halves[depth] = GL_DOUBLE_TO_HALF(value * magnifier - GL_HALF_TO_DOUBLE(high));
-  if (side->gradient_halves) {
-    const uint16_t coarse = GL_DOUBLE_TO_BFLOAT(value);
-    side->gradient_halves[index] = coarse;
-    side->gradient_halves[side->padded_rows * depth + index] =
-        GL_DOUBLE_TO_BFLOAT(value - GL_BFLOAT_TO_DOUBLE(coarse));
-  }
+GL_INLINE bool gl_zeroes_sums(const gl_pairs *pairs, const gl_side *side, int64_t row) {
+  return side->sums && !gl_overwrites_sums(pairs, side) && (row < side->rows || !side->in_place);
 }
 
 /* Labels are compared as integers if both sides' are, and otherwise as float64. */
@@ -121,14 +111,17 @@ GL_INLINE uint16_t gl_tag_of(int64_t key, double squared_length) {
 /* Returns false for a target that is out of range. */
 GL_INLINE bool gl_record_row(const gl_pairs *pairs, int index, int64_t row, double length) {
   const gl_side *side = &pairs->sides[index];
-  const double normalized = length >= GL_SHORTEST_ROW ? 1 : length / GL_SHORTEST_ROW;
+  const double normalized = !pairs->normalizes          ? length
+                            : length >= GL_SHORTEST_ROW ? 1
+                                                        : length / GL_SHORTEST_ROW;
   const bool used = !gl_row_is_unused(pairs, index, row);
   const int64_t key = used ? gl_key_of(pairs, index, row) : -1;
   gl_store(side->squared_lengths, pairs->real_dtype, row, normalized * normalized);
   side->keys[row] = key;
-  side->tags[row] = gl_tag_of(key, normalized * normalized);
+  side->tags[row] = gl_tag_of(key, pairs->normalizes ? normalized * normalized : 1);
+  if (side->normalizers) side->normalizers[row] = gl_normalizer(pairs, index, row, length);
   if (!used || pairs->labelled || pairs->ranking == GL_SIGMOIDS) return true;
-  return key >= 0 && key < pairs->sides[GL_RIGHT].rows;
+  return key >= (pairs->shard ? -1 : 0) && key < pairs->sides[GL_RIGHT].rows;
 }
 
 GL_INLINE double gl_saved_total(const gl_pairs *pairs, int which) {
@@ -164,6 +157,10 @@ GL_INLINE double gl_sum_multiplier(const gl_pairs *pairs, double normalizer) {
   return gl_outer_upstream(pairs) * gl_logit_scale(pairs) * unit * normalizer;
 }
 
+GL_INLINE float gl_sum_factor(const gl_side *side, int64_t row) {
+  return side->sum_factors ? side->sum_factors[row] : 1;
+}
+
 GL_INLINE double gl_load_sum(const gl_pairs *pairs, const gl_side *side, int64_t row,
                              int64_t column) {
   return gl_load(side->sums, pairs->real_dtype, row * pairs->padded_depth + column);
@@ -171,12 +168,7 @@ GL_INLINE double gl_load_sum(const gl_pairs *pairs, const gl_side *side, int64_t
 
 /* A row that was divided by its own length loses the component along itself. */
 GL_INLINE bool gl_is_projected(const gl_pairs *pairs, double length) {
-  return pairs->labelled && length >= GL_SHORTEST_ROW;
-}
-
-GL_INLINE void gl_store_gradient(const gl_side *side, int64_t row, int64_t column, double sum,
-                                 double multiplier) {
-  gl_store_view(&side->gradient, row, column, multiplier == 0 ? 0 : sum * multiplier);
+  return pairs->normalizes && length >= GL_SHORTEST_ROW;
 }
 
 GL_INLINE void gl_store_number_gradients(const gl_pairs *pairs) {

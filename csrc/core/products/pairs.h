@@ -39,13 +39,16 @@ typedef struct gl_side {
   float *units;        /* [rows]: what undoes that, or NULL */
   uint16_t *magnified; /* float16 [rows][depth]: the scores' factor, unless that is split */
 
-  void *sums;   /* real [rows][depth]: the strips' gradients times the other factor */
-  bool trained; /* otherwise `sums` is NULL or stays 0 */
+  void *sums;         /* real [rows][depth]: the strips' gradients times the other factor */
+  float *sum_factors; /* [rows]: what each row of `sums` still lacks, or NULL */
+  bool in_place;      /* `sums` is the caller's gradient, and has no rows of padding */
+  bool trained;       /* otherwise `sums` is NULL or stays 0 */
 
   /* One per row. */
   int64_t *keys;         /* equal where the labels are equal */
   uint16_t *tags;        /* see gl_tag_of */
-  void *squared_lengths; /* real, after normalising: 1 unless the row is short or not finite */
+  void *squared_lengths; /* real, after any normalising: then 1 unless short or not finite */
+  double *normalizers;   /* only with partners */
 } gl_side;
 
 /* Of one anchor, or summed over all. The derivatives are by a logit's scale and bias. */
@@ -65,6 +68,37 @@ typedef struct gl_columns {
   void *terms, *pulls;
 } gl_columns;
 
+/* An anchor's partners are the few columns whose share of its term comes from the two rows
+ * themselves: near a partner, a rounded score has lost the distance, and its direction. */
+typedef struct gl_partners {
+  int32_t per_anchor;
+  /* [strip's rows][per_anchor] */
+  int32_t *columns; /* -1 if there is none */
+  double *pulls;    /* the gradient by either row is this times its difference from the other */
+} gl_partners;
+
+typedef struct gl_margins {
+  double additive;
+  double cosine, sine, drop; /* of an angle, which lowers a cosine by `drop` where it passes pi */
+  bool soft;
+} gl_margins;
+
+typedef struct gl_similarities {
+  double alpha, beta, base, epsilon;
+  bool mines;
+} gl_similarities;
+
+/* On Hopper the library's own product takes the scores, and runs the row function's arithmetic on
+ * each of its tiles. pair_tiles.cu has the contents of the buffers. */
+typedef struct gl_pair_tiles {
+  int32_t block_pairs;    /* that the GPU holds, or 0 if the caller multiplies */
+  int64_t summing_height; /* of the strips that a symmetric loss scores for its sums alone */
+  void *anchors;          /* [rows][GL_TILED_ANCHOR_FLOATS] */
+  void *shares;           /* [strip's rows][tiles][GL_TILE_SHARE_FLOATS] */
+} gl_pair_tiles;
+
+enum { GL_TILED_ANCHOR_FLOATS = 6, GL_TILE_SHARE_FLOATS = 3 };
+
 typedef struct gl_pairs {
   gl_side sides[2]; /* equal if there is only one */
   int32_t side_count;
@@ -72,9 +106,13 @@ typedef struct gl_pairs {
 
   int32_t ranking, bins;
   bool centers, symmetric;
-  bool labelled;     /* its rows are normalised, and labels name the positives */
+  bool normalizes;
+  bool labelled;     /* labels name the positives */
+  bool shard;        /* the term is the negatives' logsumexp, and a target of -1 is no column */
   bool drops_itself; /* anchor i is column i, and they are no pair */
   double scale, bias;
+  gl_margins margins;
+  gl_similarities similarities;
   gl_view scale_input, bias_input, scale_gradient, bias_gradient;
 
   gl_view mask, divisor, output; /* `output` is backward's upstream gradient */
@@ -87,13 +125,21 @@ typedef struct gl_pairs {
   bool splits_scores, splits_gradient, wants_gradient;
   bool small; /* launches cost more than arithmetic, so the backend multiplies by itself */
 
-  void *scores;              /* [rows][columns]; replaced by their gradient unless that is split */
-  uint16_t *gradient_halves; /* bfloat16 [high, low][rows][columns] */
+  int64_t height, piece;     /* the rows of a strip, and of the part of it that is scored at once */
+  void *scores;              /* [piece][columns]; replaced by their gradient unless that is split */
+  uint16_t *gradient_halves; /* bfloat16 [height][high, low][columns] */
   gl_columns columns;
+  gl_partners partners;
+  gl_pair_tiles tiles;
   gl_anchor_totals *anchor_totals;
   void *totals;       /* real [GL_TOTALS] */
-  unsigned *arrivals; /* of a small strip's blocks */
+  unsigned *arrivals; /* of a small strip's blocks, or the tickets of the library's own product */
 } gl_pairs;
+
+/* Otherwise its whole gradient is its partners'. */
+GL_INLINE bool gl_multiplies_back(const gl_pairs *pairs) {
+  return pairs->ranking != GL_HARDEST_PAIRS;
+}
 
 typedef struct gl_pair_steps {
   /* Writes the factors and what else a side holds per row, and zeroes the sums that need it. */
@@ -107,6 +153,9 @@ typedef struct gl_pair_steps {
   gpuloss_status (*rank)(const gl_pairs *pairs, gl_rows rows, const gl_context *context);
   /* Follows short rows, and after the last strip adds up the totals. */
   gpuloss_status (*close)(const gl_pairs *pairs, gl_rows rows, const gl_context *context);
+  /* Adds the gradient of a strip's partners to one side's sums, in the order of the anchors. */
+  gpuloss_status (*add_partners)(const gl_pairs *pairs, int side, gl_rows rows,
+                                 const gl_context *context);
   /* Turns the sums and the totals into the caller's gradients. */
   gpuloss_status (*write_gradients)(const gl_pairs *pairs, const gl_context *context);
 
@@ -114,6 +163,13 @@ typedef struct gl_pair_steps {
   gpuloss_status (*multiply_small)(const gl_product *products, int count,
                                    const gl_context *context);
   bool (*multiplies_halves)(void);
+
+  /* NULL without the library's own product. They take the place of a strip's scores and of `rank`.
+   * A symmetric loss needs the first for all strips, and its merged columns, before the second. */
+  gpuloss_status (*sum_tiles)(const gl_pairs *pairs, const gl_product *scores, gl_rows rows,
+                              const gl_context *context);
+  gpuloss_status (*rank_tiles)(const gl_pairs *pairs, const gl_product *scores, gl_rows rows,
+                               const gl_context *context);
 } gl_pair_steps;
 
 #endif

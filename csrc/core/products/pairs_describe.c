@@ -31,17 +31,38 @@ static gl_side describe_side(const gl_job *job, int index, bool wants_gradient) 
   return side;
 }
 
+static gl_margins describe_margins(const gl_job *job) {
+  const double margin = gl_parameter_named(job, "margin", 0);
+  const double angle = job->loss->declared->pairs.turns ? margin : 0;
+  return (gl_margins){margin - angle, cos(angle), sin(angle), angle * sin(angle),
+                      gl_parameter_named(job, "soft", 0) != 0};
+}
+
+static gl_similarities describe_similarities(const gl_job *job) {
+  return (gl_similarities){gl_parameter_named(job, "alpha", 1), gl_parameter_named(job, "beta", 1),
+                           gl_parameter_named(job, "base", 0),
+                           gl_parameter_named(job, "epsilon", 0),
+                           gl_parameter_named(job, "mines", 0) != 0};
+}
+
 gl_pairs gl_describe_pairs(const gl_job *job) {
   const gpuloss_call *call = job->call;
+  const gl_pair_traits traits = job->loss->declared->pairs;
   gl_pairs pairs = {
       .side_count = gl_count_of(call, GL_MATRIX_AXES),
       .depth = job->shape.sizes[1],
       .padded_depth = gl_padded(job->shape.sizes[1]),
-      .ranking = job->loss->declared->pairs.ranking,
+      .ranking = traits.ranking,
       .bins = (int32_t)gl_parameter_named(job, "num_bins", 0),
       .centers = gl_parameter_named(job, "centers", 0) != 0,
       .symmetric = gl_parameter_named(job, "symmetric", 0) != 0,
+      .normalizes = gl_parameter_named(job, "normalize", traits.normalizes) != 0,
       .labelled = gl_is_labelled(job),
+      .shard = gl_parameter_named(job, "shard", 0) != 0,
+      .margins = describe_margins(job),
+      .similarities = describe_similarities(job),
+      .partners.per_anchor =
+          traits.ranking == GL_HARDEST_PAIRS ? 2 : traits.ranking == GL_SOFTMAX_WITH_MARGIN,
       .scale = gl_parameter_named(job, "scale", 1),
       .bias = gl_parameter_named(job, "bias", 0),
       .scale_input = input_view(job, GL_SCALAR_AXES, 0),

@@ -8,14 +8,15 @@
 /* Fills in all but how products are taken, and the buffers. */
 gl_pairs gl_describe_pairs(const gl_job *job);
 
-/* Chooses how to multiply, and returns the height of a strip. */
-int64_t gl_plan_pairs(const gl_job *job, gl_pairs *pairs);
+gpuloss_status gl_choose_pair_products(const gl_job *job, gl_pairs *pairs);
+
+void gl_plan_pair_strips(const gl_job *job, gl_pairs *pairs);
 
 /* Points the totals and the sums into `saved`. */
 void gl_lay_out_saved(const gl_job *job, gl_pairs *pairs);
 
-/* Places the other buffers, and returns the bytes that they take. */
-size_t gl_lay_out_workspace(gl_pairs *pairs, int64_t height, void *workspace);
+/* Places the other buffers, or `with_sums` all, and returns the bytes that they take. */
+size_t gl_lay_out_workspace(gl_pairs *pairs, bool with_sums, void *workspace);
 
 gl_product gl_pair_scores(const gl_pairs *pairs, gl_rows rows);
 

@@ -25,10 +25,12 @@ static gl_matrix score_factor(const gl_pairs *pairs, int index, gl_rows rows) {
 
 gl_product gl_pair_scores(const gl_pairs *pairs, gl_rows rows) {
   const gl_rows columns = {0, pairs->sides[GL_RIGHT].padded_rows};
-  return (gl_product){
-      .a = score_factor(pairs, GL_LEFT, rows),
-      .b = gl_transposed(score_factor(pairs, GL_RIGHT, columns)),
-      .out = gl_dense(pairs->scores, pairs->strip_dtype, rows.count, columns.count)};
+  return (gl_product){.a = score_factor(pairs, GL_LEFT, rows),
+                      .b = gl_transposed(score_factor(pairs, GL_RIGHT, columns)),
+                      .out = gl_dense(pairs->scores, pairs->strip_dtype, rows.count, columns.count),
+                      .role = pairs->tiles.block_pairs > 0 ? GL_SCORES : GL_NO_ROLE,
+                      .pairs = pairs->tiles.block_pairs,
+                      .tickets = pairs->arrivals};
 }
 
 /* The product that goes to one side. If it is split, the last two choose the low halves, and the
@@ -37,23 +39,28 @@ static gl_product product_to(const gl_pairs *pairs, int index, gl_rows rows, boo
                              bool low_factor) {
   const gl_side *other = &pairs->sides[!index];
   const gl_rows columns = {0, pairs->sides[GL_RIGHT].padded_rows};
-  const gl_rows own = index == GL_LEFT ? rows : columns, summed = index == GL_LEFT ? columns : rows;
+  const gl_side *side = &pairs->sides[index];
+  const gl_rows summed = index == GL_LEFT ? columns : rows;
+  gl_rows own = index == GL_LEFT ? rows : columns;
+  if (side->in_place && own.first + own.count > side->rows) own.count = side->rows - own.first;
   const int dtype = pairs->splits_gradient ? GPULOSS_BFLOAT16 : pairs->strip_dtype;
-  const gl_matrix gradient =
-      rows_of(pairs->splits_gradient ? (void *)pairs->gradient_halves : pairs->scores, dtype,
-              (gl_rows){low_gradient ? rows.count : 0, rows.count}, columns.count);
+  gl_matrix gradient = gl_dense(pairs->scores, dtype, rows.count, columns.count);
+  if (pairs->splits_gradient) {
+    gradient.data = pairs->gradient_halves + (low_gradient ? columns.count : 0);
+    gradient.strides[0] *= 2;
+  }
   const gl_matrix factor =
       rows_of(pairs->splits_gradient ? (void *)other->gradient_halves : other->values, dtype,
               (gl_rows){summed.first + (low_factor ? other->padded_rows : 0), summed.count},
               pairs->padded_depth);
   const bool first =
       (index == GL_LEFT || rows.first == 0) && low_gradient == pairs->splits_gradient;
-  const bool accumulates = !(first && gl_overwrites_sums(pairs, &pairs->sides[index]));
-  return (gl_product){
-      .a = index == GL_LEFT ? gradient : gl_transposed(gradient),
-      .b = factor,
-      .out = rows_of(pairs->sides[index].sums, pairs->real_dtype, own, pairs->padded_depth),
-      .accumulates = accumulates};
+  return (gl_product){.a = gl_rows_of(index == GL_LEFT ? gradient : gl_transposed(gradient),
+                                      (gl_rows){0, own.count}),
+                      .b = factor,
+                      .out = rows_of(side->sums, pairs->real_dtype, own, pairs->padded_depth),
+                      .accumulates = !(first && gl_overwrites_sums(pairs, side)),
+                      .ragged = GL_ROW_AXIS};
 }
 
 void gl_list_pair_gradients(const gl_pairs *pairs, gl_rows rows, gl_products *products) {

@@ -13,7 +13,7 @@ struct LogitsAndSums : Exponentials {
   float *logits;
 
 #ifdef GL_HAS_WGMMA
-  GL_INLINE int fetch(int) { return 0; }
+  GL_INLINE int fetch(int, int) { return 0; }
 
   template <class T>
   __device__ __forceinline__ void finish(const typename T::Order &order, const Slab &slab, int,

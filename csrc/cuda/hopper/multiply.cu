@@ -20,7 +20,7 @@ struct Store {
     if (parts) *parts = {splits > 1 ? splits : 0, step};
   }
 
-  GL_INLINE int fetch(int) { return 0; }
+  GL_INLINE int fetch(int, int) { return 0; }
 
   template <class T>
   __device__ __forceinline__ void finish(const typename T::Order &order, const Slab &slab, int,

@@ -65,6 +65,10 @@ struct Slab {
   Tray &tray;
 };
 
+/* Such an epilogue then gets all of a warp's slabs once more. */
+template <class Epilogue>
+constexpr bool SUMS_COLUMNS = false;
+
 #ifdef GL_HAS_WGMMA
 
 template <int STAGES>
@@ -178,7 +182,7 @@ GL_INLINE void multiply_tiles(const typename T::Order &schedule, const Epilogue 
       continue;
     }
     const int row = tile.row + first_slab * CREW_ROWS + warp % (CREW / WARP) * WARP_ROWS;
-    const auto fetched = epilogue.fetch(row);
+    const auto fetched = epilogue.fetch(row, tile.column);
     float sums[T::SLABS][T::WIDTH / 2] = {};
     for (auto &slab : sums) pin(slab);
     if (waits) await_turn(crew);
@@ -192,6 +196,8 @@ GL_INLINE void multiply_tiles(const typename T::Order &schedule, const Epilogue 
       const Slab own = {row + slab * CREW_ROWS, tile.column, tile.split, slab, ring.trays[warp]};
       epilogue.template finish<T>(schedule, own, fetched, sums[slab]);
     }
+    if constexpr (SUMS_COLUMNS<Epilogue>)
+      epilogue.finish_columns({row, tile.column, tile.split, 0, ring.trays[warp]}, fetched, sums);
   }
 }
 
@@ -200,7 +206,8 @@ GL_INLINE void multiply_tiles(const typename T::Order &schedule, const Epilogue 
 #define ONE_BLOCK_EACH __launch_bounds__(PRODUCT_THREADS, 1)
 
 /* An epilogue has three steps. One thread of the grid `announce`s the splits. Each warp can `fetch`
- * something for its rows before a tile's product, and gets it back to `finish` each of its slabs.
+ * something for its rows and columns before a tile's product, and gets it back to `finish` each of
+ * its slabs.
  */
 template <class T, class Epilogue>
 static __global__ void ONE_BLOCK_EACH hopper_product(const __grid_constant__ Factors factors,

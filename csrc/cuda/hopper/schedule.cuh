@@ -59,7 +59,8 @@ struct Schedule {
 
   __device__ __forceinline__ explicit Schedule(const Extent &extent) {
     constexpr bool SUMS_TOKENS = ROLE == GL_WEIGHT_GRADIENT;
-    const int tokens = (int)gl_rows_to_cover(extent.kept, SUMS_TOKENS ? extent.depth : extent.rows);
+    const int all = SUMS_TOKENS ? extent.depth : extent.rows;
+    const int tokens = extent.kept.count ? (int)gl_rows_to_cover(extent.kept, all) : all;
     rows = SUMS_TOKENS ? extent.rows : tokens, columns = extent.columns, band = extent.band;
     steps = ((SUMS_TOKENS ? tokens : extent.depth) + GL_STAGE_DEPTH - 1) / GL_STAGE_DEPTH;
     down = (rows + GL_PAIR_ROWS - 1) / GL_PAIR_ROWS, across = (columns + WIDTH - 1) / WIDTH;

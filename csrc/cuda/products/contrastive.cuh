@@ -1,4 +1,4 @@
-/* The contrastive formulas, and the softmax that a thread keeps as it reads. */
+/* The contrastive formulas, a row of logits, and the softmax that a thread keeps as it reads. */
 #ifndef GL_CUDA_PRODUCTS_CONTRASTIVE_CUH
 #define GL_CUDA_PRODUCTS_CONTRASTIVE_CUH
 
@@ -22,6 +22,50 @@ template <class real>
 GL_INLINE real unmagnified(real score, float row_unit, float column_unit) {
   return score * (row_unit * column_unit);
 }
+
+/* A row of logits, which also sums the gradient for a learned scale and bias. */
+template <class stored>
+struct LogitRow : ScoreRow<stored> {
+  using Base = ScoreRow<stored>;
+  using Base::WIDTH;
+  using typename Base::Packet;
+  using typename Base::real;
+  const real scale;
+  const float row_unit;
+  real by_score = 0;
+
+  __device__ LogitRow(const gl_pairs &pairs, const gl_rows &rows)
+      : Base(pairs, rows),
+        scale((real)this->anchor.scale),
+        row_unit(has_units<stored>(pairs) ? pairs.sides[GL_LEFT].units[this->anchor.index] : 1) {}
+
+  /* As ScoreRow's, with the units in the scores. */
+  template <Sweep KIND, class Visit>
+  __device__ __forceinline__ void sweep(Visit visit) const {
+    Base::template sweep<KIND>([&](int first, Packet scores, auto relations) {
+      if (has_units<stored>(this->pairs)) {
+        const auto units = load_group<WIDTH>(this->pairs.sides[GL_RIGHT].units + first);
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+          scores.at[i] = unmagnified(scores.at[i], row_unit, units.at[i]);
+      }
+      visit(first, scores, relations);
+    });
+  }
+
+  __device__ __forceinline__ Packet logits_of(Packet scores) const {
+    for (real &score : scores.at) score = rounded_product(score, scale);
+    return scores;
+  }
+
+  __device__ __forceinline__ void write(int first, const Packet &scores, const Packet &gradient) {
+    real sum = 0;
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) sum = fma(gradient.at[i], scores.at[i], sum);
+    by_score += sum;
+    this->write_gradient(first, gradient);
+  }
+};
 
 template <class real>
 struct RunningSoftmax {

@@ -5,50 +5,6 @@
  * shares, and the third writes the gradient, going backwards to meet what is still in the cache. */
 #include "cuda/products/contrastive.cuh"
 
-/* A row of logits, which also sums the gradient for a learned scale and bias. */
-template <class stored>
-struct LogitRow : ScoreRow<stored> {
-  using Base = ScoreRow<stored>;
-  using Base::WIDTH;
-  using typename Base::Packet;
-  using typename Base::real;
-  const real scale;
-  const float row_unit;
-  real by_score = 0;
-
-  __device__ LogitRow(const gl_pairs &pairs, const gl_rows &rows)
-      : Base(pairs, rows),
-        scale((real)this->anchor.scale),
-        row_unit(has_units<stored>(pairs) ? pairs.sides[GL_LEFT].units[this->anchor.index] : 1) {}
-
-  /* As ScoreRow's, with the units in the scores. */
-  template <Sweep KIND, class Visit>
-  __device__ __forceinline__ void sweep(Visit visit) const {
-    Base::template sweep<KIND>([&](int first, Packet scores, auto relations) {
-      if (has_units<stored>(this->pairs)) {
-        const auto units = load_group<WIDTH>(this->pairs.sides[GL_RIGHT].units + first);
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++)
-          scores.at[i] = unmagnified(scores.at[i], row_unit, units.at[i]);
-      }
-      visit(first, scores, relations);
-    });
-  }
-
-  __device__ __forceinline__ Packet logits_of(Packet scores) const {
-    for (real &score : scores.at) score = rounded_product(score, scale);
-    return scores;
-  }
-
-  __device__ __forceinline__ void write(int first, const Packet &scores, const Packet &gradient) {
-    real sum = 0;
-#pragma unroll
-    for (int i = 0; i < WIDTH; i++) sum = fma(gradient.at[i], scores.at[i], sum);
-    by_score += sum;
-    this->write_gradient(first, gradient);
-  }
-};
-
 template <class stored>
 static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
     sigmoid_rows(const __grid_constant__ gl_pairs pairs, const __grid_constant__ gl_rows rows) {
@@ -85,7 +41,17 @@ static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
   leave_strip(pairs, rows);
 }
 
-template <class stored>
+/* The first warp calls it. It leaves the logit's slope in the anchor's partner. */
+GL_INLINE double logit_with_margin(const gl_pairs &pairs, int row, int column) {
+  double slope;
+  const double cosine =
+      gl_cosine_with_margin(&pairs, row, column, measure_chords(pairs, row, column), &slope);
+  if (threadIdx.x == 0) pairs.partners.pulls[blockIdx.x] = slope;
+  return pairs.scale * cosine;
+}
+
+/* With a MARGIN the one positive is a partner, or is left to another shard. */
+template <class stored, bool MARGIN>
 struct SoftmaxRow : LogitRow<stored> {
   using Base = LogitRow<stored>;
   using Base::anchor;
@@ -120,7 +86,16 @@ struct SoftmaxRow : LogitRow<stored> {
 
   /* Without labels there is one, which each thread reads before the sweeps. */
   __device__ __forceinline__ real lone_positive() const {
-    if (pairs.labelled) return 0;
+    if (MARGIN ? pairs.shard : pairs.labelled) return 0;
+    if (MARGIN) {
+      __shared__ real shared;
+      if (threadIdx.x < WARP) {
+        const real own = (real)logit_with_margin(pairs, anchor.index, anchor.special);
+        if (threadIdx.x == 0) shared = own;
+      }
+      __syncthreads();
+      return shared;
+    }
     real score = (real)this->scores[anchor.special];
     if (has_units<stored>(pairs))
       score = unmagnified(score, this->row_unit, pairs.sides[GL_RIGHT].units[anchor.special]);
@@ -130,6 +105,7 @@ struct SoftmaxRow : LogitRow<stored> {
   /* Returns the term. */
   __device__ __forceinline__ double sum_positives(real lone, double *count) {
     __shared__ double exchange[3][MOST_WARPS];
+    if (MARGIN && pairs.shard) return Formula::negatives_term(&softmax, anchor.upstream, count);
     real positives = 0, shares = 0, slopes = 0;
     const auto add = [&](real logit, bool positive) {
       real slope;
@@ -144,6 +120,10 @@ struct SoftmaxRow : LogitRow<stored> {
       });
     } else {
       add(lone, true);
+      if (MARGIN && threadIdx.x == 0) {
+        const double pull = pairs.partners.pulls[blockIdx.x] * anchor.upstream * slopes;
+        gl_record_partner(&pairs, blockIdx.x, anchor.special, pull);
+      }
     }
     double sums[] = {positives, shares, slopes};
     if (pairs.labelled) combine_team<ADD, 3>(sums, block_log2(), exchange);
@@ -161,7 +141,7 @@ struct SoftmaxRow : LogitRow<stored> {
 #pragma unroll
       for (int i = 0; i < WIDTH; i++)
         gradient.at[i] = Formula::negative_gradient(&softmax, logits.at[i]);
-      if (pairs.symmetric) {
+      if (!MARGIN && pairs.symmetric) {
         const Packet columns = load_group<WIDTH>(logsumexp + first);
 #pragma unroll
         for (int i = 0; i < WIDTH; i++)
@@ -171,7 +151,7 @@ struct SoftmaxRow : LogitRow<stored> {
       for (int i = 0; i < WIDTH; i++) {
         const real positive = Formula::positive_gradient(&softmax, logits.at[i]) - column_pull;
         if (relations[i] != GL_NEGATIVE)
-          gradient.at[i] = relations[i] == GL_POSITIVE ? positive : 0;
+          gradient.at[i] = relations[i] == GL_POSITIVE && !MARGIN ? positive : 0;
       }
       this->write(first, scores, gradient);
     });
@@ -180,18 +160,20 @@ struct SoftmaxRow : LogitRow<stored> {
   real column_pull = 0;
 };
 
-template <class stored>
+template <class stored, bool MARGIN = false>
 static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
     softmax_rows(const __grid_constant__ gl_pairs pairs, const __grid_constant__ gl_rows rows) {
   using real = typename Scores<stored>::real;
   __shared__ double exchange[1][MOST_WARPS];
   __shared__ double term, count; /* so that no register holds them through the last sweep */
-  SoftmaxRow<stored> row(pairs, rows);
+  SoftmaxRow<stored, MARGIN> row(pairs, rows);
   double own_term = 0, own_count = 0, by_score = 0;
   if (row.anchor.kept) {
     const real lone = row.lone_positive();
     row.sum_rivals();
     own_term = row.sum_positives(lone, &own_count);
+  } else if (MARGIN && threadIdx.x == 0) {
+    gl_record_partner(&pairs, blockIdx.x, -1, 0);
   }
   if (threadIdx.x == 0) term = own_term, count = own_count;
   if (pairs.wants_gradient) {
@@ -210,9 +192,14 @@ static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
   leave_strip(pairs, rows);
 }
 
+template <class stored>
+static constexpr auto margin_rows = softmax_rows<stored, true>;
+
 gpuloss_status gl_cuda_contrastive(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
   const void *kernel = pairs->ranking == GL_SIGMOIDS ? GL_FOR_STRIP(pairs, sigmoid_rows)
-                                                     : GL_FOR_STRIP(pairs, softmax_rows);
+                       : pairs->ranking == GL_SOFTMAX_WITH_MARGIN
+                           ? GL_FOR_STRIP(pairs, margin_rows)
+                           : GL_FOR_STRIP(pairs, softmax_rows);
   void *arguments[] = {(void *)pairs, &rows};
   return gl_launch_kernel(kernel, (unsigned)rows.count, threads_per_anchor(pairs), arguments, 0,
                           context);

@@ -1,9 +1,11 @@
-/* From the caller's matrices to the factors and back. A warp takes a row. On the way in it measures
- * the row, then scales, converts and pads it. On the way back it applies that step's derivative to
- * the factor's gradient, and multiplies by the upstream gradient. */
+/* From the caller's matrices to the factors and back. A warp takes a row, and a lane
+ * eight adjacent elements at a time. On the way in it measures the row, then scales, converts and
+ * pads it. On the way back it applies that step's derivative to the factor's gradient, and
+ * multiplies by the upstream gradient. */
+#include "cuda/device/eights.cuh"
 #include "cuda/products/pairs.cuh"
 
-enum { ROWS_PER_BLOCK = GL_BLOCK / WARP, ELEMENTS_IN_FLIGHT = 8 };
+enum { ROWS_PER_BLOCK = GL_BLOCK / WARP };
 
 /* The right side's rows follow the left's. */
 struct Place {
@@ -17,6 +19,8 @@ GL_INLINE Place place_of_warp(const gl_pairs &pairs) {
   return row < left_rows ? Place{GL_LEFT, row} : Place{GL_RIGHT, row - left_rows};
 }
 
+static bool is_wide(const gl_pairs *pairs) { return pairs->real_dtype == GPULOSS_FLOAT64; }
+
 static gpuloss_status launch_warps(void (*kernel)(gl_pairs), const gl_pairs *pairs,
                                    const gl_context *context) {
   static_assert(GL_PAIR_ALIGNMENT % ROWS_PER_BLOCK == 0, "every warp has a row");
@@ -27,123 +31,221 @@ static gpuloss_status launch_warps(void (*kernel)(gl_pairs), const gl_pairs *pai
                           arguments, 0, context);
 }
 
-template <class Element>
-GL_INLINE void load_as(const gl_view &view, int64_t row, int first, int end,
-                       double (&values)[ELEMENTS_IN_FLIGHT]) {
-  Element loaded[ELEMENTS_IN_FLIGHT] = {};
-#pragma unroll
-  for (int i = 0; i < ELEMENTS_IN_FLIGHT; i++) {
-    if (first + i * WARP < end)
-      loaded[i] = ((const Element *)view.data)[gl_view_index(&view, row, first + i * WARP)];
-  }
-#pragma unroll
-  for (int i = 0; i < ELEMENTS_IN_FLIGHT; i++) values[i] = gl_load(loaded, view.dtype, i);
+/* Whether a whole batch that starts at `index` moves in packets. */
+GL_INLINE bool is_packed(const gl_view &view, int64_t index) {
+  const bool is_half = view.dtype == GPULOSS_FLOAT16 || view.dtype == GPULOSS_BFLOAT16;
+  return (is_half || view.dtype == GPULOSS_FLOAT32) && view.column_stride == 1 &&
+         ((uintptr_t)view.data + index * (is_half ? 2 : 4)) % sizeof(uint4) == 0;
 }
 
-/* Loads every 32nd element from `first` on, and zeros from `end` on. Testing the dtype for each
- * would leave only one load in flight. */
-GL_INLINE void load_elements(gl_view view, int64_t row, int first, int end,
-                             double (&values)[ELEMENTS_IN_FLIGHT]) {
-  if (view.dtype == GPULOSS_FLOAT32) {
-    load_as<float>(view, row, first, end, values);
-  } else if (view.dtype == GPULOSS_BFLOAT16) {
-    load_as<uint16_t>(view, row, first, end, values);
+/* With zeros from `end` on. */
+template <class real>
+GL_INLINE void load_batch(const gl_view &view, int64_t row, int first, int end,
+                          real (&values)[EIGHT]) {
+  const int64_t index = gl_view_index(&view, row, first);
+  float singles[EIGHT];
+  if (first + EIGHT <= end && is_packed(view, index)) {
+    load_eight(view.data, view.dtype, index, singles);
+  } else if (view.dtype == GPULOSS_FLOAT32) {
+    /* Testing the dtype for each would leave one load in flight. */
+#pragma unroll
+    for (int i = 0; i < EIGHT; i++)
+      singles[i] = first + i < end ? ((const float *)view.data)[index + i * view.column_stride] : 0;
   } else {
 #pragma unroll
-    for (int i = 0; i < ELEMENTS_IN_FLIGHT; i++)
-      values[i] = first + i * WARP < end ? gl_load_view(&view, row, first + i * WARP) : 0;
+    for (int i = 0; i < EIGHT; i++)
+      values[i] = first + i < end ? (real)gl_load_view(&view, row, first + i) : 0;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < EIGHT; i++) values[i] = singles[i];
+}
+
+template <class real>
+GL_INLINE void store_batch(const gl_view &view, int64_t row, int first, int end,
+                           const real (&values)[EIGHT]) {
+  const int64_t index = gl_view_index(&view, row, first);
+  if (first + EIGHT <= end && is_packed(view, index)) {
+    float singles[EIGHT];
+#pragma unroll
+    for (int i = 0; i < EIGHT; i++) singles[i] = (float)values[i];
+    return store_eight(view.data, view.dtype, index, singles);
+  }
+#pragma unroll
+  for (int i = 0; i < EIGHT; i++) {
+    if (first + i < end) gl_store_view(&view, row, first + i, values[i]);
   }
 }
 
-#define FOR_EACH_BATCH(first, end) \
-  for (int first = threadIdx.x % WARP; first < (end); first += ELEMENTS_IN_FLIGHT * WARP)
+/* A warp's row, with zeros from `depth` on. Its first batches stay in registers, so a usual row is
+ * read once, and all at once. */
+template <class real>
+struct Row {
+  static constexpr int HELD = sizeof(real) == sizeof(float) ? 2 : 1, STEP = WARP * EIGHT;
+  const gl_view matrix;
+  const int64_t row;
+  const int depth;
+  real held[HELD][EIGHT];
 
-/* The largest of a row's finite elements, in size. */
-GL_INLINE double largest_of(const gl_pairs &pairs, Place place) {
-  double largest = 0, values[ELEMENTS_IN_FLIGHT];
-  FOR_EACH_BATCH(first, pairs.depth) {
-    load_elements(pairs.sides[place.side].matrix, place.row, first, (int)pairs.depth, values);
-    for (const double value : values) largest = isinf(value) ? largest : fmax(largest, fabs(value));
+  __device__ Row(const gl_view &matrix, int64_t row, int depth)
+      : matrix(matrix), row(row), depth(depth) {
+#pragma unroll
+    for (int batch = 0; batch < HELD; batch++)
+      load_batch(matrix, row, first_of(batch), depth, held[batch]);
+    if (first_of(HELD) >= depth) return;
+    const int64_t next = gl_view_index(&matrix, row, first_of(HELD)) * gl_dtype_bytes(matrix.dtype);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)matrix.data + next));
   }
-  combine_lanes<LARGEST, 1>(&largest, WARP_LOG2);
-  return largest;
+
+  GL_INLINE int first_of(int batch) { return batch * STEP + threadIdx.x % WARP * EIGHT; }
+
+  /* Calls visit(first column, each row's elements...) up to `end`. */
+  template <class Visit, class... Rows>
+  GL_INLINE void sweep(int end, Visit visit, const Rows &...rows) {
+#pragma unroll
+    for (int batch = 0; batch < HELD; batch++) {
+      if (first_of(batch) < end) visit(first_of(batch), rows.held[batch]...);
+    }
+    for (int first = first_of(HELD); first < end; first += STEP)
+      visit(first, rows.load(first).at...);
+  }
+
+  struct Batch {
+    real at[EIGHT];
+  };
+
+  __device__ __forceinline__ Batch load(int first) const {
+    Batch batch;
+    load_batch(matrix, row, first, depth, batch.at);
+    return batch;
+  }
+
+  /* Of its finite elements, in size. */
+  __device__ __forceinline__ real largest() const {
+    real most = 0;
+    const auto compare = [&](int, const auto &values) {
+      for (const real value : values) most = isinf(value) ? most : fmax(most, fabs(value));
+    };
+    sweep(depth, compare, *this);
+    combine_lanes<LARGEST, 1>(&most, WARP_LOG2);
+    return most;
+  }
+
+  __device__ __forceinline__ double length() const {
+    const double scale = sizeof(real) == sizeof(double) ? gl_length_scale(largest()) : 1;
+    double sum = 0;
+    const auto add = [&](int, const auto &values) {
+      for (const double value : values) sum += (value * scale) * (value * scale);
+    };
+    sweep(depth, add, *this);
+    combine_lanes<ADD, 1>(&sum, WARP_LOG2);
+    return gl_length(sum, scale);
+  }
+};
+
+template <class Half, class real>
+GL_INLINE void split(const real (&values)[EIGHT], float factor, float *high, float *low) {
+#pragma unroll
+  for (int i = 0; i < EIGHT; i++) {
+    high[i] = (float)(Half)((float)values[i] * factor);
+    low[i] = (float)values[i] * factor - high[i];
+  }
 }
 
-GL_INLINE double length_of(const gl_pairs &pairs, Place place) {
-  if (gl_row_is_unused(&pairs, place.side, place.row)) return 0;
-  if (!pairs.labelled) return 1;
-  const gl_view &matrix = pairs.sides[place.side].matrix;
-  const double scale =
-      gl_length_scale(matrix.dtype == GPULOSS_FLOAT64 ? largest_of(pairs, place) : 0);
-  double sum = 0, values[ELEMENTS_IN_FLIGHT];
-  FOR_EACH_BATCH(first, pairs.depth) {
-    load_elements(matrix, place.row, first, (int)pairs.depth, values);
-    for (const double value : values) sum += (value * scale) * (value * scale);
+template <class real>
+GL_INLINE void store_factors(const gl_pairs &pairs, const gl_side &side, int64_t row, int first,
+                             const real (&values)[EIGHT], float magnifier) {
+  const int depth = (int)pairs.padded_depth;
+  const int64_t index = row * depth + first;
+  const real zeros[EIGHT] = {};
+  if (gl_zeroes_sums(&pairs, &side, row))
+    store_batch({side.sums, depth, 1, pairs.real_dtype}, row, first, depth, zeros);
+  if (side.values && !side.borrowed)
+    store_batch({side.values, depth, 1, pairs.strip_dtype}, row, first, depth, values);
+  float high[EIGHT], low[EIGHT];
+  if (side.magnified || side.score_halves) split<__half>(values, magnifier, high, low);
+  if (side.magnified) store_eight(side.magnified, GPULOSS_FLOAT16, index, high);
+  if (side.score_halves) {
+#pragma unroll
+    for (int part = 0; part < 4; part++)
+      store_eight(side.score_halves, GPULOSS_FLOAT16, (4 * row + part) * depth + first,
+                  part == 1 ? low : high);
   }
-  combine_lanes<ADD, 1>(&sum, WARP_LOG2);
-  return gl_length(sum, scale);
+  if (side.gradient_halves) {
+    split<__nv_bfloat16>(values, 1, high, low);
+    store_eight(side.gradient_halves, GPULOSS_BFLOAT16, index, high);
+    store_eight(side.gradient_halves, GPULOSS_BFLOAT16, side.padded_rows * depth + index, low);
+  }
 }
 
-static __global__ void prepare_factors(const __grid_constant__ gl_pairs pairs) {
+template <class real>
+static __global__ void __launch_bounds__(GL_BLOCK, 4)
+    prepare_factors(const __grid_constant__ gl_pairs pairs) {
   const Place place = place_of_warp(pairs);
   const gl_side &side = pairs.sides[place.side];
-  const double length = length_of(pairs, place), normalizer = gl_normalizer(length);
-  double magnifier = gl_unit_row_magnifier(&pairs);
-  if (side.units) {
-    magnifier = gl_magnifier(&pairs, normalizer == 0 ? 0 : (float)largest_of(pairs, place));
-    if (threadIdx.x % WARP == 0) side.units[place.row] = (float)(1 / magnifier);
-  }
-  if (threadIdx.x % WARP == 0 && !gl_row_mask_fits(&pairs, place.side, place.row))
-    reject(GL_BAD_MASK);
-  if (blockIdx.x == 0 && threadIdx.x == 0) *pairs.arrivals = 0;
-  if (threadIdx.x % WARP == 0 && !gl_record_row(&pairs, place.side, place.row, length))
-    reject("an index in target is out of bounds for the keys");
-  const int end = normalizer == 0 || (side.borrowed && !side.magnified) ? 0 : (int)pairs.depth;
-  FOR_EACH_BATCH(first, pairs.padded_depth) {
-    double values[ELEMENTS_IN_FLIGHT];
-    load_elements(side.matrix, place.row, first, end, values);
+  const bool is_used = !gl_row_is_unused(&pairs, place.side, place.row);
+  const bool is_read = !side.borrowed || side.magnified || gl_measures_rows(&pairs);
+  const Row<real> row(side.matrix, place.row, is_used && is_read ? (int)pairs.depth : 0);
+  const double length = gl_measures_rows(&pairs) ? row.length() : is_used;
+  const real normalizer = (real)gl_normalizer(&pairs, place.side, place.row, length);
+  const float magnifier = (float)(side.units ? gl_magnifier(&pairs, (float)row.largest())
+                                             : gl_unit_row_magnifier(&pairs));
+  const auto store = [&](int first, const auto &values) {
+    real factors[EIGHT];
 #pragma unroll
-    for (int i = 0; i < ELEMENTS_IN_FLIGHT; i++) {
-      if (first + i * WARP >= pairs.padded_depth) break;
-      gl_store_factor(&pairs, &side, place.row, first + i * WARP, values[i] * normalizer,
-                      magnifier);
-    }
-  }
+    for (int i = 0; i < EIGHT; i++) factors[i] = normalizer == 0 ? 0 : values[i] * normalizer;
+    store_factors(pairs, side, place.row, first, factors, magnifier);
+  };
+  row.sweep(is_read ? (int)pairs.padded_depth : 0, store, row);
+  if (threadIdx.x % WARP != 0) return;
+  if (side.units) side.units[place.row] = 1 / magnifier;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *pairs.arrivals = 0;
+  if (!gl_row_mask_fits(&pairs, place.side, place.row)) reject(GL_BAD_MASK);
+  if (!gl_record_row(&pairs, place.side, place.row, length))
+    reject("an index in target is out of bounds for the keys or classes");
 }
 
 gpuloss_status gl_cuda_prepare(const gl_pairs *pairs, const gl_context *context) {
-  return launch_warps(prepare_factors, pairs, context);
+  return launch_warps(is_wide(pairs) ? prepare_factors<double> : prepare_factors<float>, pairs,
+                      context);
 }
 
-static __global__ void write_gradients(const __grid_constant__ gl_pairs pairs) {
+template <class real>
+static __global__ void __launch_bounds__(GL_BLOCK, 3)
+    write_gradients(const __grid_constant__ gl_pairs pairs) {
   if (blockIdx.x == 0 && threadIdx.x == 0) gl_store_number_gradients(&pairs);
   const Place place = place_of_warp(pairs);
   const gl_side &side = pairs.sides[place.side];
   if (!side.trained || place.row >= side.rows) return;
-  const double length = length_of(pairs, place), normalizer = gl_normalizer(length);
-  const double multiplier = gl_sum_multiplier(&pairs, normalizer);
-  const gl_view all_sums = {side.sums, pairs.padded_depth, 1, pairs.real_dtype};
-  const int depth = (int)pairs.depth, projected = gl_is_projected(&pairs, length) ? depth : 0;
-  double along = 0, values[ELEMENTS_IN_FLIGHT], sums[ELEMENTS_IN_FLIGHT];
-  FOR_EACH_BATCH(first, projected) {
-    load_elements(side.matrix, place.row, first, depth, values);
-    load_elements(all_sums, place.row, first, depth, sums);
+  const int depth = (int)pairs.depth;
+  const bool is_measured = pairs.normalizes && !gl_row_is_unused(&pairs, place.side, place.row);
+  const Row<real> row(side.matrix, place.row, is_measured ? depth : 0);
+  const Row<real> sums({side.sums, pairs.padded_depth, 1, pairs.real_dtype}, place.row, depth);
+  const real outer = (real)gl_sum_multiplier(&pairs, 1), factor = gl_sum_factor(&side, place.row);
+  const double length = is_measured ? row.length() : 0;
+  const real normalizer = (real)gl_normalizer(&pairs, place.side, place.row, length);
+  real along = 0;
+  const auto add = [&](int, const auto &values, const auto &own) {
 #pragma unroll
-    for (int i = 0; i < ELEMENTS_IN_FLIGHT; i++) along += values[i] * normalizer * sums[i];
+    for (int i = 0; i < EIGHT; i++) along += values[i] * normalizer * own[i];
+  };
+  if (gl_is_projected(&pairs, length)) {
+    row.sweep(depth, add, row, sums);
+    combine_lanes<ADD, 1>(&along, WARP_LOG2);
   }
-  combine_lanes<ADD, 1>(&along, WARP_LOG2);
-  FOR_EACH_BATCH(first, depth) {
-    load_elements(side.matrix, place.row, first, projected, values);
-    load_elements(all_sums, place.row, first, depth, sums);
+  const auto store = [&](int first, const auto &values, const auto &own) {
+    real gradient[EIGHT];
 #pragma unroll
-    for (int i = 0; i < ELEMENTS_IN_FLIGHT; i++) {
-      if (first + i * WARP >= depth) break;
-      gl_store_gradient(&side, place.row, first + i * WARP,
-                        sums[i] - along * (values[i] * normalizer), multiplier);
+    for (int i = 0; i < EIGHT; i++) {
+      const real across = own[i] - along * (values[i] * normalizer);
+      gradient[i] = outer == 0 || normalizer == 0 ? 0 : across * factor * outer * normalizer;
     }
-  }
+    store_batch(side.gradient, place.row, first, depth, gradient);
+  };
+  row.sweep(depth, store, row, sums);
 }
 
 gpuloss_status gl_cuda_write_gradients(const gl_pairs *pairs, const gl_context *context) {
-  return launch_warps(write_gradients, pairs, context);
+  return launch_warps(is_wide(pairs) ? write_gradients<double> : write_gradients<float>, pairs,
+                      context);
 }

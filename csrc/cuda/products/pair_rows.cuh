@@ -93,16 +93,16 @@ struct ScoreRow : Scores<stored> {
   static constexpr int PACKET_STEP = WARP * WIDTH, WARP_BATCH = PACKETS_IN_FLIGHT * PACKET_STEP;
 
   const gl_pairs &pairs;
-  const gl_rows &rows;
   const gl_anchor anchor;
+  const int place_in_strip;
   const int columns; /* with the padding */
   const unsigned two_tags;
   stored *const scores;
 
   __device__ ScoreRow(const gl_pairs &pairs, const gl_rows &rows)
       : pairs(pairs),
-        rows(rows),
         anchor(gl_open_anchor(&pairs, rows.first + blockIdx.x)),
+        place_in_strip(anchor.index % (int)pairs.height),
         columns((int)pairs.sides[GL_RIGHT].padded_rows),
         two_tags(gl_tag_of(anchor.key, 1) * 0x10001u),
         scores((stored *)pairs.scores + (int64_t)blockIdx.x * columns) {}
@@ -198,9 +198,9 @@ struct ScoreRow : Scores<stored> {
           low.at[i] =
               __floats2bfloat162_rn(x - __low2float(high.at[i]), y - __high2float(high.at[i]));
         }
-        uint16_t *halves = pairs.gradient_halves + (int64_t)blockIdx.x * columns + first;
+        uint16_t *halves = pairs.gradient_halves + 2 * (int64_t)place_in_strip * columns + first;
         *(decltype(high) *)halves = high;
-        *(decltype(low) *)(halves + rows.count * columns) = low;
+        *(decltype(low) *)(halves + columns) = low;
         return;
       }
     }

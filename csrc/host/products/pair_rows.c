@@ -5,21 +5,22 @@
 typedef double real;
 #include "formulas/contrastive.h"
 #include "formulas/histograms.h"
+#include "formulas/mining.h"
 
 enum { MAX_ENTRIES = 2 * (GPULOSS_MAX_BINS + 2) };
 
 typedef struct score_row {
   const gl_pairs *pairs;
   gl_anchor anchor;
-  int64_t start;
-  int columns; /* with the padding */
+  int64_t place, start; /* in the strip: of the row, and of its scores */
+  int columns;          /* with the padding */
   double by_score, by_bias;
 } score_row;
 
 static score_row open_row(const gl_pairs *pairs, gl_rows rows, int64_t row) {
   const int64_t columns = pairs->sides[GL_RIGHT].padded_rows;
-  return (score_row){pairs, gl_open_anchor(pairs, rows.first + row), row * columns, (int)columns, 0,
-                     0};
+  return (score_row){
+      pairs, gl_open_anchor(pairs, rows.first + row), row, row * columns, (int)columns, 0, 0};
 }
 
 static inline double score_at(const score_row *row, int column) {
@@ -92,6 +93,20 @@ static double sigmoid_row(score_row *row, double *count) {
   return term;
 }
 
+/* Returns the term of a softmax whose one positive is a partner. */
+static double term_with_margin(const score_row *row, anchor_softmax *softmax, double *count) {
+  const gl_pairs *pairs = row->pairs;
+  const gl_anchor *anchor = &row->anchor;
+  if (pairs->shard) return negatives_term(softmax, anchor->upstream, count);
+  double by_cosine, slope;
+  const gl_chords chords = gl_sum_chords(pairs, anchor->index, anchor->special, 0, 1);
+  const double logit = pairs->scale * gl_cosine_with_margin(pairs, anchor->index, anchor->special,
+                                                            chords, &by_cosine);
+  const double share = positive_share(softmax, logit, &slope);
+  gl_record_partner(pairs, row->place, anchor->special, anchor->upstream * slope * by_cosine);
+  return softmax_term(softmax, 1, share, slope, true, anchor->upstream, count);
+}
+
 static double softmax_term_of(const score_row *row, anchor_softmax *softmax, double *count) {
   const gl_relation last_rival = softmax->holds_positives ? GL_POSITIVE : GL_NEGATIVE;
   for (int column = 0; column < row->columns; column++) {
@@ -103,6 +118,7 @@ static double softmax_term_of(const score_row *row, anchor_softmax *softmax, dou
       softmax->sum += exp(logit_at(row, column) - softmax->peak);
   }
   softmax->log_sum = log(softmax->sum);
+  if (row->pairs->ranking == GL_SOFTMAX_WITH_MARGIN) return term_with_margin(row, softmax, count);
   double positives = 0, shares = 0, slopes = 0, slope;
   for (int column = 0; column < row->columns; column++) {
     if (relation_at(row, column) != GL_POSITIVE) continue;
@@ -127,11 +143,13 @@ static double softmax_row(score_row *row, double *count) {
                             .peak = -REAL_MAX};
   const bool kept = row->anchor.kept;
   const bool ranked = pairs->symmetric && row->anchor.index < pairs->sides[GL_LEFT].rows;
+  const bool has_partner = pairs->ranking == GL_SOFTMAX_WITH_MARGIN;
+  if (has_partner) gl_record_partner(pairs, row->place, -1, 0);
   const double term = kept ? softmax_term_of(row, &softmax, count) : 0;
   for (int column = 0; pairs->wants_gradient && column < row->columns; column++) {
     const gl_relation relation = relation_at(row, column);
     const bool positive = relation == GL_POSITIVE;
-    const bool paired = (kept || ranked) && relation != GL_NO_PAIR;
+    const bool paired = (kept || ranked) && relation != GL_NO_PAIR && !(positive && has_partner);
     double gradient = paired && ranked ? column_gradient(row, column, positive) : 0;
     if (paired && kept) {
       const double logit = logit_at(row, column);
@@ -143,42 +161,87 @@ static double softmax_row(score_row *row, double *count) {
   return term;
 }
 
-static void add_up_totals(const gl_pairs *pairs) {
-  gl_sum terms = {0};
-  gl_anchor_totals all = {0};
-  for (int64_t row = 0; row < pairs->sides[GL_LEFT].rows; row++) {
-    const gl_anchor_totals one = gl_totals_of_anchor(pairs, row);
-    gl_add(&terms, one.term);
-    all = (gl_anchor_totals){gl_total(terms), all.count + one.count, all.kept + one.kept,
-                             all.by_scale + one.by_scale, all.by_bias + one.by_bias};
-  }
-  gl_write_totals(pairs, all);
+static inline double hardness_at(const score_row *row, int column, gl_relation relation) {
+  return relation == GL_POSITIVE ? -logit_at(row, column) : logit_at(row, column);
 }
 
-static gpuloss_status rank(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
+/* The arrays are by relation. */
+static double similarity_row(score_row *row, double *count) {
+  const gl_similarities *given = &row->pairs->similarities;
+  const int ranked = row->anchor.kept ? row->columns : 0;
+  double hardest[] = {-(double)INFINITY, -(double)INFINITY}, sums[] = {0, 0};
+  for (int column = 0; column < ranked; column++) {
+    const gl_relation own = relation_at(row, column);
+    if (own != GL_NO_PAIR) hardest[own] = fmax(hardest[own], hardness_at(row, column, own));
+  }
+  pair_kind kinds[] = {open_kind(given->beta, given->base, given->mines, given->epsilon,
+                                 hardest[GL_NEGATIVE], hardest[GL_POSITIVE]),
+                       open_kind(given->alpha, -given->base, given->mines, given->epsilon,
+                                 hardest[GL_POSITIVE], hardest[GL_NEGATIVE])};
+  for (int column = 0; column < ranked; column++) {
+    const gl_relation own = relation_at(row, column);
+    if (own != GL_NO_PAIR)
+      sums[own] += kind_exponential(&kinds[own], hardness_at(row, column, own));
+  }
+  const double term = close_kind(&kinds[GL_NEGATIVE], sums[GL_NEGATIVE], row->anchor.upstream) +
+                      close_kind(&kinds[GL_POSITIVE], sums[GL_POSITIVE], -row->anchor.upstream);
+  for (int column = 0; row->pairs->wants_gradient && column < row->columns; column++) {
+    const gl_relation own = relation_at(row, column);
+    const pair_kind *kind = &kinds[own == GL_POSITIVE];
+    write_gradient(row, column, row->anchor.kept && own != GL_NO_PAIR,
+                   kind->weight * kind_exponential(kind, hardness_at(row, column, own)));
+  }
+  *count = row->anchor.kept;
+  return term;
+}
+
+static double hardest_row(const score_row *row, double *count) {
+  const gl_pairs *pairs = row->pairs;
+  candidate best[] = {no_candidate(), no_candidate()};
+  for (int column = 0; row->anchor.kept && column < row->columns; column++) {
+    const gl_relation relation = relation_at(row, column);
+    const double farness = gl_squared_length(pairs, GL_RIGHT, column) - 2 * logit_at(row, column);
+    if (relation == GL_POSITIVE) offer(&best[GL_FARTHEST_POSITIVE], farness, column);
+    if (relation == GL_NEGATIVE) offer(&best[GL_NEAREST_NEGATIVE], -farness, column);
+  }
+  const int32_t columns[] = {best[0].column, best[1].column};
+  double squares[] = {0, 0};
+  for (int i = 0; i < 2; i++) {
+    if (columns[i] >= 0)
+      squares[i] = gl_sum_chords(pairs, row->anchor.index, columns[i], 0, 1).apart;
+  }
+  return gl_hardest_triplet(pairs, &row->anchor, row->place, columns, squares, count);
+}
+
+static double term_of(score_row *row, double *count) {
+  switch (row->pairs->ranking) {
+    case GL_HISTOGRAMS:
+      return histogram_row(row, count);
+    case GL_SIGMOIDS:
+      return sigmoid_row(row, count);
+    case GL_SOFTMAX_OF_EACH_KIND:
+      return similarity_row(row, count);
+    case GL_HARDEST_PAIRS:
+      return hardest_row(row, count);
+    default:
+      return softmax_row(row, count);
+  }
+}
+
+gpuloss_status gl_host_rank(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
   (void)context;
   for (int64_t index = 0; index < rows.count; index++) {
     score_row row = open_row(pairs, rows, index);
     double count = 0;
-    const double term = pairs->ranking == GL_HISTOGRAMS ? histogram_row(&row, &count)
-                        : pairs->ranking == GL_SIGMOIDS ? sigmoid_row(&row, &count)
-                                                        : softmax_row(&row, &count);
+    const double term = term_of(&row, &count);
     gl_record_anchor(pairs, &row.anchor, term, count, row.by_score, row.by_bias);
   }
   return GPULOSS_OK;
 }
 
-static gpuloss_status close_strip(const gl_pairs *pairs, gl_rows rows, const gl_context *context) {
-  (void)context;
-  for (int64_t row = 0; row < gl_rows_to_follow(pairs); row++)
-    gl_follow_short_rows(pairs, rows, row);
-  if (gl_is_last_strip(pairs, rows)) add_up_totals(pairs);
-  return GPULOSS_OK;
-}
-
 /* The host has one part. */
-static gpuloss_status sum_columns(const gl_pairs *pairs, gl_rows rows, bool fresh,
-                                  const gl_context *context) {
+gpuloss_status gl_host_sum_columns(const gl_pairs *pairs, gl_rows rows, bool fresh,
+                                   const gl_context *context) {
   (void)context;
   const int dtype = pairs->real_dtype;
   const int64_t columns = pairs->sides[GL_RIGHT].padded_rows, anchors = pairs->sides[GL_LEFT].rows;
@@ -202,7 +265,7 @@ static gpuloss_status sum_columns(const gl_pairs *pairs, gl_rows rows, bool fres
   return GPULOSS_OK;
 }
 
-static gpuloss_status merge_columns(const gl_pairs *pairs, const gl_context *context) {
+gpuloss_status gl_host_merge_columns(const gl_pairs *pairs, const gl_context *context) {
   (void)context;
   const gl_columns *own = &pairs->columns;
   const int dtype = pairs->real_dtype;
@@ -218,10 +281,3 @@ static gpuloss_status merge_columns(const gl_pairs *pairs, const gl_context *con
   }
   return GPULOSS_OK;
 }
-
-const gl_pair_steps gl_host_pair_steps = {.prepare = gl_host_prepare,
-                                          .sum_columns = sum_columns,
-                                          .merge_columns = merge_columns,
-                                          .rank = rank,
-                                          .close = close_strip,
-                                          .write_gradients = gl_host_write_gradients};

@@ -7,5 +7,5 @@ LOSS(fast_ap) = {
              .inputs = {MATRIX(embeddings), ROW_LABELS(labels), GALLERY(ref_emb),
                         GALLERY_LABELS(ref_labels)},
              .parameters = {NATURAL(num_bins), FLAG(centers), FLAG(own)},
-             .pairs = {.ranking = GL_HISTOGRAMS, .needs_exact_scores = true}},
+             .pairs = {.ranking = GL_HISTOGRAMS, .normalizes = true, .needs_exact_scores = true}},
 };

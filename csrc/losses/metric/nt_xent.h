@@ -6,5 +6,7 @@ LOSS(nt_xent) = {
              .inputs = {MATRIX(embeddings), ROW_LABELS(labels), GALLERY(ref_emb),
                         GALLERY_LABELS(ref_labels), SCALAR(scale)},
              .parameters = {ANY(scale), FLAG(own)},
-             .pairs = {.ranking = GL_SOFTMAX_OF_NEGATIVES, .has_unbounded_slopes = true}},
+             .pairs = {.ranking = GL_SOFTMAX_OF_NEGATIVES,
+                       .normalizes = true,
+                       .has_unbounded_slopes = true}},
 };

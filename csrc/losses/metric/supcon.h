@@ -6,5 +6,5 @@ LOSS(supcon) = {
              .inputs = {MATRIX(embeddings), ROW_LABELS(labels), GALLERY(ref_emb),
                         GALLERY_LABELS(ref_labels), SCALAR(scale)},
              .parameters = {ANY(scale), FLAG(own)},
-             .pairs = {.ranking = GL_SOFTMAX_OF_ALL}},
+             .pairs = {.ranking = GL_SOFTMAX_OF_ALL, .normalizes = true}},
 };
