@@ -1,4 +1,4 @@
-"""Embeds scikit-learn's digits with FastAP, beside pytorch-metric-learning from the same seed.
+"""Embeds scikit-learn's digits with each loss on labels, and with pytorch-metric-learning's FastAP.
 
 Needs matplotlib, pytorch-metric-learning and scikit-learn.
 """
@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 import gpuloss
 
-STEPS, BATCH = 300, 256
+STEPS, BATCH, FEATURES, DIGITS = 300, 256, 16, 10
+PLOTTED = ("untrained", "FastAP", "pytorch-metric-learning")
 
 
 class Digits(NamedTuple):
@@ -41,11 +42,11 @@ def load(device: str) -> tuple[Digits, Digits]:
 
 def new_encoder(device: str) -> nn.Module:
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 16)).to(device)
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, FEATURES)).to(device)
 
 
 def train(encoder: nn.Module, criterion: nn.Module, digits: Digits) -> None:
-    optimizer = torch.optim.Adam(encoder.parameters(), lr=3e-3)
+    optimizer = torch.optim.Adam([*encoder.parameters(), *criterion.parameters()], lr=3e-3)
     for _ in range(STEPS):
         batch = torch.randperm(len(digits.labels))[:BATCH]
         optimizer.zero_grad()
@@ -82,8 +83,14 @@ def main(arguments: list[str] | None = None) -> dict[str, Result]:
     training, held_out = load(device)
     results = {"untrained": evaluate(new_encoder(device), held_out)}
     for name, criterion in [
-        ("gpuloss", gpuloss.FastAPLoss()),
+        ("FastAP", gpuloss.FastAPLoss()),
         ("pytorch-metric-learning", losses.FastAPLoss()),
+        ("SupCon", gpuloss.SupConLoss()),
+        ("NT-Xent", gpuloss.NTXentLoss()),
+        ("multi-similarity", gpuloss.MultiSimilarityLoss(epsilon=0.1)),
+        ("batch-hard triplet", gpuloss.BatchHardTripletLoss()),
+        ("ArcFace", gpuloss.ArcFaceLoss(DIGITS, FEATURES, device=device)),
+        ("CosFace", gpuloss.CosFaceLoss(DIGITS, FEATURES, device=device)),
     ]:
         encoder, start = new_encoder(device), time.perf_counter()
         train(encoder, criterion, training)
@@ -92,7 +99,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Result]:
     print(f"\n{'held out':25}{'Recall@1':>9}{'mAP':>7}")
     for name, (_, recall, precision) in results.items():
         print(f"{name:25}{recall:9.3f}{precision:7.3f}")
-    plot(results, held_out.labels.cpu(), path)
+    plot({name: results[name] for name in PLOTTED}, held_out.labels.cpu(), path)
     print(f"\nWrote {path}")
     return results
 

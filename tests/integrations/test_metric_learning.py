@@ -62,6 +62,18 @@ def test_gallery_and_nothing_to_rank(reducer, device):
     assert gradient.eq(0).all()
 
 
+@pytest.mark.parametrize("reducer", [reducers.MeanReducer, reducers.AvgNonZeroReducer])
+def test_a_wrappers_list_of_all_pairs(reducer, device):
+    x, labels = CASE.inputs((30, 8), torch.float64, device)
+    order = torch.randperm(30, device=device)
+    same = labels[:, None] == labels[order]
+    is_own = torch.arange(30, device=device)[:, None] == order
+    listed = (*torch.where(same & ~is_own), *torch.where(~same))
+    ours = FastAPLoss(reducer=reducer())
+    got = value_and_gradients(lambda x: ours(x, labels, listed, x[order], labels[order]), [x])
+    torch.testing.assert_close(got, value_and_gradients(ours, [x, labels]))
+
+
 def test_refuses_what_it_cannot_honour():
     x, labels = CASE.inputs()
     with pytest.raises(ValueError, match="power 2"):
@@ -95,7 +107,11 @@ def test_trainer_takes_the_same_steps(ours, miner, device):
 
 
 def test_the_digits_example_learns_as_the_library_does(tmp_path):
-    untrained, ours, theirs = embed_digits.main(["--plot", str(tmp_path / "a.png")]).values()
+    untrained, ours, theirs, *others = embed_digits.main(
+        ["--plot", str(tmp_path / "a.png")]
+    ).values()
+    assert len(others) == 6
+    assert all(other.mean_average_precision > 0.92 for other in others)
     assert untrained.mean_average_precision < 0.7 < 0.95 < ours.mean_average_precision
     assert ours.recall_at_one > untrained.recall_at_one
     assert ours[1:] == pytest.approx(theirs[1:], abs=0.01)
