@@ -303,6 +303,11 @@ def _number(value: float) -> Maker:
     return lambda _: torch.tensor(value, device="cuda")
 
 
+def _arcface(*inputs: Tensor) -> Tensor:
+    with torch.autocast("cuda", torch.bfloat16):
+        return G.arcface_loss(*inputs)
+
+
 ON_PAIRS = {
     "FastAP": Loss(G.fast_ap_loss, pairs.fast_ap, (_clusters, _labels), peers=peers.fast_ap()),
     "SupCon": Loss(G.supcon_loss, pairs.supcon, (_clusters, _labels)),
@@ -310,7 +315,7 @@ ON_PAIRS = {
     "multi-similarity": Loss(G.multi_similarity_loss, pairs.multi_similarity, (_clusters, _labels)),
     "batch-hard triplet": Loss(G.batch_hard_triplet_loss, pairs.batch_hard, (_clusters, _labels)),
     "ArcFace under autocast": Loss(
-        torch.autocast("cuda", torch.bfloat16)(G.arcface_loss),
+        _arcface,
         pairs.arcface,
         (_hidden, _head, _next_tokens),
         trained=(0, 1),

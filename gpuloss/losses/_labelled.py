@@ -8,10 +8,12 @@ from torch._compile import _disable_dynamo
 
 from gpuloss._distributed.batches import Batch, count_matches
 from gpuloss._runtime import pairs
+from gpuloss._runtime.formulas import largest_of
 from gpuloss._runtime.loss import Loss
 from gpuloss._runtime.pairs import Reduction
 
 _SHORTEST_ROW = 1e-12  # as in F.normalize
+_LARGEST_TO_SQUARE = 1e12
 
 # What each anchor counts in a mean, from its numbers of positives and of negatives.
 Count = Callable[[Tensor, Tensor], Tensor]
@@ -27,6 +29,8 @@ def has_both(positives: Tensor, negatives: Tensor) -> Tensor:
 
 def normalized(embeddings: Tensor) -> Tensor:
     """A zero row stays at the origin and gets no gradient."""
+    largest = largest_of(embeddings.abs())
+    embeddings = embeddings / torch.where(largest > _LARGEST_TO_SQUARE, largest, 1.0)
     squares = embeddings.square().sum(1, keepdim=True)
     unit = embeddings * squares.clamp_min(_SHORTEST_ROW**2).rsqrt()
     return torch.where((embeddings == 0).all(1, keepdim=True), 0.0, unit)

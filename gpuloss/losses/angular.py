@@ -42,10 +42,17 @@ def _lowered(rows: Tensor, classes: Tensor, margin: float) -> Tensor:
     return (rows * classes).sum(1) - margin
 
 
+def _own_cosines(with_margin: _WithMargin, rows: Tensor, classes: Tensor, margin: float) -> Tensor:
+    """In float64, as in the core, since normalising in float32 would lose a small angle."""
+    wide = torch.float32 if rows.is_mps else torch.float64
+    return with_margin(normalized(rows.to(wide)), normalized(classes.to(wide)), margin)
+
+
 def _reference(with_margin: _WithMargin) -> Callable[..., pairs.Terms]:
     def terms(inputs: Sequence[Tensor], kept: Tensor | None, *parameters: float) -> pairs.Terms:
         margin, scale, _, is_shard = parameters
-        rows, classes = (normalized(side) for side in pairs.sides(inputs, kept))
+        embeddings, weight = pairs.sides(inputs, kept)
+        rows, classes = normalized(embeddings), normalized(weight)
         labels, count = pairs.with_axes(inputs, 1)[0].long(), classes.shape[0]
         labels = labels if kept is None else torch.where(kept, labels, 0)
         check_classes(labels + int(is_shard), count + int(is_shard), IndexError)
@@ -55,7 +62,8 @@ def _reference(with_margin: _WithMargin) -> Callable[..., pairs.Terms]:
         rivals = pad(logits, (1, 0), value=lowest).logsumexp(1)
         if is_shard:
             return rivals, None
-        return softplus(rivals - scale * with_margin(rows, classes[labels], margin)), None
+        own = scale * _own_cosines(with_margin, embeddings, weight[labels], margin)
+        return softplus(rivals - own.to(rivals.dtype)), None
 
     return terms
 
@@ -101,11 +109,10 @@ def _run_on_shards(
     rivals = _run_whole(loss, own_inputs, options, Reduction(NONE, mask, None, wide), is_shard=True)
     owns = columns >= 0
     rows, classes = (
-        normalized(torch.where(owns[:, None], x, 0).to(wide))
-        for x in (embeddings, weight[columns.clamp_min(0)])
+        torch.where(owns[:, None], x, 0) for x in (embeddings, weight[columns.clamp_min(0)])
     )
-    logits = options[1] * _WITH_MARGIN[loss.name](rows, classes, options[0])
-    own = torch.stack([rivals, torch.where(owns, logits, 0.0)])
+    logits = options[1] * _own_cosines(_WITH_MARGIN[loss.name], rows, classes, options[0])
+    own = torch.stack([rivals, torch.where(owns, logits, 0.0).to(wide)])
     every = gathered(own.detach(), shard.group).double()
     all_rivals = every[:, 0].clamp_min(torch.finfo(wide).min)
     gaps = all_rivals.logsumexp(0) - every[:, 1].sum(0)

@@ -123,7 +123,7 @@ def test_mode_chooses_the_code(case, mode, device):
     x, *rest = case.inputs(device=device)
     with gpuloss.backend(mode):
         result = case(x.requires_grad_(), *rest)
-    auto = device.type == "cuda" or case.has("binned")
+    auto = device.type == "cuda" or case.has("binned") or case.name == "batch_hard"
     assert ran_in_the_core(result) == {"auto": auto, "native": True, "torch": False}[mode]
     torch.testing.assert_close(result, case.expected(x, *rest))
 

@@ -60,6 +60,18 @@ def test_a_row_along_its_class_has_only_its_rivals_gradient(case, factor, mode, 
 
 @both
 @modes
+@pytest.mark.parametrize("size", [1, 1e20])
+def test_float32_rows_beside_their_classes(case, size, mode, device):
+    weight, noise = torch.randn(2, 50, 4, device=device)
+    inputs = [(weight + 1e-6 * noise) * size, weight, torch.arange(50, device=device)]
+    want = value_and_gradients(case, [*map(widened, inputs)])
+    with gpuloss.backend(mode):
+        got = value_and_gradients(case, inputs)
+    assert all(error(a, b) < 1e-5 for a, b in zip(got, want, strict=True))
+
+
+@both
+@modes
 def test_one_class_gives_zero(case, mode, device):
     x, weight, labels = case.inputs(device=device)
     with gpuloss.backend(mode):

@@ -81,6 +81,11 @@ def test_a_collapsed_batch_has_the_margin_and_no_gradient(normalize, mode, devic
     assert gradient.eq(0).all()
 
 
+def test_rows_too_long_to_compare_give_nan(device):
+    x, labels = torch.randn(32, 64, device=device) * 3e18, torch.arange(32, device=device) % 4
+    assert G.batch_hard_triplet_loss(x, labels, normalize=False).isnan()
+
+
 def test_close_rows_keep_their_distance(device):
     """A product of these rows resolves a distance of 1e-3 at best."""
     x, labels = (

@@ -56,6 +56,12 @@ GL_INLINE double gl_cosine_with_margin(const gl_pairs *pairs, int64_t anchor, in
   return cosine * margins->cosine - sine * margins->sine - margins->additive;
 }
 
+/* Then the products that chose a partner may have overflowed. */
+GL_INLINE bool gl_is_too_long(const gl_pairs *pairs, int side, int64_t row) {
+  const double most = pairs->real_dtype == GPULOSS_FLOAT64 ? DBL_MAX : (double)FLT_MAX;
+  return row >= 0 && gl_squared_length(pairs, side, row) > most / 4;
+}
+
 /* Takes both partners' columns, of which either may be -1, and their squared distances. Returns the
  * term, and records the partners of the strip's `row`. */
 GL_INLINE double gl_hardest_triplet(const gl_pairs *pairs, const gl_anchor *anchor, int64_t row,
@@ -70,7 +76,10 @@ GL_INLINE double gl_hardest_triplet(const gl_pairs *pairs, const gl_anchor *anch
   }
   *count = columns[GL_FARTHEST_POSITIVE] >= 0 && columns[GL_NEAREST_NEGATIVE] >= 0;
   if (*count == 0) term = slope = 0;
-  if (isnan(excess)) term = slope = excess;
+  const bool overflows = gl_is_too_long(pairs, GL_LEFT, anchor->index) ||
+                         gl_is_too_long(pairs, GL_RIGHT, columns[0]) ||
+                         gl_is_too_long(pairs, GL_RIGHT, columns[1]);
+  if (isnan(excess) || (overflows && *count != 0)) term = slope = (double)NAN;
   const double pull = slope == 0 ? 0 : slope * anchor->upstream;
   gl_record_partner(pairs, 2 * row + GL_FARTHEST_POSITIVE, columns[GL_FARTHEST_POSITIVE],
                     far == 0 ? 0 : pull / far);
