@@ -12,7 +12,7 @@ from benchmarks.measure import step
 from benchmarks.workloads import Workload
 
 _FEATURES = 512
-_BATCHES = [2**power for power in range(7, 21)]
+_BATCHES = [2**power for power in range(7, 19)]
 _AXES = {"step_ms": "Step, ms", "peak_mib": "Peak memory, MiB"}
 
 

@@ -303,9 +303,9 @@ def _number(value: float) -> Maker:
     return lambda _: torch.tensor(value, device="cuda")
 
 
-def _arcface(*inputs: Tensor) -> Tensor:
+def _arcface(embeddings: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     with torch.autocast("cuda", torch.bfloat16):
-        return G.arcface_loss(*inputs)
+        return G.arcface_loss(embeddings, weight, labels)
 
 
 ON_PAIRS = {

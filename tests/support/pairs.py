@@ -21,6 +21,10 @@ def positive_pairs(*inputs):
     return related(*inputs[:4] if len(inputs) > 3 else inputs[:2])[2].sum(1)
 
 
+def every_anchor(embeddings, labels, *_):
+    return torch.ones_like(labels, dtype=torch.bool)
+
+
 def has_positive(*inputs):
     return positive_pairs(*inputs) > 0
 
@@ -99,6 +103,8 @@ def batch_hard(embeddings, labels, margin=0.05, normalize=True, soft=False, **ga
     unit, others, positive, negative = related(embeddings, labels, **gallery)
     if not normalize:
         unit, others = embeddings, gallery.get("ref_emb", embeddings)
+    if len(others) == 0:
+        return unit.sum(1) * 0
     squares = others.square().sum(1) - 2 * unit @ others.T
     farthest = others[squares.masked_fill(~positive, -torch.inf).argmax(1)]
     nearest = others[squares.masked_fill(~negative, torch.inf).argmin(1)]

@@ -414,6 +414,7 @@ similarity = lines(
     gpuloss.MultiSimilarityLoss,
     **LABELLED,
     oracle=pairs.multi_similarity,
+    counted=pairs.every_anchor,
 )
 hardest = lines(
     S,
