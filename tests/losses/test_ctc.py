@@ -20,6 +20,7 @@ import gpuloss
 from gpuloss import functional as G
 
 both_inputs = of_cases([CTC, CTC_OF_LOGS])
+scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 every_mode = pytest.mark.parametrize("mode", ["native", "auto", "torch"])
 
 
@@ -190,6 +191,7 @@ def test_the_class_and_the_patch(device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@scripting
 def test_torchscript_refuses_to_drop_from_logits():
     inputs = CTC_OF_LOGS.inputs()
     torch.testing.assert_close(torch.jit.script(gpuloss.CTCLoss())(*inputs), G.ctc_loss(*inputs))
@@ -255,6 +257,7 @@ def test_transforms_see_the_gradient_of_backward(classes, mode):
 @every_mode
 @both_cpu_routes
 @pytest.mark.filterwarnings("ignore")
+@scripting
 def test_a_trace_follows_other_lengths(classes, mode):
     x, targets, frames, lengths = short_and_loose(classes)
 
