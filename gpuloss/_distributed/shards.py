@@ -85,16 +85,22 @@ def _bounds(shard: Vocabulary, width: int, digest: Tensor) -> tuple[Tensor, Tens
     return starts, widths
 
 
+def _locate(labels: Tensor, kept: Tensor, starts: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+    """For each rank and label: its column in that shard, and whether the shard owns it."""
+    columns = labels.long() - starts[:, None]
+    owners = (columns >= 0) & (columns < widths[:, None]) & kept
+    reject(kept & ~owners.any(0), IndexError, "A class index in target is out of bounds")
+    return columns, owners
+
+
 def own_columns(
     shard: Vocabulary, labels: Tensor, kept: Tensor, width: int, settings: Sequence[float]
 ) -> Tensor:
     """Each kept label's column in this shard, or -1. The ranks check that they agree."""
     labels = torch.where(kept, labels.long(), _DROPPED)
-    starts, widths = _bounds(shard, width, _digest(settings, [labels]))
-    strays = (labels < 0) | (labels >= widths.sum())
-    reject(kept & strays, IndexError, "A class index in target is out of bounds")
-    columns = labels - starts[shard.group.rank()]
-    return torch.where((columns >= 0) & (columns < width), columns, _DROPPED)
+    columns, owners = _locate(labels, kept, *_bounds(shard, width, _digest(settings, [labels])))
+    rank = shard.group.rank()
+    return torch.where(owners[rank], columns[rank], _DROPPED)
 
 
 def _product(factor: Tensor, value: Tensor) -> Tensor:
@@ -153,11 +159,7 @@ class Targets:
         self, target: Tensor, weight: Tensor | None, starts: Tensor, widths: Tensor
     ) -> Tensor:
         """Returns each label's column in this shard, or 0 if another has it."""
-        columns = target.long() - starts[:, None]
-        self.owners = (columns >= 0) & (columns < widths[:, None]) & self.kept
-        reject(
-            self.kept & ~self.owners.any(0), IndexError, "A class index in target is out of bounds"
-        )
+        columns, self.owners = _locate(target, self.kept, starts, widths)
         owned = self.owners[self.rank]
         own_columns = torch.where(owned, columns[self.rank], 0)
         if weight is None:

@@ -1,6 +1,8 @@
 """What the losses on labelled embeddings share: their inputs, their pairs, and several ranks."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,9 @@ from torch._compile import _disable_dynamo
 from gpuloss._distributed.batches import Batch, count_matches
 from gpuloss._runtime import pairs
 from gpuloss._runtime.formulas import largest_of
+from gpuloss._runtime.keywords import PairStep, Unpack
 from gpuloss._runtime.loss import Loss
+from gpuloss._runtime.modules import PairLoss
 from gpuloss._runtime.pairs import Reduction
 
 _SHORTEST_ROW = 1e-12  # as in F.normalize
@@ -104,12 +108,11 @@ def _run_on_ranks(
     all_labels = batch.gather(row_labels if row_labels.is_floating_point() else row_labels.long())
     gathered = {**inputs, "ref_emb": batch.gather(rows), "ref_labels": all_labels}
 
-    def counts() -> Tensor:
-        if count is None:
-            return torch.ones_like(labels, dtype=torch.bool)
+    def count_by(rule: Count) -> Tensor:
         positives = (count_matches(labels, all_labels) - int(own)).clamp_min(0)
-        return count(positives, len(all_labels) - int(own) - positives)
+        return rule(positives, len(all_labels) - int(own) - positives)
 
+    counts = None if count is None else partial(count_by, count)
     return batch.run(loss, gathered, (*options, float(own)), reduction, counts, gap)
 
 
@@ -127,3 +130,24 @@ def run(
         return pairs.run(loss, inputs, (*options, 0.0), reduction, gap)
     result: Tensor = _run_on_ranks(group, loss, inputs, options, reduction, count, gap)
     return result
+
+
+class LabelledLoss(PairLoss):
+    """The base of a class whose `settings` are all its function's options."""
+
+    def _function(self, *arguments: Any, **keywords: Any) -> Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        indices_tuple: None = None,
+        ref_emb: Tensor | None = None,
+        ref_labels: Tensor | None = None,
+        **step: Unpack[PairStep],
+    ) -> Tensor:
+        refuse_mined(indices_tuple)
+        return self._function(
+            embeddings, labels, ref_emb=ref_emb, ref_labels=ref_labels, **self.settings(), **step
+        )

@@ -190,8 +190,10 @@ def nt_xent_loss(
     )
 
 
-class FastAPLoss(PairLoss):
+class FastAPLoss(labelled.LabelledLoss):
     """A smooth 1 - average precision for metric learning. See `gpuloss.functional.fast_ap_loss`."""
+
+    _function = staticmethod(fast_ap_loss)
 
     def __init__(
         self,
@@ -205,26 +207,8 @@ class FastAPLoss(PairLoss):
         self.num_bins = num_bins
         self.binning = binning
 
-    def forward(
-        self,
-        embeddings: Tensor,
-        labels: Tensor,
-        indices_tuple: None = None,
-        ref_emb: Tensor | None = None,
-        ref_labels: Tensor | None = None,
-        **step: Unpack[PairStep],
-    ) -> Tensor:
-        labelled.refuse_mined(indices_tuple)
-        return fast_ap_loss(
-            embeddings,
-            labels,
-            self.num_bins,
-            binning=self.binning,
-            ref_emb=ref_emb,
-            ref_labels=ref_labels,
-            **self.settings(),
-            **step,
-        )
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "num_bins": self.num_bins, "binning": self.binning}
 
 
 class _TemperatureLoss(PairLoss):

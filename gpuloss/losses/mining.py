@@ -9,8 +9,7 @@ from torch.nn.functional import pad
 
 from gpuloss._runtime import checks, pairs
 from gpuloss._runtime.formulas import softplus
-from gpuloss._runtime.keywords import PairKeywords, PairStep, Settings, Unpack
-from gpuloss._runtime.modules import PairLoss
+from gpuloss._runtime.keywords import PairKeywords, Settings, Unpack
 from gpuloss._runtime.pairs import Reduction
 from gpuloss._runtime.public import public
 from gpuloss.losses import _labelled as labelled
@@ -132,26 +131,7 @@ def batch_hard_triplet_loss(
     return labelled.run(BATCH_HARD, inputs, options, reducing, batch_group, labelled.has_both)
 
 
-class _MiningLoss(PairLoss):
-    def _function(self, *arguments: Any, **keywords: Any) -> Tensor:
-        raise NotImplementedError
-
-    def forward(
-        self,
-        embeddings: Tensor,
-        labels: Tensor,
-        indices_tuple: None = None,
-        ref_emb: Tensor | None = None,
-        ref_labels: Tensor | None = None,
-        **step: Unpack[PairStep],
-    ) -> Tensor:
-        labelled.refuse_mined(indices_tuple)
-        return self._function(
-            embeddings, labels, ref_emb=ref_emb, ref_labels=ref_labels, **self.settings(), **step
-        )
-
-
-class MultiSimilarityLoss(_MiningLoss):
+class MultiSimilarityLoss(labelled.LabelledLoss):
     """With its mining, if there is an `epsilon`. See `gpuloss.functional.multi_similarity_loss`."""
 
     _function = staticmethod(multi_similarity_loss)
@@ -174,7 +154,7 @@ class MultiSimilarityLoss(_MiningLoss):
         return {**super().settings(), **own}
 
 
-class BatchHardTripletLoss(_MiningLoss):
+class BatchHardTripletLoss(labelled.LabelledLoss):
     """Each anchor's hardest triplet. See `gpuloss.functional.batch_hard_triplet_loss`."""
 
     _function = staticmethod(batch_hard_triplet_loss)

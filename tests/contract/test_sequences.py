@@ -9,6 +9,7 @@ from compare import (
     assert_accurate,
     assert_same_bits,
     error,
+    every_mode,
     floats,
     leaves,
     modes,
@@ -24,8 +25,6 @@ from layouts import LAYOUTS
 from sequences import CTC, JOINT, RNNT, SEQUENCES, each_engine, every_case, of_cases
 
 import gpuloss
-
-every_mode = pytest.mark.parametrize("mode", ["native", "auto", "torch"])
 
 
 @every_case

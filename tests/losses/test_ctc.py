@@ -10,8 +10,10 @@ from compare import (
     assert_accurate,
     assert_same_bits,
     error,
+    every_mode,
     ran_in_the_core,
     reductions,
+    scripting,
     value_and_gradients,
 )
 from sequences import CTC, CTC_OF_LOGS, ctc_by_every_path, end_to_end, of_cases
@@ -20,8 +22,6 @@ import gpuloss
 from gpuloss import functional as G
 
 both_inputs = of_cases([CTC, CTC_OF_LOGS])
-scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
-every_mode = pytest.mark.parametrize("mode", ["native", "auto", "torch"])
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_same_bits, error, leaves, modes, value_and_gradients, widened
+from compare import assert_same_bits, error, halves, leaves, modes, value_and_gradients, widened
 from heads import CROSS_ENTROPY, LOG_PROBS, both_ways, head, in_strips, labels, strips_of
 
 import gpuloss
 from gpuloss import functional as G
 
 pytestmark = both_ways
-halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 def trained_head(tokens, features, classes, dtype, device):

@@ -7,6 +7,7 @@ import torch
 from compare import (
     assert_same_bits,
     error,
+    halves,
     has_own_products,
     leaves,
     poison_free_memory,
@@ -19,7 +20,6 @@ from heads import CROSS_ENTROPY, LOG_PROBS, head, labels, profiled, strips_of
 from gpuloss import functional as G
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("_in_strips")]
-halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 BOUNDS = {torch.bfloat16: 4e-3, torch.float16: 1e-3}
 
 # Tokens, features, classes and a strip's rows.

@@ -9,6 +9,7 @@ from compare import (
     assert_accurate,
     assert_same_bits,
     error,
+    halves,
     has_own_products,
     value_and_gradients,
     widened,
@@ -18,7 +19,6 @@ from table import BY_NAME, classes, logit_scale, nce, short_rows
 from gpuloss import functional as G
 
 pytestmark = pytest.mark.cuda
-halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 LEARNED = [
     nce("info_nce", extra={"scale": logit_scale}),
     nce("clip", {"symmetric": True}, {"scale": logit_scale}),

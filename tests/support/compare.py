@@ -9,6 +9,9 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 REDUCTIONS = ["none", "mean", "sum"]
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=lambda dtype: str(dtype)[6:])
 reductions = pytest.mark.parametrize("reduction", REDUCTIONS)
+every_mode = pytest.mark.parametrize("mode", ["native", "auto", "torch"])
+scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
+halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 modes = pytest.mark.parametrize("mode", ["native", "torch"])
 
 # For the halves this is one rounding of an exact result.

@@ -11,7 +11,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import FLOATS, modes, ran_in_the_core, value_and_gradients
+from compare import FLOATS, modes, ran_in_the_core, scripting, value_and_gradients
 from table import cases
 from torch import nn
 
@@ -22,7 +22,6 @@ CLASSES = [*nn.modules.loss.__all__, "AdaptiveLogSoftmaxWithLoss"]
 OPTIONS = {"softcap", "logit_scale", "z_loss", "inplace", "vocab_group", "vocab_start"}
 OF_HEADS = {"skip_ignored", "return_stats"}
 ADDED = {"mask", "divisor", "out_dtype", "expect_grad", "exact", "from_logits", *OF_HEADS, *OPTIONS}
-scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 
 
 def torchs_parameters(function):
