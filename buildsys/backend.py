@@ -16,6 +16,9 @@ from typing import Any
 from setuptools import build_meta
 from setuptools.build_meta import *  # noqa: F403 (every hook that is not replaced below)
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from buildsys import library, toolkit
+
 _OLDEST_TORCH = (2, 11)
 _REQUIREMENT = "torch>={}.{}.0.dev0".format(*_OLDEST_TORCH)
 _NOT_FOUND = (
@@ -130,11 +133,14 @@ def get_requires_for_build_wheel(  # type: ignore[no-redef]
 ) -> list[str]:
     requirements = build_meta.get_requires_for_build_wheel(config_settings)
     if _has_torch:
-        return requirements
+        wish = toolkit.find_wish()
+        compiles = wish and not library.find_earlier(wish)
+        return requirements + (toolkit.requirements(wish) if wish and compiles else [])
     if not _FrontEnd().interpreters():
         sys.exit(_NOT_FOUND)
     print(f"{_NOT_FOUND} This build takes the newest torch.", file=sys.stderr)
-    return [*requirements, _REQUIREMENT]
+    # That torch pins the version of its CUDA packages, and so the compiler's.
+    return [*requirements, _REQUIREMENT, *[toolkit.COMPILER_PACKAGES] * (not toolkit.is_host_only())]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

@@ -12,20 +12,25 @@ VERSION := $(call version_part,MAJOR).$(call version_part,MINOR).$(call version_
 # Not the version's: no release breaks the ABI.
 SONAME := libgpuloss.so.1
 
-# Each of these files declares the loss of its name, which is compiled on its own.
+# Each of these files declares the loss of its name, and its folder is its family. A family is
+# compiled as one unit, and so is a folder of csrc/cuda: nvcc spends over a second on each's headers.
 LOSS_FILES := $(sort $(wildcard csrc/losses/*/*.h))
-LOSSES := $(basename $(notdir $(LOSS_FILES)))
-of_loss = -DGL_LOSS=$(1) '-DGL_LOSS_FILE="$(filter %/$(1).h,$(LOSS_FILES))"'
-LISTED := '-DGL_LOSSES(X)=$(foreach name,$(LOSSES),X($(name)))'
+FAMILIES := $(sort $(notdir $(patsubst %/,%,$(dir $(LOSS_FILES)))))
+files_of = $(strip $(foreach file,$(LOSS_FILES),$(if $(filter %/$(1)/,$(dir $(file))),$(file))))
+listing = '-DGL_LOSSES(X)=$(foreach name,$(basename $(notdir $(1))),X($(name)))'
+of_losses = $(call listing,$(1)) '-DGL_FAMILY="$(2)"'
+of_family = $(call of_losses,$(call files_of,$(1)),$(BUILD)/objects/$(1).h)
+LISTED := $(call listing,$(LOSS_FILES))
 LISTING := core/call/registry.c host/float32.c host/float64.c cuda/backend.cu
 
-sources = $(filter-out %/instance.$(1),$(wildcard csrc/*/*.$(1) csrc/*/*/*.$(1)))
-objects = $(patsubst csrc/%,$(BUILD)/objects/%.o,$(call sources,$(1)))
-instances = $(LOSSES:%=$(BUILD)/objects/$(1)/%.o)
+C_FILES := $(filter-out %/instance.c,$(wildcard csrc/*/*.c csrc/*/*/*.c))
+KERNEL_FOLDERS := $(sort $(patsubst csrc/%/,%,$(dir $(wildcard csrc/cuda/*/*.cu))))
+instances = $(FAMILIES:%=$(BUILD)/objects/$(1)/%.o)
 
 COMMA := ,
+HASH := \#
 INCLUDES := -I. -Icsrc -Icsrc/include
-OBJECTS := $(call objects,c) $(call instances,float32) $(call instances,float64)
+OBJECTS := $(C_FILES:csrc/%=$(BUILD)/objects/%.o) $(call instances,float32) $(call instances,float64)
 COMPILE_C := $(CC) -std=c11 -O2 -fPIC -fvisibility=hidden -ffp-contract=off \
   -DGL_WITH_CUDA=$(if $(NVCC),1,0) $(CFLAGS) $(INCLUDES)
 LIBRARIES := -lm -lpthread
@@ -46,12 +51,12 @@ GENCODE := $(if $(IMITATED),-DGL_IMITATED=$(IMITATED)) \
   $(foreach code,$(call machine_code,$(PTX)),-gencode=arch=$(call virtual,$(code)),code=$(call virtual,$(code)))
 # The library's own products need instructions that only machine code for "9.0a" has.
 HOPPER := $(if $(IMITATED),,$(filter 9.0 9.0a,$(ARCHITECTURES)))
-cuda_for = $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden $(1) \
+cuda_for = $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden -Xfatbin=-compress-all $(1) \
   -DGL_WITH_HOPPER=$(if $(HOPPER),1,0) $(NVCCFLAGS) $(INCLUDES)
 COMPILE_CUDA := $(call cuda_for,$(GENCODE))
 
-LEFT_OUT := $(if $(HOPPER),,$(BUILD)/objects/cuda/hopper/%)
-OBJECTS := $(filter-out $(LEFT_OUT),$(call objects,cu)) $(call instances,kernels) $(OBJECTS)
+UNITS := $(filter-out $(if $(HOPPER),,cuda/hopper),$(KERNEL_FOLDERS)) cuda/backend.cu
+OBJECTS := $(UNITS:%=$(BUILD)/objects/%.o) $(call instances,kernels) $(OBJECTS)
 # A dry run names the toolkit's library folders, even where nvcc is only a wrapper script.
 CUDA_FOLDERS := $(filter-out %/stubs,$(filter -L%,$(shell $(NVCC) --dryrun unused.o 2>&1 | tr -d '"')))
 TOOLKIT := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
@@ -84,9 +89,14 @@ SETTINGS := $(BUILD)/objects/settings
 LIST := $(BUILD)/objects/losses
 $(SETTINGS): TEXT = $(COMPILE_C) $(COMPILE_CUDA) $(COMPILER_VERSION) $(LDFLAGS)
 $(LIST): TEXT = $(LOSS_FILES)
-$(SETTINGS) $(LIST): FORCE
-	@mkdir -p $(sort $(dir $(OBJECTS))) $(BUILD)/include $(BUILD)/lib/pkgconfig
-	@test "$$(cat $@ 2>/dev/null)" = '$(TEXT)' || echo '$(TEXT)' > $@
+FAMILY_HEADERS := $(FAMILIES:%=$(BUILD)/objects/%.h)
+FOLDER_UNITS := $(KERNEL_FOLDERS:%=$(BUILD)/objects/%.cu)
+including = $(patsubst %,$(HASH)include "%"\n,$(1))
+$(FAMILY_HEADERS): TEXT = $(call including,$(call files_of,$(basename $(@F))))
+$(FOLDER_UNITS): TEXT = $(call including,$(sort $(wildcard csrc/cuda/$(basename $(@F))/*.cu)))
+$(SETTINGS) $(LIST) $(FAMILY_HEADERS) $(FOLDER_UNITS): FORCE
+	@mkdir -p $(@D) $(sort $(dir $(OBJECTS))) $(BUILD)/include $(BUILD)/lib/pkgconfig
+	@printf '%b' '$(TEXT)' | cmp -s - $@ || printf '%b' '$(TEXT)' > $@
 
 $(LISTING:%=$(BUILD)/objects/%.o): $(LIST)
 $(LISTING:%=$(BUILD)/objects/%.o): DEFINES = $(LISTED)
@@ -98,17 +108,18 @@ $(BUILD)/objects/%.c.o: csrc/%.c $(SETTINGS)
 $(BUILD)/objects/%.cu.o: csrc/%.cu $(SETTINGS)
 	$(call compile,$(COMPILE_CUDA))
 
-$(BUILD)/objects/cuda/hopper/%.cu.o: csrc/cuda/hopper/%.cu $(SETTINGS)
-	$(call compile,$(call cuda_for,-gencode=arch=compute_90a$(COMMA)code=sm_90a))
+$(BUILD)/objects/cuda/hopper.o: COMPILE_FOLDER = $(call cuda_for,-gencode=arch=compute_90a$(COMMA)code=sm_90a)
+$(FOLDER_UNITS:.cu=.o): %.o: %.cu $(SETTINGS)
+	$(call compile,$(or $(COMPILE_FOLDER),$(COMPILE_CUDA)))
 
-$(BUILD)/objects/float32/%.o: csrc/host/instance.c $(SETTINGS)
-	$(call compile,$(COMPILE_C) $(call of_loss,$*) -DGL_BITS=32)
+$(BUILD)/objects/float32/%.o: csrc/host/instance.c $(BUILD)/objects/%.h $(SETTINGS)
+	$(call compile,$(COMPILE_C) $(call of_family,$*) -DGL_BITS=32)
 
-$(BUILD)/objects/float64/%.o: csrc/host/instance.c $(SETTINGS)
-	$(call compile,$(COMPILE_C) $(call of_loss,$*) -DGL_BITS=64)
+$(BUILD)/objects/float64/%.o: csrc/host/instance.c $(BUILD)/objects/%.h $(SETTINGS)
+	$(call compile,$(COMPILE_C) $(call of_family,$*) -DGL_BITS=64)
 
-$(BUILD)/objects/kernels/%.o: csrc/cuda/instance.cu $(SETTINGS)
-	$(call compile,$(COMPILE_CUDA) $(call of_loss,$*))
+$(BUILD)/objects/kernels/%.o: csrc/cuda/instance.cu $(BUILD)/objects/%.h $(SETTINGS)
+	$(call compile,$(COMPILE_CUDA) $(call of_family,$*))
 
 $(BUILD)/lib/libgpuloss.so: $(OBJECTS)
 	@echo linking $(SONAME)
@@ -132,12 +143,12 @@ $(BUILD)/lib/pkgconfig/gpuloss.pc: csrc/include/gpuloss.h $(SETTINGS)
 	  'Description: Fused loss functions and their gradients' 'Version: $(VERSION)' \
 	  'Cflags: -I$${prefix}/include' 'Libs: -L$${libdir} -lgpuloss' 'Libs.private: $(LIBRARIES)' > $@
 
-# Every C file and every loss, with clang-tidy and with warnings as errors.
-STRICT := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror $(INCLUDES) $(LISTED)
+# Every C file and every loss on its own, with clang-tidy and with warnings as errors.
+STRICT := -std=c11 -Wall -Wextra -Wdouble-promotion -Werror $(INCLUDES)
 check = @clang-tidy --quiet $(1) -- $(STRICT) $(2) $(3) 2>/dev/null && \
   for choice in $(3) $(4); do $(CC) $(STRICT) $(2) $$choice -O2 -c $(1) -o /dev/null || exit 1; done
-lint: $(addprefix lint/,$(call sources,c) $(wildcard tests/c/*.c examples/c/*.c) $(LOSSES:=.h))
+lint: $(addprefix lint/,$(C_FILES) $(wildcard tests/c/*.c examples/c/*.c) $(LOSS_FILES))
 lint/%.c: FORCE
-	$(call check,$*.c,,-DGL_WITH_CUDA=1,-DGL_WITH_CUDA=0)
+	$(call check,$*.c,$(LISTED),-DGL_WITH_CUDA=1,-DGL_WITH_CUDA=0)
 lint/%.h: FORCE
-	$(call check,csrc/host/instance.c,$(call of_loss,$*),-DGL_BITS=32,-DGL_BITS=64)
+	$(call check,csrc/host/instance.c,$(call of_losses,$*.h,$*.h),-DGL_BITS=32,-DGL_BITS=64)

@@ -1,20 +1,8 @@
-/* The kernels of one loss. The build compiles this file once for each, with GL_LOSS and its
- * GL_LOSS_FILE set. */
+/* The kernels of one family. The build compiles this file once for each, with its GL_LOSSES and
+ * with GL_FAMILY, a header that includes them. */
 #include "cuda/pointwise/pointwise.cuh"
 #include "cuda/rows/choice.cuh"
 #include "cuda/rows/list_rows.cuh"
-
-#define PASTE(first, second) first##second
-#define NAMED(first, second) PASTE(first, second)
-
-/* Profilers show this name. */
-#define DECLARED NAMED(GL_LOSS, _formula)
-struct DECLARED {
-  template <class real>
-  struct In {
-    static constexpr const auto *own = &Formulas<real>::GL_LOSS;
-  };
-};
 
 template <class Declared>
 static gpuloss_status launch_declared(gl_plan *plan, gl_pass pass, gl_gpu gpu,
@@ -32,8 +20,17 @@ static gpuloss_status launch_declared(gl_plan *plan, gl_pass pass, gl_gpu gpu,
   }
 }
 
-gpuloss_status NAMED(gl_cuda_, GL_LOSS)(gl_plan *plan, gl_pass pass, const gl_context *context) {
-  gl_gpu gpu;
-  GL_TRY(gl_current_gpu(context, &gpu));
-  return launch_declared<DECLARED>(plan, pass, gpu, context);
-}
+/* Profilers show the struct's name. */
+#define INSTANTIATE(name)                                                                 \
+  struct name##_formula {                                                                 \
+    template <class real>                                                                 \
+    struct In {                                                                           \
+      static constexpr const auto *own = &Formulas<real>::name;                           \
+    };                                                                                    \
+  };                                                                                      \
+  gpuloss_status gl_cuda_##name(gl_plan *plan, gl_pass pass, const gl_context *context) { \
+    gl_gpu gpu;                                                                           \
+    GL_TRY(gl_current_gpu(context, &gpu));                                                \
+    return launch_declared<name##_formula>(plan, pass, gpu, context);                     \
+  }
+GL_LOSSES(INSTANTIATE)

@@ -36,19 +36,21 @@ FORMULA double close_kind(pair_kind *kind, double sum, double upstream) {
 
 /* The hardest pair so far. */
 typedef struct candidate {
-  real hardness;
+  real hardness, runner_up;
   int column; /* -1 if there is none */
 } candidate;
 
 FORMULA candidate no_candidate(void) {
-  const candidate none = {-(real)INFINITY, -1};
+  const candidate none = {-(real)INFINITY, -(real)INFINITY, -1};
   return none;
 }
 
 /* A tie goes to the lowest column, and NaN is the hardest of all, so that it shows. */
 FORMULA void offer(candidate *best, real hardness, int column) {
-  if (hardness < best->hardness) return;
+  if (hardness < best->runner_up) return;
   if (isnan(hardness)) hardness = (real)INFINITY;
+  best->runner_up = fmin(hardness, best->hardness);
+  if (hardness < best->hardness) return;
   if (hardness > best->hardness || (unsigned)column < (unsigned)best->column) {
     best->hardness = hardness;
     best->column = column;

@@ -1,5 +1,5 @@
-/* One loss in one precision. The build compiles this file twice for each, with GL_LOSS, its
- * GL_LOSS_FILE and GL_BITS set. */
+/* One family of losses in one precision. The build compiles this file twice for each, with GL_BITS,
+ * its GL_LOSSES, and GL_FAMILY, a header that includes them. */
 #include "formulas/descriptor.h"
 #include "formulas/prelude.h"
 
@@ -12,14 +12,13 @@ typedef double real;
 /* All formulas of a kind have one signature, of which each uses a part. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #include "formulas/steps.h"
-#include GL_LOSS_FILE
-
-#define PASTE(prefix, name) prefix##name
-#define NAMED(prefix, name) PASTE(prefix, name)
+#include GL_FAMILY
 
 #if GL_BITS == 32
-const declaration *const NAMED(gl_float32_, GL_LOSS) = &GL_LOSS;
+#define EXPORT(name) const declaration *const gl_float32_##name = &(name);
 #else
-const declaration *const NAMED(gl_float64_, GL_LOSS) = &GL_LOSS;
-const gl_loss *const NAMED(gl_descriptor_, GL_LOSS) = &GL_LOSS.loss;
+#define EXPORT(name)                                    \
+  const declaration *const gl_float64_##name = &(name); \
+  const gl_loss *const gl_descriptor_##name = &(name).loss;
 #endif
+GL_LOSSES(EXPORT)

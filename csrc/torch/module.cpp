@@ -69,12 +69,14 @@ void set_hooks(const py::kwargs &functions) {
   hooks.note_tracing = [function = own("note_tracing")] { call_python<void>(function); };
 }
 
-std::vector<at::Tensor> loss(std::string_view name, const std::vector<at::Tensor> &inputs,
-                             const std::vector<double> &parameters, int64_t dim, int64_t reduction,
-                             const OptionalTensor &mask, const OptionalTensor &divisor,
-                             std::optional<double> host_divisor, at::ScalarType dtype,
-                             const OptionalTensor &expected, std::optional<double> host_expected,
-                             bool overwrites, bool monitored) {
+std::vector<at::Tensor> eager_loss(std::string_view name, const std::vector<at::Tensor> &inputs,
+                                   const std::vector<double> &parameters, int64_t dim,
+                                   int64_t reduction, const OptionalTensor &mask,
+                                   const OptionalTensor &divisor,
+                                   std::optional<double> host_divisor, at::ScalarType dtype,
+                                   const OptionalTensor &expected,
+                                   std::optional<double> host_expected, bool overwrites,
+                                   bool monitored) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release release;
   return call_loss({GPULOSS_ARGUMENTS}, {expected, host_expected, overwrites}, monitored);
@@ -121,7 +123,7 @@ py::list names(const char *const *first, int count) {
   return py::cast(std::vector<const char *>(first, first + count));
 }
 
-py::dict describe(std::string_view name) {
+py::dict describe_loss(std::string_view name) {
   using namespace py::literals;
   const gpuloss_loss_info &info = loss_info(name);
   py::list parameters;
@@ -148,11 +150,11 @@ double steepest_slope(std::string_view name, int input, const std::vector<double
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  module.def("loss", loss);
+  module.def("loss", eager_loss);
   module.def("step_across_ranks", step_across_ranks);
   module.def("attach", attach);
   module.def("whole_logits", torch::wrap_pybind_function_no_gil(whole_logits));
-  module.def("describe", torch::wrap_pybind_function(describe));
+  module.def("describe", torch::wrap_pybind_function(describe_loss));
   module.def("list_losses", list_losses);
   module.def("steepest_slope", steepest_slope);
   define_shortcuts(module);

@@ -212,7 +212,7 @@ std::vector<at::Tensor> backward_op(GPULOSS_PARAMETERS, const at::Tensor &upstre
 }
 
 template <auto kKernel, class... Own>
-std::vector<at::Tensor> dispatch(const char *op, const Call &call, Own... own) {
+std::vector<at::Tensor> dispatch_pass(const char *op, const Call &call, Own... own) {
   static const auto handle = c10::Dispatcher::singleton()
                                  .findSchemaOrThrow(op, "")
                                  .typed<std::remove_pointer_t<decltype(kKernel)>>();
@@ -231,7 +231,7 @@ void register_passes(torch::Library &library) {
 }  // namespace
 
 Found forward_pass(const Call &call, const Request &request) {
-  std::vector<at::Tensor> list = dispatch<forward_op<true>>(
+  std::vector<at::Tensor> list = dispatch_pass<forward_op<true>>(
       "gpuloss::loss_forward", call, request.wanted, request.monitored, request.steps,
       request.expected, request.host_expected, request.site);
   const size_t statistics = !request.monitored ? 0
@@ -259,8 +259,8 @@ Gradients by_tensor(std::vector<at::Tensor> list, int64_t wanted) {
 
 Gradients backward_pass(const Call &call, const at::Tensor &upstream, const at::Tensor &saved,
                         int64_t wanted) {
-  return by_tensor(dispatch<backward_op<true>>("gpuloss::loss_backward", call, upstream,
-                                               if_defined(saved), wanted),
+  return by_tensor(dispatch_pass<backward_op<true>>("gpuloss::loss_backward", call, upstream,
+                                                    if_defined(saved), wanted),
                    wanted);
 }
 

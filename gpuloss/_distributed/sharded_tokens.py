@@ -42,11 +42,16 @@ def _merged(
     own: Tensor,
     largest_at: Callable[[Tensor], Tensor],
     targets: shards.Targets,
+    is_ruled_out: Tensor | None,
     owners_of_ids: Tensor | None = None,
 ) -> Tensor:
     """`own` has this shard's statistics, then any ids' logits. Every rank must have the same
-    upstream gradient."""
+    upstream gradient. A token `is_ruled_out` if all this shard's logits are -inf, and was masked."""
     own = own.double()
+    if is_ruled_out is not None:
+        of_no_class = torch.full_like(own[:, :1], -torch.inf)
+        of_no_class[1], of_no_class[2], of_no_class[3] = 0, _NOTHING, 0
+        own = torch.where(is_ruled_out, of_no_class, own)
     with torch.no_grad():
         largest = largest_at(own[3].long()).double().nan_to_num(torch.inf, torch.inf, -torch.inf)
         every = gathered(torch.cat([own, largest.unsqueeze(0)]), targets.group)
@@ -67,9 +72,17 @@ def _merged(
             at_classes(columns.detach().T, winner) + targets.starts[winner],
         ]
     )
+    merged = torch.cat([torch.where(sums.amax(0) == _NOTHING, torch.nan, merged[:3]), merged[3:]])
     if owners_of_ids is not None:
         merged = torch.cat([merged, torch.where(owners_of_ids, live[:, 4:], 0.0).sum(0)])
     return torch.where(targets.kept, merged, 0.0)
+
+
+def _rules_out(logits: Tensor | None, parameters: tuple[float, ...]) -> Tensor | None:
+    """Whether each row is all -inf, as a grammar's mask can leave a shard. A cap makes it finite."""
+    if logits is None or any(parameters[2:]):
+        return None
+    return logits.detach().amax(-1).isneginf()
 
 
 @_disable_dynamo
@@ -86,12 +99,16 @@ def of_shard(
     targets = _targets(shard, loss, flat, parameters, keywords["mask"], logits.shape[-1])
     inputs = (logits, targets.columns.reshape(target.shape))
     own_parameters = (targets.parameters[0], *parameters[1:])
-    own = of_logits.run(loss, inputs, own_parameters, NONE, {"out_dtype": keywords["out_dtype"]})
+    ruled_out = _rules_out(logits, parameters)
+    own_keywords: Keywords = {"out_dtype": keywords["out_dtype"]}
+    if ruled_out is not None:
+        own_keywords["mask"], ruled_out = ~ruled_out, ruled_out.reshape(-1)
+    own = of_logits.run(loss, inputs, own_parameters, NONE, own_keywords)
 
     def largest_at(columns: Tensor) -> Tensor:
         return at_classes(logits, columns.reshape(target.shape)).reshape(-1)
 
-    return _merged(own.reshape(4, -1), largest_at, targets).reshape(own.shape)
+    return _merged(own.reshape(4, -1), largest_at, targets, ruled_out).reshape(own.shape)
 
 
 def _logit_at(head: Head, dtype: torch.dtype, columns: Tensor) -> Tensor:
@@ -116,6 +133,9 @@ def of_head(shard: shards.Vocabulary, call: Call) -> list[Tensor]:
         reject(targets.kept & ~owners.any(0), IndexError, BAD_ID)
         tensors[-1] = torch.where(owners[targets.rank], columns[targets.rank], 0).T
     own_parameters = [targets.parameters[0], *parameters[1:]]
-    (own,) = dispatch.evaluate(call._replace(tensors=tensors, parameters=own_parameters, mask=None))
-    merged = _merged(own, partial(_logit_at, head, head.dtype(call.autocast)), targets, owners)
+    ruled_out = _rules_out(head.bias, parameters)
+    mask = None if ruled_out is None else (~ruled_out).expand(len(target))
+    (own,) = dispatch.evaluate(call._replace(tensors=tensors, parameters=own_parameters, mask=mask))
+    largest_at = partial(_logit_at, head, head.dtype(call.autocast))
+    merged = _merged(own, largest_at, targets, ruled_out, owners)
     return [merged, merged[0].clone()]

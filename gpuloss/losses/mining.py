@@ -57,7 +57,10 @@ def _batch_hard_terms(
     margin, normalize, soft, own = parameters
     sides = [labelled.normalized(x) if normalize else x for x in pairs.sides(inputs, kept)]
     anchors, others = sides[0], sides[-1]
-    farness = (others.square().sum(1) - 2 * pairs.dot_products(anchors, others)).detach()
+    # A product would lose the order of rows that lie close together.
+    farness = torch.cdist(
+        anchors.detach(), others.detach(), compute_mode="donot_use_mm_for_euclid_dist"
+    )
     paired, positive = labelled.relations(inputs, own)
     negative, padded = paired & ~positive, pad(others, (0, 0, 1, 0))
 

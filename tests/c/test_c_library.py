@@ -177,10 +177,10 @@ def test_a_header_rebuilds_only_what_includes_it(tmp_path):
         printed = run("make", "-C", copy, "-f", "buildsys/library.mk", "NVCC=", "CFLAGS=-O0")
         return re.findall(r"compiling (\S+)", printed)
 
-    assert len(compiled_after_touching("include/gpuloss.h")) > 100
+    assert len(compiled_after_touching("include/gpuloss.h")) > 80
     assert compiled_after_touching("losses/regression/huber.h") == [
-        "float32/huber",
-        "float64/huber",
+        "float32/regression",
+        "float64/regression",
     ]
     assert compiled_after_touching("host/rows/row.h") == ["host/float32.c", "host/float64.c"]
 
@@ -191,6 +191,7 @@ def test_the_code_for_other_architectures_compiles(code, tmp_path):
     """This formula reaches every branch on the architecture. `make architectures` builds all."""
     if f"sm_{code}" not in run("nvcc", "--list-gpu-code"):
         pytest.skip("this nvcc is older")
-    kernels = tmp_path / "objects/kernels/cosine_embedding.o"
-    make("-f", "buildsys/library.mk", kernels, f"BUILD={tmp_path}", f"ARCHITECTURES={code}", "PTX=")
+    kernels = tmp_path / "objects/kernels/margins.o"
+    settings = ["LOSS_FILES=csrc/losses/margins/cosine_embedding.h", f"ARCHITECTURES={code}", "PTX="]
+    make("-f", "buildsys/library.mk", kernels, f"BUILD={tmp_path}", *settings)
     assert b"rowwise_resident" in kernels.read_bytes()

@@ -130,6 +130,27 @@ def check_token_statistics(shard):
     assert stats.log_prob[3].item() == pytest.approx(-52 * math.exp(-40), rel=1e-4, abs=0)
 
 
+def check_a_shard_that_is_ruled_out(shard):
+    """From class 17 on, which is a whole shard of two or three."""
+    input, weight, bias = head((6,), device=shard.device)
+    bias[17:] = -math.inf
+    logits, target = F.linear(input, weight, bias), torch.arange(6, device=shard.device)
+    logits[0] = torch.randn(CLASSES)
+
+    def of_logits(logits, own=slice(None), **keywords):
+        return torch.stack(G.token_stats(logits[:, own], target, **keywords)[:3])
+
+    def of_head(input, weight, bias, own=slice(None), **keywords):
+        stats = G.linear_token_stats(input, weight[own], target, linear_bias=bias[own], **keywords)
+        return torch.stack([*stats[:3], stats.argmax.to(stats.entropy.dtype)])
+
+    for function, inputs, shared in [(of_logits, [logits], 0), (of_head, [input, weight, bias], 1)]:
+        sharded = partial(function, own=shard.own, **shard.keywords)
+        assert_equal_to_one_process(sharded, function, inputs, shared)
+    nothing = torch.full_like(logits, -math.inf)
+    assert of_logits(nothing, shard.own, **shard.keywords)[:2].isnan().all()
+
+
 def check_special_values(shard):
     logits, target = (
         torch.randn(6, CLASSES, device=shard.device),
@@ -218,6 +239,7 @@ def work(device):
     checks = [
         check_values_and_gradients,
         check_token_statistics,
+        check_a_shard_that_is_ruled_out,
         check_special_values,
         check_modules_in_rank_order,
         check_costs_and_repeats,

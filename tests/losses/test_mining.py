@@ -124,3 +124,34 @@ X, Y = torch.ones(4, 3), torch.arange(4)
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def exact_batch_hard(x, labels, normalize):
+    x = x / x.norm(dim=1, keepdim=True) if normalize else x
+    same = labels[:, None] == labels
+    with torch.no_grad():
+        apart = torch.stack([(x - row).norm(dim=1) for row in x])
+    far = x[apart.where(same, -1).argmax(1)]
+    near = x[apart.where(~same, math.inf).argmin(1)]
+    return ((x - far).norm(dim=1) - (x - near).norm(dim=1) + 0.05).relu().mean()
+
+
+@modes
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("clusters", [1, 3])
+@pytest.mark.parametrize("shape", [(60, 8), (300, 130), (2100, 256)], ids=str)
+def test_batch_hard_orders_rows_that_lie_close_together(shape, clusters, normalize, mode, device):
+    """A product of these rows has lost most digits of their distances."""
+    if shape[0] > 2000 and (device.type == "cpu" or mode == "torch"):
+        pytest.skip("only a GPU's products change with the size")
+    places = torch.arange(shape[0], device=device)
+    x = torch.randn(clusters, shape[1], device=device)[places % clusters]
+    inputs = [x + 1e-3 * torch.randn_like(x), places % 7]
+    want = value_and_gradients(
+        exact_batch_hard, [inputs[0].double(), inputs[1]], normalize=normalize
+    )
+    with gpuloss.backend(mode):
+        got = value_and_gradients(G.batch_hard_triplet_loss, inputs, normalize=normalize)
+    # Torch ops round the normalised rows to float32, by 6e-8 of 1e-3.
+    bound = 2e-4 if mode == "torch" and normalize and clusters == 1 else 1e-4
+    assert max(map(error, got, want)) < bound

@@ -15,6 +15,7 @@ PAGE = (ROOT / "docs/adding-a-loss.md").read_text()
 BLOCKS = re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL)
 RENAMED = {"log_cosh": "my_cosh", "LOG_COSH": "MY_COSH", "LogCosh": "MyCosh"}
 RENAMED |= {"quantile": "my_pinball", "QUANTILE": "MY_PINBALL", "Quantile": "MyPinball"}
+RENAMED |= {"COMPLEMENT": "MY_COMPLEMENT"}
 
 
 def renamed(text):

@@ -56,6 +56,25 @@ GL_INLINE double gl_cosine_with_margin(const gl_pairs *pairs, int64_t anchor, in
   return cosine * margins->cosine - sine * margins->sine - margins->additive;
 }
 
+/* Products cannot order squared distances that differ by less than this, where `column` is the
+ * anchor's hardest by them. The rows themselves then decide. */
+GL_INLINE double gl_products_doubt(const gl_pairs *pairs, int64_t anchor, int32_t column) {
+  if (column < 0) return 0;
+  const double epsilon = pairs->real_dtype == GPULOSS_FLOAT64 ? DBL_EPSILON : (double)FLT_EPSILON;
+  const double size =
+      gl_squared_length(pairs, GL_LEFT, anchor) + gl_squared_length(pairs, GL_RIGHT, column);
+  return 2 * epsilon * sqrt((double)pairs->depth + 64) * size;
+}
+
+GL_INLINE int gl_partner_kind(gl_relation relation) {
+  return relation == GL_POSITIVE ? GL_FARTHEST_POSITIVE : GL_NEAREST_NEGATIVE;
+}
+
+/* The larger is the harder for both kinds. */
+GL_INLINE double gl_hardness(int kind, double farness) {
+  return kind == GL_FARTHEST_POSITIVE ? farness : -farness;
+}
+
 /* Then the products that chose a partner may have overflowed. */
 GL_INLINE bool gl_is_too_long(const gl_pairs *pairs, int side, int64_t row) {
   const double most = pairs->real_dtype == GPULOSS_FLOAT64 ? DBL_MAX : (double)FLT_MAX;

@@ -8,13 +8,13 @@
 #include "core/plan/plan.h"
 #include "formulas/prelude.h"
 
-/* Each object has its own loss in here, or none. */
+/* Each object has its own family of losses in here, or none. */
 namespace {
 template <class real>
 struct Formulas {
 #include "formulas/steps.h"
-#ifdef GL_LOSS_FILE
-#include GL_LOSS_FILE
+#ifdef GL_FAMILY
+#include GL_FAMILY
 #endif
 };
 }  // namespace

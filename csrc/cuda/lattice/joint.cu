@@ -93,6 +93,3 @@ gpuloss_status LatticeSteps<real>::sum_rows(const gl_row_sums *sums, const gl_co
   return launch_over_items(sum_strip_rows<real>, sums->to.sizes[0] * sums->to.sizes[1], context,
                            *sums);
 }
-
-template struct LatticeSteps<float>;
-template struct LatticeSteps<double>;

@@ -102,6 +102,3 @@ gpuloss_status LatticeSteps<real>::correct(const gl_lattice *lattice, const gl_w
   return launch_over_items(lattice->transduces ? correct_nodes<real> : correct_frames<real>,
                            threads_for(lattice, window), context, *lattice, *window);
 }
-
-template struct LatticeSteps<float>;
-template struct LatticeSteps<double>;

@@ -228,6 +228,3 @@ gpuloss_status LatticeSteps<real>::sweep(const gl_lattice *lattice, const gl_pla
                             threads_for(lattice), arguments, 0, context));
   return GPULOSS_OK;
 }
-
-template struct LatticeSteps<float>;
-template struct LatticeSteps<double>;

@@ -57,7 +57,9 @@ GL_INLINE void apply_formula(const gl_plan &plan, unsigned wanted, const real (*
   } else {
     real parameters[GL_MAX_PARAMETERS];
     read_parameters<KNOWN>(plan, parameters, SWITCHES);
-#pragma unroll
+    /* In float64 a long formula gains nothing from copies, which take seconds to compile. */
+    constexpr int AT_ONCE = Formula::LONG && !REAL_IS_FLOAT ? 1 : COUNT;
+#pragma unroll AT_ONCE
     for (int e = 0; e < COUNT; e++) {
       real x[Formula::INPUTS];
       element_of<Formula::INPUTS>(tiles, e, x);

@@ -39,16 +39,15 @@ struct Written {
   unsigned added = 0; /* a bit for each summed gradient that holds this tile */
 };
 
-/* `first` is the tile of the first input, which only the identity reads. */
+/* `each` holds the terms' upstream gradients, unless they are uniform. `first` is the tile of the
+ * first input, which only the identity reads. */
 template <class Formula, class real, bool PLAIN, int COUNT>
 GL_INLINE void write_gradient(const gl_plan &plan, const Work<Formula, real, PLAIN> &work,
-                              int input, real (&slopes)[COUNT], real upstream, const real *first,
-                              Written<real> &written) {
+                              int input, real (&slopes)[COUNT], real upstream, const real *each,
+                              const real *first, Written<real> &written) {
 #pragma unroll
   for (int e = 0; e < COUNT; e++) slopes[e] *= upstream;
   if (!has_uniform_upstream<Formula, PLAIN>(plan)) {
-    real each[COUNT];
-    load_operands<1>(plan, &plan.output, opaque(work.span), &each);
     multiply(slopes, each);
     if (Formula::IDENTITY && plan.zero_cancels) {
 #pragma unroll

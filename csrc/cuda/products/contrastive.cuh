@@ -39,17 +39,19 @@ struct LogitRow : ScoreRow<stored> {
         scale((real)this->anchor.scale),
         row_unit(has_units<stored>(pairs) ? pairs.sides[GL_LEFT].units[this->anchor.index] : 1) {}
 
+  __device__ __forceinline__ Packet with_units(int first, Packet scores) const {
+    if (!has_units<stored>(this->pairs)) return scores;
+    const auto units = load_group<WIDTH>(this->pairs.sides[GL_RIGHT].units + first);
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) scores.at[i] = unmagnified(scores.at[i], row_unit, units.at[i]);
+    return scores;
+  }
+
   /* As ScoreRow's, with the units in the scores. */
   template <Sweep KIND, class Visit>
   __device__ __forceinline__ void sweep(Visit visit) const {
-    Base::template sweep<KIND>([&](int first, Packet scores, auto relations) {
-      if (has_units<stored>(this->pairs)) {
-        const auto units = load_group<WIDTH>(this->pairs.sides[GL_RIGHT].units + first);
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++)
-          scores.at[i] = unmagnified(scores.at[i], row_unit, units.at[i]);
-      }
-      visit(first, scores, relations);
+    Base::template sweep<KIND>([&](int first, const Packet &scores, auto relations) {
+      visit(first, with_units(first, scores), relations);
     });
   }
 

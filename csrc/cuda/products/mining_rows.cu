@@ -1,7 +1,8 @@
 /* The epilogues that look for an anchor's hardest pairs. A block takes one anchor's scores.
  *
  * Multi-similarity takes three sweeps: for the hardest pair of each kind, for the sums, and for the
- * gradient. The batch-hard triplet takes one, and leaves the rest to its two partners. */
+ * gradient. The batch-hard triplet takes one, or two if the products leave a doubt, and leaves the
+ * rest to its two partners. */
 #include <algorithm>
 
 #include "cuda/products/contrastive.cuh"
@@ -94,19 +95,80 @@ static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
   leave_strip(pairs, rows);
 }
 
-/* Every thread gets the columns of the block's best candidates. */
+struct Choice {
+  double hardness[2];
+  int32_t columns[2];
+};
+
+/* Every thread gets the block's best candidates. A barrier must come between two calls. */
 template <class Candidate>
-GL_INLINE void choose_in_block(const Candidate (&own)[2], int32_t (&columns)[2]) {
+GL_INLINE Choice choose_in_block(const Candidate (&own)[2]) {
   __shared__ double exchanges[2][2][MOST_WARPS];
-  double hardest[] = {own[0].hardness, own[1].hardness}, lowest[2];
-  combine_team<LARGEST, 2>(hardest, block_log2(), exchanges[0]);
+  Choice best = {{own[0].hardness, own[1].hardness}};
+  double lowest[2];
+  combine_team<LARGEST, 2>(best.hardness, block_log2(), exchanges[0]);
 #pragma unroll
-  for (int i = 0; i < 2; i++)
-    lowest[i] =
-        own[i].column >= 0 && own[i].hardness == hardest[i] ? -own[i].column : -(double)INFINITY;
+  for (int i = 0; i < 2; i++) {
+    const bool is_best = own[i].column >= 0 && own[i].hardness == best.hardness[i];
+    lowest[i] = is_best ? -own[i].column : -(double)INFINITY;
+  }
   combine_team<LARGEST, 2>(lowest, block_log2(), exchanges[1]);
 #pragma unroll
-  for (int i = 0; i < 2; i++) columns[i] = isinf(lowest[i]) ? -1 : (int32_t)-lowest[i];
+  for (int i = 0; i < 2; i++) best.columns[i] = isinf(lowest[i]) ? -1 : (int32_t)-lowest[i];
+  return best;
+}
+
+/* The squared distances, but for the anchor's own squared length. */
+template <class real, class Packet>
+GL_INLINE Packet farness_of(const LogitRow<real> &row, int first, const Packet &scores) {
+  constexpr int WIDTH = Scores<real>::WIDTH;
+  const real *lengths = (const real *)row.pairs.sides[GL_RIGHT].squared_lengths;
+  Packet farness = load_group<WIDTH>(lengths + first);
+  const Packet products = row.logits_of(scores);
+#pragma unroll
+  for (int i = 0; i < WIDTH; i++) farness.at[i] = fma(products.at[i], (real)-2, farness.at[i]);
+  return farness;
+}
+
+/* Of one kind, by the rows themselves, among the columns whose hardness by the products is `least`
+ * or more. A warp measures each together, and all its lanes return the same. */
+template <class real>
+GL_INLINE auto measure_contenders(const LogitRow<real> &row, int kind, double least) {
+  constexpr int WIDTH = Scores<real>::WIDTH;
+  auto best = Mining<double>::no_candidate();
+  const int lane = threadIdx.x % WARP;
+  for (int start = (threadIdx.x - lane) * WIDTH; start < row.columns; start += blockDim.x * WIDTH) {
+    const int first = start + lane * WIDTH;
+    unsigned contenders = 0;
+    if (first < row.columns) {
+      const auto scores = row.with_units(first, row.widen(row.load(row.scores + first)));
+      const auto farness = farness_of(row, first, scores);
+      const Relations relations = row.relate(first);
+#pragma unroll
+      for (int i = 0; i < WIDTH; i++) {
+        const bool is_of_kind = relations[i] != GL_NO_PAIR && gl_partner_kind(relations[i]) == kind;
+        contenders |= (is_of_kind && gl_hardness(kind, farness.at[i]) >= least) << i;
+      }
+    }
+#pragma unroll 1
+    for (int i = 0; i < WIDTH; i++) {
+      for (unsigned lanes = __ballot_sync(~0u, contenders >> i & 1); lanes; lanes &= lanes - 1) {
+        const int column = start + (__ffs(lanes) - 1) * WIDTH + i;
+        const double apart = measure_chords(row.pairs, row.anchor.index, column).apart;
+        Mining<double>::offer(&best, gl_hardness(kind, gl_settled(&row.pairs, apart)), column);
+      }
+    }
+  }
+  return best;
+}
+
+/* Out of line, so that the usual sweep keeps its registers. */
+template <class real>
+static __device__ __noinline__ int32_t settle_doubt(const gl_pairs &pairs, const gl_rows &rows,
+                                                    int kind, double least) {
+  const auto own = measure_contenders(LogitRow<real>(pairs, rows), kind, least);
+  const decltype(own) both[] = {own, own};
+  return choose_in_block(both).columns[0];
 }
 
 template <class real>
@@ -114,26 +176,30 @@ static __global__ void __launch_bounds__(GL_MAX_TEAM, 2)
     hardest_rows(const __grid_constant__ gl_pairs pairs, const __grid_constant__ gl_rows rows) {
   using Formula = Mining<real>;
   using Packet = typename Scores<real>::Packet;
-  constexpr int WIDTH = Scores<real>::WIDTH;
   const LogitRow<real> row(pairs, rows);
   typename Formula::candidate best[] = {Formula::no_candidate(), Formula::no_candidate()};
   if (row.anchor.kept) {
     row.template sweep<Sweep::FORWARDS>([&](int first, const Packet &scores, auto relations) {
-      const Packet products = row.logits_of(scores);
-      const Packet lengths =
-          load_group<WIDTH>((const real *)pairs.sides[GL_RIGHT].squared_lengths + first);
+      const Packet farness = farness_of(row, first, scores);
 #pragma unroll
-      for (int i = 0; i < WIDTH; i++) {
-        const real farness = fma(products.at[i], (real)-2, lengths.at[i]);
+      for (int i = 0; i < Scores<real>::WIDTH; i++) {
         if (relations[i] == GL_POSITIVE)
-          Formula::offer(&best[GL_FARTHEST_POSITIVE], farness, first + i);
+          Formula::offer(&best[GL_FARTHEST_POSITIVE], farness.at[i], first + i);
         if (relations[i] == GL_NEGATIVE)
-          Formula::offer(&best[GL_NEAREST_NEGATIVE], -farness, first + i);
+          Formula::offer(&best[GL_NEAREST_NEGATIVE], -farness.at[i], first + i);
       }
     });
   }
-  int32_t columns[2];
-  choose_in_block(best, columns);
+  Choice choice = choose_in_block(best);
+  int32_t(&columns)[2] = choice.columns;
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    const double least =
+        choice.hardness[i] - gl_products_doubt(&pairs, row.anchor.index, columns[i]);
+    const real rival = best[i].column == columns[i] ? best[i].runner_up : best[i].hardness;
+    if (__syncthreads_or(isfinite(least) && rival >= least))
+      columns[i] = settle_doubt<real>(pairs, rows, i, least);
+  }
   __shared__ double exchange[2][MOST_WARPS];
   double squares[2], count;
 #pragma unroll

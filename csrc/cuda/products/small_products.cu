@@ -5,15 +5,15 @@
 
 #include "cuda/products/pairs.cuh"
 
-enum { TILE = 32, DEPTH = 64, SIDE = 16, LOADS = TILE * DEPTH / GL_BLOCK, MOST_PRODUCTS = 2 };
-static_assert(SIDE * SIDE == GL_BLOCK && TILE == 2 * SIDE, "a thread has two by two results");
+enum { EDGE = 32, DEPTH = 64, SIDE = 16, LOADS = EDGE * DEPTH / GL_BLOCK, MOST_PRODUCTS = 2 };
+static_assert(SIDE * SIDE == GL_BLOCK && EDGE == 2 * SIDE, "a thread has two by two results");
 
 struct Products {
   gl_product at[MOST_PRODUCTS];
   int count;
 };
 
-/* TILE rows of a, or columns of b, by DEPTH of the summed axis. */
+/* EDGE rows of a, or columns of b, by DEPTH of the summed axis. */
 struct Slab {
   const float *data;
   int size, depth, stride, depth_stride;
@@ -23,7 +23,7 @@ struct Slab {
   __device__ __forceinline__ int2 place(int i) const {
     const int index = i * GL_BLOCK + threadIdx.x;
     return depth_stride == 1 ? make_int2(index / DEPTH, index % DEPTH)
-                             : make_int2(index % TILE, index / TILE);
+                             : make_int2(index % EDGE, index / EDGE);
   }
 
   __device__ __forceinline__ void load(int start) {
@@ -35,7 +35,7 @@ struct Slab {
     }
   }
 
-  __device__ __forceinline__ void share(float (*tile)[TILE + 2]) const {
+  __device__ __forceinline__ void share(float (*tile)[EDGE + 2]) const {
 #pragma unroll
     for (int i = 0; i < LOADS; i++) tile[place(i).y][place(i).x] = held[i];
   }
@@ -50,8 +50,8 @@ GL_INLINE Slab slab_of(const gl_matrix &matrix, int axis, int first) {
 /* Products that add to one matrix do so in order, since each element has the same thread. */
 static __global__ void __launch_bounds__(GL_BLOCK, 2)
     multiply_small(const __grid_constant__ Products products) {
-  __shared__ __align__(8) float a_tile[DEPTH][TILE + 2], b_tile[DEPTH][TILE + 2];
-  const int top = blockIdx.x * TILE, left = blockIdx.y * TILE;
+  __shared__ __align__(8) float a_tile[DEPTH][EDGE + 2], b_tile[DEPTH][EDGE + 2];
+  const int top = blockIdx.x * EDGE, left = blockIdx.y * EDGE;
   const int y = threadIdx.x / SIDE * 2, x = threadIdx.x % SIDE * 2;
   for (int index = 0; index < products.count; index++) {
     const gl_product &product = products.at[index];
@@ -91,8 +91,8 @@ gpuloss_status gl_cuda_multiply_small(const gl_product *products, int count,
   dim3 blocks(1, 1);
   for (int i = 0; i < count; i++) {
     all.at[i] = products[i];
-    blocks.x = std::max(blocks.x, blocks_for(products[i].out.sizes[0], TILE));
-    blocks.y = std::max(blocks.y, blocks_for(products[i].out.sizes[1], TILE));
+    blocks.x = std::max(blocks.x, blocks_for(products[i].out.sizes[0], EDGE));
+    blocks.y = std::max(blocks.y, blocks_for(products[i].out.sizes[1], EDGE));
   }
   void *arguments[] = {&all};
   return gl_launch_kernel((const void *)multiply_small, blocks, GL_BLOCK, arguments, 0, context);

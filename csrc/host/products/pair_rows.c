@@ -195,16 +195,37 @@ static double similarity_row(score_row *row, double *count) {
   return term;
 }
 
+static double hardness_by_product(const score_row *row, int column, int kind) {
+  const double length = gl_squared_length(row->pairs, GL_RIGHT, column);
+  return gl_hardness(kind, length - 2 * logit_at(row, column));
+}
+
+static bool is_of_kind(const score_row *row, int column, int kind) {
+  const gl_relation relation = relation_at(row, column);
+  return relation != GL_NO_PAIR && gl_partner_kind(relation) == kind;
+}
+
+static int32_t hardest_column(const score_row *row, int kind) {
+  const gl_pairs *pairs = row->pairs;
+  candidate rough = no_candidate(), exact = no_candidate();
+  for (int column = 0; row->anchor.kept && column < row->columns; column++) {
+    if (is_of_kind(row, column, kind))
+      offer(&rough, hardness_by_product(row, column, kind), column);
+  }
+  const double least = rough.hardness - gl_products_doubt(pairs, row->anchor.index, rough.column);
+  if (!(isfinite(least) && rough.runner_up >= least)) return rough.column;
+  for (int column = 0; column < row->columns; column++) {
+    if (!is_of_kind(row, column, kind) || hardness_by_product(row, column, kind) < least) continue;
+    const double apart = gl_sum_chords(pairs, row->anchor.index, column, 0, 1).apart;
+    offer(&exact, gl_hardness(kind, gl_settled(pairs, apart)), column);
+  }
+  return exact.column;
+}
+
 static double hardest_row(const score_row *row, double *count) {
   const gl_pairs *pairs = row->pairs;
-  candidate best[] = {no_candidate(), no_candidate()};
-  for (int column = 0; row->anchor.kept && column < row->columns; column++) {
-    const gl_relation relation = relation_at(row, column);
-    const double farness = gl_squared_length(pairs, GL_RIGHT, column) - 2 * logit_at(row, column);
-    if (relation == GL_POSITIVE) offer(&best[GL_FARTHEST_POSITIVE], farness, column);
-    if (relation == GL_NEGATIVE) offer(&best[GL_NEAREST_NEGATIVE], -farness, column);
-  }
-  const int32_t columns[] = {best[0].column, best[1].column};
+  const int32_t columns[] = {hardest_column(row, GL_FARTHEST_POSITIVE),
+                             hardest_column(row, GL_NEAREST_NEGATIVE)};
   double squares[] = {0, 0};
   for (int i = 0; i < 2; i++) {
     if (columns[i] >= 0)

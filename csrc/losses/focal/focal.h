@@ -6,7 +6,7 @@
 #include "formulas/cross_entropies.h"
 #include "formulas/focusing.h"
 
-enum { IGNORE_INDEX, GAMMA };
+enum { IGNORE_INDEX, CLASS_GAMMA };
 enum { PEAK, BY_EXPONENTIAL, BY_CLASS }; /* the saved numbers */
 
 FORMULA void focal_accumulate(const real *x, place at, const row_state *row, real *sum) {
@@ -14,7 +14,7 @@ FORMULA void focal_accumulate(const real *x, place at, const row_state *row, rea
 }
 
 FORMULA double focal_term(const row_state *row, real *saved) {
-  const real gamma = row->parameter[GAMMA], gap = row->peak[0] - row->picked;
+  const real gamma = row->parameter[CLASS_GAMMA], gap = row->peak[0] - row->picked;
   const real own = softmax_exp(-gap, 1), inverse = 1 / (own + row->sum[0]);
   const real miss = row->sum[0] * inverse, surprise = gap + log1p(own - 1 + row->sum[0]);
   const real slope = row->weight * focused_slope(own * inverse, surprise, miss, gamma);

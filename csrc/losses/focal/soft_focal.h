@@ -5,15 +5,15 @@
 #include "formulas/cross_entropies.h"
 #include "formulas/focusing.h"
 
-enum { GAMMA };
-enum { PEAK, LOG_SUM, SLOPE_SUM }; /* the saved numbers */
+enum { SOFT_GAMMA };
+enum { SOFT_PEAK, LOG_SUM, SLOPE_SUM }; /* the saved numbers */
 
 FORMULA void softmax_accumulate(const real *x, place at, const row_state *row, real *sum) {
   sum[0] += softmax_exp(x[0] - row->peak[0], 1);
 }
 
 FORMULA double softmax_term(const row_state *row, real *saved) {
-  saved[PEAK] = row->peak[0];
+  saved[SOFT_PEAK] = row->peak[0];
   saved[LOG_SUM] = log(row->sum[0]);
   return 0;
 }
@@ -32,8 +32,8 @@ typedef struct focal_class {
 } focal_class;
 
 FORMULA focal_class class_of(real logit, const row_state *row) {
-  const real gamma = row->parameter[GAMMA];
-  const real surprise = row->saved[PEAK] - logit + row->saved[LOG_SUM];
+  const real gamma = row->parameter[SOFT_GAMMA];
+  const real surprise = row->saved[SOFT_PEAK] - logit + row->saved[LOG_SUM];
   const real probability = softmax_exp(-surprise, 1), near = -small_expm1(-surprise);
   const real miss = surprise < (real)0.25 ? near : 1 - probability;
   const focal_class found = {probability, focus_on(miss, gamma) * surprise,
@@ -49,7 +49,7 @@ FORMULA void soft_focal_accumulate(const real *x, place at, const row_state *row
 }
 
 FORMULA double soft_focal_term(const row_state *row, real *saved) {
-  saved[PEAK] = row->saved[PEAK];
+  saved[SOFT_PEAK] = row->saved[SOFT_PEAK];
   saved[LOG_SUM] = row->saved[LOG_SUM];
   saved[SLOPE_SUM] = row->sum[1];
   return (double)row->sum[0];

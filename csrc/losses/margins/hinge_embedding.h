@@ -2,11 +2,11 @@
  * target takes both. At the margin it is a clamp, as in torch. */
 #pragma once
 
-enum { MARGIN };
+enum { HINGE_MARGIN };
 
 FORMULA real hinge_embedding_term(const real *x, const real *parameter) {
   const real distance = x[0], label = x[1];
-  const real push = label == 1 ? 0 : at_least(parameter[MARGIN] - distance, 0);
+  const real push = label == 1 ? 0 : at_least(parameter[HINGE_MARGIN] - distance, 0);
   const real pull = label == -1 ? 0 : distance;
   return isnan(label) ? label : push + pull;
 }
@@ -14,7 +14,7 @@ FORMULA real hinge_embedding_term(const real *x, const real *parameter) {
 FORMULA real hinge_embedding_derivative(int input, const real *x, const real *parameter) {
   const real distance = x[0], label = x[1];
   const real push =
-      label != 1 && clamp_passes(distance, parameter[MARGIN], parameter) ? (real)-1 : 0;
+      label != 1 && clamp_passes(distance, parameter[HINGE_MARGIN], parameter) ? (real)-1 : 0;
   const real pull = label != -1 ? (real)1 : 0;
   return input == 0 ? push + pull : 0;
 }

@@ -1,10 +1,10 @@
 /* max(0, margin - target (input1 - input2)). At the margin it is a clamp, as in torch. */
 #pragma once
 
-enum { MARGIN };
+enum { RANKING_MARGIN };
 
 FORMULA real ranking_shortfall(const real *x, const real *parameter) {
-  return parameter[MARGIN] - x[2] * (x[0] - x[1]);
+  return parameter[RANKING_MARGIN] - x[2] * (x[0] - x[1]);
 }
 
 FORMULA real margin_ranking_term(const real *x, const real *parameter) {

@@ -1,7 +1,7 @@
 /* The transducer loss: -log of the sum over paths through a grid of frames and labels. */
 #pragma once
 
-enum { BLANK, CLAMP, FASTEMIT };
+enum { RNNT_BLANK, CLAMP, FASTEMIT };
 
 PLANNING double rnnt_steepest(int input, const double *parameter) {
   return 1 + parameter[FASTEMIT];

@@ -1,9 +1,7 @@
 /* A token's statistics under a softcap. */
 #include "losses/tokens/token_stats.h"
 
-FORMULA real cap_rate(const row_state *row) {
-  return row->parameter[SCALE] / row->parameter[SOFTCAP];
-}
+FORMULA real cap_rate(const row_state *row) { return row->parameter[SCALE] / row->parameter[CAP]; }
 
 FORMULA real token_stats_cap(real logit, place at, const row_state *row) {
   return tanh(logit * cap_rate(row));
@@ -14,7 +12,7 @@ FORMULA real token_stats_cap_slope(real seen, place at, const row_state *row) {
 }
 
 PLANNING const char *uncapped_token_stats(const double *parameter, bool weighted) {
-  return parameter[SOFTCAP] == 0 ? "token_stats" : NULL;
+  return parameter[CAP] == 0 ? "token_stats" : NULL;
 }
 
 LOSS(capped_token_stats) = {

@@ -3,12 +3,12 @@
  * or a confident token would lose its digits. */
 #pragma once
 
-enum { IGNORE_INDEX, SCALE, SOFTCAP };
+enum { IGNORE_INDEX, SCALE, CAP };
 enum { PEAK, INVERSE_SUM, MEAN_GAP, OTHERS, ENTROPY, LOGSUMEXP }; /* it saves the first four */
 
 /* Under a softcap, x[0] is the tanh. */
 FORMULA real unit_of(const row_state *row) {
-  return row->parameter[SOFTCAP] != 0 ? row->parameter[SOFTCAP] : row->parameter[SCALE];
+  return row->parameter[CAP] != 0 ? row->parameter[CAP] : row->parameter[SCALE];
 }
 
 /* Past this the share is 0, which must cancel an infinite gap. */
