@@ -1,4 +1,9 @@
-"""Fused loss functions for PyTorch, with a core in C and CUDA."""
+"""Fused loss functions for PyTorch, with a core in C and CUDA.
+
+Each loss is a class here, and a function in `gpuloss.functional`, whose docstring has the formula.
+A class takes the options in its constructor. Its forward takes the tensors, and `mask`, `divisor`
+and `expect_grad`.
+"""
 
 import inspect as _inspect
 import pkgutil as _pkgutil

@@ -1,5 +1,8 @@
 """A module per family of losses. It has each one's reference in torch ops, its function and its
-class, and lists the last two in `__all__`. `gpuloss.functional` and `gpuloss` hand them on."""
+class, and lists the last two in `__all__`. `gpuloss.functional` and `gpuloss` hand them on.
+
+A family's docstring starts with "Title: summary", which heads its part of the API reference.
+"""
 
 from gpuloss.losses.angular import *
 from gpuloss.losses.binary import *

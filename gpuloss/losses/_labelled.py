@@ -147,6 +147,7 @@ class LabelledLoss(PairLoss):
         ref_labels: Tensor | None = None,
         **step: Unpack[PairStep],
     ) -> Tensor:
+        """`indices_tuple` must be None, since the loss takes all pairs."""
         refuse_mined(indices_tuple)
         return self._function(
             embeddings, labels, ref_emb=ref_emb, ref_labels=ref_labels, **self.settings(), **step

@@ -1,4 +1,5 @@
-"""Cross-entropies of the cosines to a weight's classes, with a margin for the own class."""
+"""ArcFace and CosFace: cross-entropies of the cosines to a weight's classes, with a margin for the
+own class."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -233,12 +234,20 @@ class _AngularLoss(OwnLoss, HoldsGroup):
 
 
 class ArcFaceLoss(_AngularLoss):
-    """It owns the classes' `weight`. See `gpuloss.functional.arcface_loss`."""
+    """ArcFace with its classes. See `gpuloss.functional.arcface_loss`.
+
+    It owns `weight` [num_classes, embedding_size], so the optimizer needs its parameters. `margin`
+    defaults to 0.5. With `vocab_group`, `num_classes` counts this rank's classes.
+    """
 
     _function, margin = staticmethod(arcface_loss), 0.5
 
 
 class CosFaceLoss(_AngularLoss):
-    """It owns the classes' `weight`. See `gpuloss.functional.cosface_loss`."""
+    """CosFace with its classes. See `gpuloss.functional.cosface_loss`.
+
+    It owns `weight` [num_classes, embedding_size], so the optimizer needs its parameters. `margin`
+    defaults to 0.35. With `vocab_group`, `num_classes` counts this rank's classes.
+    """
 
     _function, margin = staticmethod(cosface_loss), 0.35

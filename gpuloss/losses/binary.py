@@ -1,4 +1,4 @@
-"""Losses of two classes."""
+"""Binary classification: losses of two classes."""
 
 import math
 from collections.abc import Sequence
@@ -151,7 +151,11 @@ def binary_cross_entropy(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """The cross-entropy of probabilities, with torch's floor of -100 on each logarithm."""
+    """-(target log(input) + (1 - target) log(1 - input)), as in torch.
+
+    `input` holds probabilities, and each logarithm has a floor of -100. `target` has the input's
+    shape, and the factor `weight` broadcasts to it. It raises under CUDA's autocast.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = _weighted_pair(BCE, input, target, weight)
     if input.is_cuda and torch.is_autocast_enabled("cuda"):
@@ -173,7 +177,11 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """The cross-entropy of sigmoid(input), as in torch. The result has the target's dtype."""
+    """`binary_cross_entropy` of sigmoid(input) without its floor, as in torch.
+
+    `target` has the input's shape, and the result has the target's dtype. `weight` multiplies a
+    term, and `pos_weight` its positive part. Both broadcast to the input.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     if pos_weight is None:
         loss, inputs = BCE_WITH_LOGITS, _weighted_pair(BCE_WITH_LOGITS, input, target, weight)
@@ -192,7 +200,10 @@ def soft_margin_loss(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """log(1 + exp(-target * input)), as in torch."""
+    """log(1 + exp(-target * input)), as in torch.
+
+    `target` holds 1 or -1, and broadcasts to the input.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(SOFT_MARGIN, input, target)
     checks.broadcasts_to_input("target", target, input)
@@ -209,7 +220,10 @@ def multilabel_soft_margin_loss(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """The mean over the last axis of the cross-entropy of sigmoid(input), as in torch."""
+    """The mean over the last axis of the cross-entropy of sigmoid(input), as in torch.
+
+    `input` and `target` are [N, C], with 0 or 1 in `target`. `weight` [C] has a factor per class.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     loss = MULTILABEL_SOFT_MARGIN
     if isinstance(weight, (int, float)):

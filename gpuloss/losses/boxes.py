@@ -1,4 +1,4 @@
-"""1 - IoU of pairs of boxes, alone or with a penalty that has a slope where they are apart."""
+"""Boxes: 1 - IoU of pairs, alone or with a penalty that has a slope where they are apart."""
 
 import math
 from collections.abc import Callable
@@ -196,24 +196,24 @@ class _BoxLoss(OwnLoss):
 
 
 class BoxIoULoss(_BoxLoss):
-    """See `gpuloss.functional.box_iou_loss`."""
+    """1 - IoU of pairs of boxes. See `gpuloss.functional.box_iou_loss`."""
 
     function = staticmethod(box_iou_loss)
 
 
 class GeneralizedBoxIoULoss(_BoxLoss):
-    """See `gpuloss.functional.generalized_box_iou_loss`."""
+    """The GIoU loss. See `gpuloss.functional.generalized_box_iou_loss`."""
 
     function = staticmethod(generalized_box_iou_loss)
 
 
 class DistanceBoxIoULoss(_BoxLoss):
-    """See `gpuloss.functional.distance_box_iou_loss`."""
+    """The DIoU loss. See `gpuloss.functional.distance_box_iou_loss`."""
 
     function = staticmethod(distance_box_iou_loss)
 
 
 class CompleteBoxIoULoss(_BoxLoss):
-    """See `gpuloss.functional.complete_box_iou_loss`."""
+    """The CIoU loss. See `gpuloss.functional.complete_box_iou_loss`."""
 
     function = staticmethod(complete_box_iou_loss)

@@ -1,4 +1,4 @@
-"""Margin losses of each class's score against the others'."""
+"""Margins of classes: hinges of each class's score against the others'."""
 
 import math
 from collections.abc import Sequence
@@ -107,7 +107,11 @@ def multi_margin_loss(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """sum(max(0, margin - input[target] + input[i])^p) / C over the other classes, as in torch."""
+    """sum(max(0, margin - input[target] + input[i])^p) / C over the other classes, as in torch.
+
+    `input` is [N, C] or [C], and `target` has an int64 class for each row. `p` is 1 or 2. With
+    `weight` [C], a row is multiplied by its class's.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(MULTI_MARGIN, input, target, weight)
     if p != 1 and p != 2:
@@ -150,7 +154,8 @@ def multilabel_margin_loss(
 ) -> Tensor:
     """sum(max(0, 1 - input[j] + input[i])) / C over listed j and unlisted i, as in torch.
 
-    Each row of `target` lists classes, up to its first -1.
+    `input` is [N, C] or [C]. `target` is int64 in that shape, and each of its rows lists classes,
+    up to its first -1.
     """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(MULTILABEL_MARGIN, input, target)

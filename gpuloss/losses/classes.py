@@ -1,4 +1,5 @@
-"""Negative log-likelihoods of scores against class indices or class probabilities."""
+"""Cross-entropy: negative log-likelihoods of scores against class indices or class
+probabilities."""
 
 import math
 import warnings
@@ -243,7 +244,9 @@ def nll_loss(
 ) -> Tensor:
     """-weight[target] * input[target] along axis 1, as in torch.
 
-    "mean" divides by the weights of the targets that are not ignored.
+    `input` holds log-probabilities as [N, C, ...] or [C]. `target` holds class indices in that
+    shape without C, and `weight` is [C]. "mean" divides by the weights of the targets that are not
+    `ignore_index`.
     """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(NLL, input, target, weight)
@@ -322,15 +325,16 @@ def cross_entropy(
 ) -> Tensor:
     """The cross-entropy of softmax(input) along axis 1, as in torch.
 
-    `target` holds class indices, or probabilities in the input's shape. With indices, "mean"
-    divides by the weights of the targets that are not ignored.
+    `input` is [N, C, ...] or [C], and `weight` [C]. `target` holds class indices in the input's
+    shape without C, or probabilities in the input's shape. With indices, "mean" divides by the
+    weights of the targets that are not `ignore_index`. `label_smoothing` is the share of the target
+    that is spread over all classes.
 
-    The logits are multiplied by `logit_scale`, and then capped by softcap * tanh(x / softcap).
-    Each kept row adds z_loss * logsumexp^2. `inplace` lets backward overwrite `input` with its
-    gradient.
+    The logits are multiplied by `logit_scale`, and then capped by softcap * tanh(x / softcap). Each
+    kept row adds z_loss * logsumexp^2. `inplace` lets backward overwrite `input` with its gradient.
 
-    With `vocab_group`, this rank has the classes from `vocab_start` on, and every rank gets the
-    loss over all of them.
+    With `vocab_group`, this rank has the classes from `vocab_start` on, by default in the ranks'
+    order. Every rank gets the loss over all of them.
     """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(CROSS_ENTROPY, input, target, weight)
@@ -398,7 +402,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)  # torch also warns of deriving from its class
 
     class NLLLoss2d(NLLLoss, nn.NLLLoss2d):
-        """A deprecated name of NLLLoss, as in torch."""
+        """A deprecated name of `NLLLoss`, as in torch. It takes the same arguments."""
 
         def __new__(cls, *_arguments: Any, **_keywords: Any) -> "NLLLoss2d":
             warnings.warn("NLLLoss2d is deprecated. Use NLLLoss.", FutureWarning, stacklevel=2)

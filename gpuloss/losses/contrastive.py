@@ -1,4 +1,4 @@
-"""Losses on all pairs of queries and keys."""
+"""Queries and keys: contrastive losses on all their pairs."""
 
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
-"""Negative log-likelihoods of counts. In torch ops their terms cancel, so those with a factorial
-are found in float64."""
+"""Counts: negative log-likelihoods of Poisson and negative binomial models.
+
+In torch ops their terms cancel, so those with a factorial are found in float64.
+"""
 
 import math
 from collections.abc import Sequence
@@ -143,7 +145,7 @@ def poisson_nll_loss(
     exact: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """exp(input) - target * input, as in torch.
+    """exp(input) - target * input, as in torch. The two broadcast together.
 
     With log_input=False it is input - target * log(input + eps). full=True adds Stirling's
     approximation of log(target!) where the target exceeds 1. exact=True adds lgamma(target + 1)
@@ -231,7 +233,7 @@ class PoissonNLLLoss(DropIn, nn.PoissonNLLLoss):
 
 
 class NegativeBinomialNLLLoss(OwnLoss):
-    """See `gpuloss.functional.negative_binomial_nll_loss`."""
+    """The loss of overdispersed counts. See `gpuloss.functional.negative_binomial_nll_loss`."""
 
     def forward(
         self,

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification, whose alignments have one class per frame."""
+"""CTC: connectionist temporal classification, whose alignments have one class per frame."""
 
 from collections.abc import Callable, Sequence
 
@@ -81,8 +81,12 @@ def ctc_loss(
     """torch's connectionist temporal classification loss, fused.
 
     `log_probs` is [T, B, C], or [T, C] for one sequence. `targets` is [B, S] with padding, or all
-    of them end to end. With `from_logits` it takes the log-softmax itself, and never stores that.
-    Otherwise the gradient is torch's: each class's probability, minus its posterior.
+    of them end to end. The lengths are tensors or lists, on the host or on the GPU. "mean" first
+    divides each term by its target's length. `zero_infinity` makes an infinite term and its
+    gradient 0.
+
+    With `from_logits` it takes the log-softmax itself, and never stores that. Otherwise the
+    gradient is torch's: each class's probability, minus its posterior.
     """
     code = checks.reduction(reduction)
     checks.tensors(CTC, log_probs, targets)

@@ -1,5 +1,8 @@
-"""Divergences of two distributions. In torch ops too, they take p - q from log(p / q) where the two
-nearly agree, so that it keeps its digits."""
+"""Divergences: how far one distribution is from another, as in distillation.
+
+In torch ops too, they take p - q from log(p / q) where the two nearly agree, so that it keeps its
+digits.
+"""
 
 import math
 from collections.abc import Sequence
@@ -219,8 +222,13 @@ def f_divergence(
 ) -> Tensor:
     """D(p || q) for each row, where p and q are the softmaxes of logits / temperature along `dim`.
 
-    `kind` is "kl", "reverse_kl", "js" (with `beta`), "total_variation", "hellinger" or "chi_square"
-    (with `eps`). "mean" is over the rows.
+    Rows may broadcast, but classes may not. "mean" is over the rows. `kind` is one of:
+
+    - "kl": sum(p log(p / q)), and "reverse_kl": sum(q log(q / p)).
+    - "js": `js_divergence`, with `beta`.
+    - "total_variation": sum(abs(p - q)) / 2.
+    - "hellinger": sum((sqrt(p) - sqrt(q))^2) / 2.
+    - "chi_square": `chi_square_divergence`, with `eps`.
     """
     return _divergence(
         _P_AND_Q, p_logits, q_logits, kind, dim, temperature, beta, eps, reduction, keywords
@@ -242,7 +250,7 @@ def distillation_loss(
 ) -> Tensor:
     """`f_divergence` with the teacher as p, in the argument order of `kl_div`.
 
-    It applies no factor of temperature^2.
+    It applies no factor of temperature^2. The teacher's logits get a gradient unless detached.
     """
     return _divergence(
         _TEACHER_AND_STUDENT,
@@ -310,6 +318,7 @@ def kl_div(
 ) -> Tensor:
     """target * (log(target) - input), as in torch: `input` holds log-probabilities.
 
+    `target` holds probabilities, or with `log_target` their logarithms. The two broadcast together.
     "batchmean" divides the sum by the size of the input's first axis, or by `divisor`.
     """
     inputs = checks.tensors(KL_DIV, input, target)

@@ -1,4 +1,5 @@
-"""Cross-entropies that count an easy example less, by a power of its chance of being missed."""
+"""Focal losses: cross-entropies that count an easy example less, by a power of its chance of being
+missed."""
 
 import torch
 from torch import Tensor
@@ -189,8 +190,9 @@ def focal_loss(
 ) -> Tensor:
     """`cross_entropy`, with each class's -log p multiplied by (1 - p)^gamma.
 
-    `target` holds class indices, or probabilities in the input's shape. With indices, "mean"
-    divides by the weights of the targets that are not ignored.
+    `input` is [N, C, ...] or [C], and `weight` [C]. `target` holds class indices, or probabilities
+    in the input's shape. With indices, "mean" divides by the weights of the targets that are not
+    `ignore_index`.
     """
     code = checks.reduction(reduction)
     inputs = checks.tensors(FOCAL, input, target, weight)
@@ -203,7 +205,7 @@ def focal_loss(
 
 
 class SigmoidFocalLoss(OwnLoss):
-    """See `gpuloss.functional.sigmoid_focal_loss`."""
+    """The focal loss of a sigmoid per class. See `gpuloss.functional.sigmoid_focal_loss`."""
 
     def __init__(
         self,
@@ -222,7 +224,7 @@ class SigmoidFocalLoss(OwnLoss):
 
 
 class FocalLoss(OwnLoss):
-    """See `gpuloss.functional.focal_loss`."""
+    """The focal loss of a softmax. See `gpuloss.functional.focal_loss`."""
 
     weight: Tensor | None
 

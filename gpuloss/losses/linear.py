@@ -1,4 +1,4 @@
-"""Losses that are fused with the linear layer before them."""
+"""Linear cross-entropy: losses that take in the linear layer before them."""
 
 import functools
 import math
@@ -38,8 +38,11 @@ __all__ = [
 
 
 class LinearCrossEntropyStats(NamedTuple):
-    """A loss. Of the kept tokens, the share whose class has the first largest logit, and the mean
-    entropy."""
+    """What `gpuloss.functional.linear_cross_entropy` returns with `return_stats`.
+
+    `accuracy` is the share of the kept tokens whose class has the first largest logit, and
+    `entropy` is their mean entropy. Only `loss` has a gradient.
+    """
 
     loss: Tensor
     accuracy: Tensor
@@ -215,11 +218,13 @@ def linear_cross_entropy(
     """`cross_entropy` of linear(input, linear_weight, linear_bias), without holding those logits.
 
     `input` is [..., H] and `linear_weight` [C, H]. `target` holds class indices [...] or
-    probabilities [..., C]. Of torch's `options`, only `batch_chunk_size` has an effect.
+    probabilities [..., C]. With indices, an `ignore_index` of None means -100. Of torch's
+    `options`, only `batch_chunk_size` has an effect: it sets the tokens in a strip.
 
     On Hopper, ignored and masked tokens cost no product. `skip_ignored` gives other GPUs that too,
     and waits for the device once to count them. With `vocab_group`, this rank has the classes from
-    `vocab_start` on. With `return_stats` the result is a `LinearCrossEntropyStats`.
+    `vocab_start` on. With `return_stats`, which needs class indices, the result is a
+    `gpuloss.LinearCrossEntropyStats`.
     """
     code = checks.reduction(reduction)
     head = Head(input, linear_weight, linear_bias)
@@ -291,9 +296,9 @@ else:
 
 
 class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
-    """torch's class, fused. See `gpuloss.functional.linear_cross_entropy`.
+    """torch 2.13's class, fused. See `gpuloss.functional.linear_cross_entropy`.
 
-    With `vocab_group`, `num_classes` counts this rank's classes.
+    It owns the layer, as `linear`. With `vocab_group`, `num_classes` counts this rank's classes.
     """
 
     softcap: float | None = None
@@ -399,7 +404,11 @@ class LinearCrossEntropyLoss(DropIn, HoldsGroup, _Base):
 
 
 class AdaptiveLogSoftmaxWithLoss(DropIn, nn.AdaptiveLogSoftmaxWithLoss):
-    """torch's class. It is not fused."""
+    """torch's class, with its arguments and methods. It is not fused.
+
+    `input_` is [N, in_features] and `target_` [N]. The result is torch's named tuple of each
+    target's log-probability, `output`, and their negated mean, `loss`.
+    """
 
     def forward(self, input_: Tensor, target_: Tensor) -> Any:
         refuse_if_native("AdaptiveLogSoftmaxWithLoss", "it has no kernel")

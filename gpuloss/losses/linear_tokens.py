@@ -1,4 +1,5 @@
-"""What post-training asks of a language model's head: log-probabilities and distillation."""
+"""Linear heads in post-training: a language model's log-probabilities and distillation, without its
+logits."""
 
 import functools
 
@@ -165,8 +166,9 @@ def linear_log_probs(
 ) -> Tensor:
     """The log-probabilities of `ids`, which is [...] or [..., K] for an `input` of [..., H].
 
-    A token may name a class several times. An id that is `ignore_index` gives 0, and so do those of
-    a token that `mask`, which is [...], drops. The rest is as in `linear_token_stats`.
+    The result has the shape of `ids`. A token may name a class several times. An id that is
+    `ignore_index` gives 0, and so do those of a token that `mask`, which is [...], drops. The rest
+    is as in `linear_token_stats`.
     """
     head = dispatch.checked_head(dispatch.NAMES, input, linear_weight, linear_bias)
     checks.require_tensor("ids", ids)

@@ -1,4 +1,4 @@
-"""Margin losses of distances, rankings and cosines."""
+"""Margins of pairs: hinges of distances, rankings and cosines."""
 
 import math
 from collections.abc import Sequence
@@ -97,7 +97,10 @@ def hinge_embedding_loss(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """`input` where the target is 1, and max(0, margin - input) where it is -1, as in torch."""
+    """`input` where the target is 1, and max(0, margin - input) where it is -1, as in torch.
+
+    The two broadcast together.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(HINGE_EMBEDDING, input, target)
     parameters = checks.parameters(HINGE_EMBEDDING, margin=margin)
@@ -115,7 +118,11 @@ def margin_ranking_loss(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """max(0, margin - target * (input1 - input2)), as in torch."""
+    """max(0, margin - target * (input1 - input2)), as in torch.
+
+    `target` is 1 where `input1` should be the larger, and -1 where `input2` should. All three have
+    the same number of axes, and broadcast together.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = checks.tensors(MARGIN_RANKING, input1, input2, target)
     if not input1.dim() == input2.dim() == target.dim():
@@ -139,7 +146,11 @@ def cosine_embedding_loss(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """1 - cos where the target is 1, max(0, cos - margin) where it is -1, else 0, as in torch."""
+    """1 - cos where the target is 1, max(0, cos - margin) where it is -1, else 0, as in torch.
+
+    cos is the cosine of a row of `input1` and its match in `input2`. They are [N, D] with a
+    `target` [N], or [D] with a 0-d one.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     checks.tensors(COSINE_EMBEDDING, input1, input2, target)
     rank, shape = target.dim(), input1.shape

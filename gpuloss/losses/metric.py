@@ -1,4 +1,4 @@
-"""Losses on all pairs of labelled embeddings."""
+"""Labelled embeddings: losses on all their pairs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -123,12 +123,13 @@ def fast_ap_loss(
     """1 - average precision for each row of `embeddings` [N, D] as a query against the others.
 
     This is FastAP (Cakir et al., CVPR 2019), which ranks by soft histograms of the squared
-    distances between L2-normalised rows. Rows with equal `labels` [N] are positives. With a
-    gallery, `ref_emb` [M, D] and `ref_labels` [M], each query ranks all of that instead.
+    distances between L2-normalised rows, in `num_bins` steps from 0 to 4. binning="edges" is the
+    published loss, averaged over the anchors that have a positive. Prefer it to "centers", which
+    averages over all anchors, and can push a close positive pair apart.
 
-    binning="edges" is the published loss, averaged over the anchors that have a positive. Prefer it
-    to "centers", which can push a close positive pair apart. `mask` drops a row as an anchor; it
-    is still ranked by the others. With `batch_group`, this rank's rows meet those of all ranks.
+    Rows with equal `labels` [N] are positives. With a gallery, `ref_emb` [M, D] and `ref_labels`
+    [M], each query ranks all of that instead. `mask` drops a row as an anchor; it is still ranked
+    by the others. With `batch_group`, this rank's rows meet those of all ranks.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
     inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
@@ -158,7 +159,8 @@ def supcon_loss(
 
     Each anchor takes a softmax of cosine / `temperature` over the other rows. Its term is minus the
     mean log-probability of those with its label. "mean" is over the anchors that have a positive
-    and a negative. `temperature` may be a learned tensor. The keywords are `fast_ap_loss`'s.
+    and a negative. `temperature` may be a learned tensor. See `fast_ap_loss` for `labels`, the
+    gallery, `mask` and `batch_group`.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
     inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
@@ -181,7 +183,8 @@ def nt_xent_loss(
 
     Each positive pair has the cross-entropy of cosine / `temperature` against its anchor's
     negatives. An anchor's term is the sum over its positives, and "mean" is over the positive
-    pairs. `temperature` may be a learned tensor. The keywords are `fast_ap_loss`'s.
+    pairs. `temperature` may be a learned tensor. See `fast_ap_loss` for `labels`, the gallery,
+    `mask` and `batch_group`.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
     inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
@@ -228,7 +231,8 @@ class _TemperatureLoss(PairLoss):
         temperature: Tensor | float | None = None,
         **step: Unpack[PairStep],
     ) -> Tensor:
-        """A `temperature` given here, such as a learned one, replaces the constructor's."""
+        """A `temperature` given here, such as a learned one, replaces the constructor's.
+        `indices_tuple` must be None."""
         labelled.refuse_mined(indices_tuple)
         return self._function(
             embeddings,

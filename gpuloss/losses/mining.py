@@ -1,4 +1,4 @@
-"""Losses that look for each anchor's hardest pairs."""
+"""Mining: losses on labelled embeddings that look for each anchor's hardest pairs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -96,8 +96,11 @@ def multi_similarity_loss(
 
     With s for a cosine minus `base`, an anchor's term is log(1 + sum(exp(-alpha s))) / alpha over
     its positives, plus log(1 + sum(exp(beta s))) / beta over its negatives. "mean" is over all
-    anchors. With `epsilon` it mines: a pair counts only if its cosine passes that of the other
-    kind's hardest pair, or comes within `epsilon` of it. The keywords are `fast_ap_loss`'s.
+    anchors.
+
+    With `epsilon` it mines. A positive then counts if its cosine is under the nearest negative's
+    plus `epsilon`, and a negative if its cosine is over the farthest positive's minus `epsilon`.
+    See `fast_ap_loss` for `labels`, the gallery, `mask` and `batch_group`.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
     inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
@@ -124,8 +127,9 @@ def batch_hard_triplet_loss(
     """The batch-hard triplet loss (Hermans et al., 2017) of `embeddings` [N, D].
 
     An anchor's term is relu(p - n + margin), or with `soft` its softplus. p is the Euclidean
-    distance to its farthest positive, and n that to its nearest negative. A tie goes to the lowest
-    index. "mean" is over the anchors that have both. The keywords are `fast_ap_loss`'s.
+    distance to its farthest positive, and n that to its nearest negative, between rows of length 1
+    if `normalize`. A tie goes to the lowest index. "mean" is over the anchors that have both. See
+    `fast_ap_loss` for `labels`, the gallery, `mask` and `batch_group`.
     """
     reducing = Reduction(checks.reduction(reduction), **keywords)
     inputs = labelled.checked_inputs(embeddings, labels, ref_emb, ref_labels)
@@ -135,7 +139,7 @@ def batch_hard_triplet_loss(
 
 
 class MultiSimilarityLoss(labelled.LabelledLoss):
-    """With its mining, if there is an `epsilon`. See `gpuloss.functional.multi_similarity_loss`."""
+    """The multi-similarity loss. See `gpuloss.functional.multi_similarity_loss`."""
 
     _function = staticmethod(multi_similarity_loss)
 

@@ -1,4 +1,5 @@
-"""Losses on how far each class's probabilities overlap its target, over an image's pixels."""
+"""Overlaps: losses on how far each class's probabilities cover its target, over an image's
+pixels."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -43,7 +44,10 @@ _Options = dict[str, Any]
 
 
 class OverlapSums(NamedTuple):
-    """What `overlap_sums` returns. Each is [N, C], or [C] for a whole batch."""
+    """What `gpuloss.functional.overlap_sums` returns: its sums I, P and Y.
+
+    Each is differentiable, and is [N, C], or [C] with `batch`.
+    """
 
     intersection: Tensor
     predicted: Tensor
@@ -203,8 +207,9 @@ def _run_ratios(
 def overlap_sums(input: Tensor, target: Tensor, **keywords: Unpack[SumKeywords]) -> OverlapSums:
     """For each image and class, the sums over its pixels of min(p, y), of p and of y.
 
-    `input` is [N, C, ...], and p its softmax, its sigmoid or itself, by `activation`. `target` has
-    each y in that shape, or integer classes as [N, ...] or [N, 1, ...].
+    These are I, P and Y, in a `gpuloss.OverlapSums`. `input` is [N, C, ...]. p is its "softmax" or
+    its "sigmoid", by `activation`, or with "none" the input itself. `target` has each y in that
+    shape, or integer classes as [N, ...] or [N, 1, ...]. With one class, it is that class's mask.
 
     `intersection="product"` sums p y, and `squared` sums p^2 and y^2. `batch` adds the images' sums
     too, and with `batch_group` all ranks'. `ignore_index` and `mask` leave pixels out, and
@@ -219,9 +224,12 @@ def overlap_sums(input: Tensor, target: Tensor, **keywords: Unpack[SumKeywords])
 def dice_loss(input: Tensor, target: Tensor, **keywords: Unpack[RatioKeywords]) -> Tensor:
     """1 - (2 I + smooth) / (P + Y + smooth), from the `overlap_sums` of each image and class.
 
+    That function describes the shapes and the sums' keywords. The terms are [N, C], or [C] with
+    `batch`, and `weight` [C] has a factor for each class.
+
     A pair for `smooth` is the numerator's and the denominator's, and 0 / 0 has loss 0. A class with
-    Y = 0 scores 0 if `absent` is "zero", and leaves the mean if it is "skip". `weight` has a factor
-    for each class.
+    Y = 0 counts as any other if `absent` is "keep". With "zero" its loss is 0, and with "skip" it
+    also leaves the mean.
     """
     return _run_ratios(DICE, input, target, dict(keywords))
 
@@ -240,7 +248,10 @@ def tversky_loss(
     beta: float = 0.5,
     **keywords: Unpack[RatioKeywords],
 ) -> Tensor:
-    """1 - (I + smooth) / (I + alpha (P - I) + beta (Y - I) + smooth). See `dice_loss`."""
+    """1 - (I + smooth) / (I + alpha (P - I) + beta (Y - I) + smooth). See `dice_loss`.
+
+    `alpha` weighs the false positives, and `beta` the false negatives.
+    """
     own = checks.from_zero("alpha", alpha), checks.from_zero("beta", beta)
     return _run_ratios(TVERSKY, input, target, dict(keywords), *own)
 
@@ -256,7 +267,7 @@ def dice_cross_entropy(
     """lambda_dice times `dice_loss`, plus lambda_ce times the pixels' cross-entropy, each reduced.
 
     After a sigmoid that is the binary one. It has the same `weight` and leaves out the same pixels,
-    but always includes the background.
+    but always includes the background. `reduction` and `activation` cannot be "none".
     """
     options = dict(keywords)
     if options["activation"] == "none":
@@ -283,21 +294,21 @@ class _OverlapLoss(OwnLoss, HoldsGroup):
 
 
 class DiceLoss(_OverlapLoss):
-    """See `gpuloss.functional.dice_loss`."""
+    """1 - the Dice coefficient. See `gpuloss.functional.dice_loss`."""
 
     def forward(self, input: Tensor, target: Tensor, **step: Unpack[Step]) -> Tensor:
         return dice_loss(input, target, **self.settings(), **step)
 
 
 class JaccardLoss(_OverlapLoss):
-    """See `gpuloss.functional.jaccard_loss`."""
+    """1 - intersection / union. See `gpuloss.functional.jaccard_loss`."""
 
     def forward(self, input: Tensor, target: Tensor, **step: Unpack[Step]) -> Tensor:
         return jaccard_loss(input, target, **self.settings(), **step)
 
 
 class TverskyLoss(_OverlapLoss):
-    """See `gpuloss.functional.tversky_loss`."""
+    """1 - the Tversky index. See `gpuloss.functional.tversky_loss`."""
 
     def __init__(
         self, alpha: float = 0.5, beta: float = 0.5, **settings: Unpack[RatioSettings]
@@ -310,7 +321,7 @@ class TverskyLoss(_OverlapLoss):
 
 
 class DiceCrossEntropyLoss(_OverlapLoss):
-    """See `gpuloss.functional.dice_cross_entropy`."""
+    """Dice plus cross-entropy. See `gpuloss.functional.dice_cross_entropy`."""
 
     def __init__(
         self, lambda_dice: float = 1.0, lambda_ce: float = 1.0, **settings: Unpack[RatioSettings]

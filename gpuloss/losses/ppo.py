@@ -1,5 +1,7 @@
-"""The value and policy losses of proximal policy optimisation. In torch ops they are written so
-that a branch that is not taken has no gradient at all."""
+"""PPO: the value and policy losses of proximal policy optimisation.
+
+In torch ops they are written so that a branch that is not taken has no gradient at all.
+"""
 
 import math
 from dataclasses import replace
@@ -108,15 +110,22 @@ _UNCLIPPED = {
 
 
 class ValueStats(NamedTuple):
-    """A value loss, and the share of the kept values that moved by more than `clip`."""
+    """What `gpuloss.functional.value_loss` returns with `return_stats`.
+
+    `clip_fraction` is the share of the kept values that moved by more than `clip`, and 0 without
+    clipping. Only `loss` has a gradient.
+    """
 
     loss: Tensor
     clip_fraction: Tensor
 
 
 class PPOPolicyStats(NamedTuple):
-    """A policy loss. Of the kept ratios r, the share outside their range and the mean of
-    r - 1 - log r."""
+    """What `gpuloss.functional.ppo_policy_loss` returns with `return_stats`.
+
+    Of the kept ratios r, `clip_fraction` is the share outside their range, and `approx_kl` the mean
+    of r - 1 - log r. Only `loss` has a gradient.
+    """
 
     loss: Tensor
     clip_fraction: Tensor
@@ -174,8 +183,9 @@ def value_loss(
     With `old_values` and `clip`, let moved = old_values + clamp(values - old_values, -clip, clip).
     The loss is then d(moved, returns), or if `pessimistic` the larger of the two distances.
 
-    Shapes that differ only by axes of size 1, such as (N, 1) and (N,), pair element by element,
-    and the terms have the shape of `values`. Nothing is broadcast.
+    Shapes that differ only by axes of size 1, such as (N, 1) and (N,), pair element by element, and
+    the terms have the shape of `values`. Nothing is broadcast. With `return_stats` the result is a
+    `gpuloss.ValueStats`.
     """
     keywords["mask"] = checks.paired_mask(
         keywords.get("mask"), checks.require_tensor("values", values)
@@ -247,7 +257,8 @@ def ppo_policy_loss(
     -dual_clip A.
 
     The terms have the shape of `log_probs`. The other inputs broadcast to it, as advantages of
-    shape (sequences, 1) do, or differ from it only by axes of size 1.
+    shape (sequences, 1) do, or differ from it only by axes of size 1. With `return_stats` the
+    result is a `gpuloss.PPOPolicyStats`.
     """
     inputs = checks.paired(PPO_POLICY, log_probs, old_log_probs, advantages, broadcasts=True)
     keywords["mask"] = checks.paired_mask(keywords.get("mask"), log_probs)

@@ -1,4 +1,4 @@
-"""Losses of a prediction against a number."""
+"""Regression: losses of a prediction against a number."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -147,7 +147,11 @@ def l1_loss(
     weight: Tensor | None = None,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """|input - target|, as in torch. With a `weight`, "mean" divides by the weights' sum."""
+    """abs(input - target), as in torch.
+
+    The two broadcast together, with a warning if their shapes differ. `weight` has the input's
+    shape, and "mean" then divides by its sum.
+    """
     code = checks.reduction(reduction, size_average, reduce)
     inputs = _distance_inputs(L1, input, target, weight)
     loss = L1 if weight is None else WEIGHTED_L1_TERMS if code == NONE else WEIGHTED_L1
@@ -164,7 +168,7 @@ def mse_loss(
     weight: Tensor | None = None,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """(input - target)^2, as in torch. With a `weight`, "mean" divides by the weights' sum."""
+    """(input - target)^2, as in torch. The shapes and `weight` are as in `l1_loss`."""
     code = checks.reduction(reduction, size_average, reduce)
     inputs = _distance_inputs(MSE, input, target, weight)
     return run(MSE if weight is None else WEIGHTED_MSE, inputs, (), code, keywords)
@@ -180,7 +184,7 @@ def smooth_l1_loss(
     beta: float = 1.0,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """Huber's loss divided by `beta`, as in torch. With beta=0 it is the L1 loss."""
+    """`huber_loss` with delta=beta, divided by `beta`, as in torch. With beta=0 it is `l1_loss`."""
     code = checks.reduction(reduction, size_average, reduce)
     inputs = _distance_inputs(SMOOTH_L1, input, target)
     beta = checks.number("beta", beta)
@@ -200,9 +204,10 @@ def huber_loss(
     weight: Tensor | None = None,
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """Half the squared error up to `delta` and linear beyond, as in torch.
+    """d^2 / 2 up to `delta` and delta (d - delta / 2) beyond, for d = abs(input - target).
 
-    "mean" divides by the number of terms, also with a `weight`.
+    It is torch's. The shapes are as in `l1_loss`, but "mean" divides by the number of terms, also
+    with a `weight`.
     """
     code = checks.reduction(reduction)
     inputs = _distance_inputs(HUBER, input, target, weight)
@@ -243,6 +248,9 @@ def gaussian_nll_loss(
     **keywords: Unpack[Keywords],
 ) -> Tensor:
     """(log(v) + (input - target)^2 / v) / 2 with v = max(var, eps), as in torch.
+
+    `var` is a number, or has the input's shape, or that without the last axis, or with one axis of
+    size 1. `full` adds log(2 pi) / 2.
 
     A negative variance raises on the CPU. On CUDA it fails a device-side assertion, so that the
     host never waits for the answer.

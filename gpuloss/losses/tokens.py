@@ -1,4 +1,4 @@
-"""Statistics of each token's distribution."""
+"""Token statistics: what a sampler or an RL loss needs of each token's distribution."""
 
 import math
 from collections.abc import Sequence
@@ -70,7 +70,11 @@ TOKEN_STATS, CAPPED_TOKEN_STATS = (
 
 
 class TokenStats(NamedTuple):
-    """What `token_stats` returns. Each has the target's shape."""
+    """What `gpuloss.functional.token_stats` returns. Each has the target's shape.
+
+    `log_prob` is the target's, and `entropy` the softmax's, in nats. `logsumexp` is that of the
+    logits after their scale, cap and temperature. `argmax` is the first class with the largest.
+    """
 
     log_prob: Tensor
     entropy: Tensor
@@ -130,10 +134,11 @@ def token_stats(
     vocab_group: "torch.distributed.ProcessGroup | None" = None,
     vocab_start: int | None = None,
 ) -> TokenStats:
-    """Four statistics of the softmax along the last axis, from one read.
+    """A `gpuloss.TokenStats` of the softmax of `logits` [..., C], from one read.
 
-    The logits are multiplied by `logit_scale`, capped by `softcap`, then divided by `temperature`.
-    All but `argmax` are differentiable. An ignored or masked token is not read, and all four are 0.
+    `target` [...] holds class indices. The logits are multiplied by `logit_scale`, capped by
+    `softcap`, then divided by `temperature`. All but `argmax` are differentiable. An ignored or
+    masked token is not read, and all four are 0. See `cross_entropy` for the cap and `vocab_group`.
     """
     checks.tensors(TOKEN_STATS, logits, target)
     target, ignored = checked_target(logits.shape, target, ignore_index)

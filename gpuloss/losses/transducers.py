@@ -1,4 +1,4 @@
-"""The transducer loss, of logits or of a joint network."""
+"""RNN-T: the transducer loss, of logits or of a joint network."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -121,9 +121,13 @@ def rnnt_loss(
 ) -> Tensor:
     """torchaudio's transducer loss, of `logits` [B, T, U + 1, C] and `targets` [B, U].
 
+    There is a term per sequence. The lengths are tensors or lists, on the host or on the GPU. A
+    negative `blank` counts from the last class. Without `fused_log_softmax`, `logits` holds
+    log-probabilities.
+
     A positive `clamp` bounds each element of a sequence's gradient, before its upstream gradient.
-    `fastemit` multiplies the gradient by the labels' log-probabilities by 1 + fastemit, and leaves
-    the value as it is. Without `fused_log_softmax`, `logits` holds log-probabilities.
+    `fastemit` scales the gradient of the labels' log-probabilities by 1 + fastemit, and leaves the
+    value as it is.
     """
     code = checks.reduction(reduction)
     if checks.require_tensor("logits", logits).dim() != 4:
@@ -227,8 +231,10 @@ class RNNTLoss(_TransducerLoss):
 
 
 class LinearRNNTLoss(_TransducerLoss):
-    """See `gpuloss.functional.linear_rnnt_loss`. The linear layer stays the model's, which needs it
-    to decode."""
+    """RNN-T with its joint network. See `gpuloss.functional.linear_rnnt_loss`.
+
+    The linear layer stays the model's, which needs it to decode.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Margin losses of an anchor, a positive and a negative."""
+"""Triplets: margin losses of an anchor, a positive and a negative."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -113,7 +113,8 @@ def triplet_margin_loss(
     """max(0, margin + d(anchor, positive) - d(anchor, negative)), as in torch.
 
     d(x, y) is the p-norm of x - y + eps along the last axis. With `swap`, d(positive, negative)
-    replaces the second distance where it is smaller.
+    replaces the second distance where it is smaller. The three inputs are [..., D], with the same
+    number of axes, and `margin` must be positive.
     """
     code = checks.reduction(reduction, size_average, reduce)
     margin = checks.number("margin", margin)
@@ -144,7 +145,11 @@ def triplet_margin_with_distance_loss(
     reduction: str = "mean",
     **keywords: Unpack[Keywords],
 ) -> Tensor:
-    """`triplet_margin_loss` with any distance. It is fused for torch's pairwise distance."""
+    """`triplet_margin_loss` with `distance_function` as d, as in torch.
+
+    It is fused for the default, which is the Euclidean distance, and for a plain
+    `torch.nn.PairwiseDistance`. Any other distance runs in torch ops.
+    """
     code = checks.reduction(reduction)
     learned = isinstance(margin, Tensor)
     margin = margin if learned else checks.number("margin", margin)
@@ -206,7 +211,8 @@ class TripletMarginLoss(DropIn, nn.TripletMarginLoss):
 
 
 class TripletMarginWithDistanceLoss(DropIn, nn.TripletMarginWithDistanceLoss):
-    """torch's class, fused. See `gpuloss.functional.triplet_margin_with_distance_loss`."""
+    """torch's class, fused for its pairwise distance. See
+    `gpuloss.functional.triplet_margin_with_distance_loss`."""
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ __all__ = ["ModelNew"]
 
 
 class ModelNew(nn.Module):
-    """The mean chi-square divergence of the softmaxes along axis 1, with shape (1,)."""
+    """The mean `gpuloss.functional.chi_square_divergence` of logits along axis 1, in shape (1,)."""
 
     def __init__(self, eps: float = 1e-8) -> None:
         super().__init__()

@@ -6,7 +6,7 @@ __all__ = ["ModelNew"]
 
 
 class ModelNew(nn.Module):
-    """FastAP with binning="centers", averaged over all anchors."""
+    """`gpuloss.functional.fast_ap_loss` of `x` [N, D] and `labels` [N], with binning="centers"."""
 
     def __init__(self, num_bins: int = 10) -> None:
         super().__init__()

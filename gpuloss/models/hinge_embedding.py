@@ -7,7 +7,10 @@ __all__ = ["ModelNew"]
 
 
 class ModelNew(nn.Module):
-    """The mean hinge embedding loss. Inputs of equal element count pair in flat order."""
+    """The mean `gpuloss.functional.hinge_embedding_loss`.
+
+    Inputs of equal element count pair in flat order.
+    """
 
     def __init__(self, margin: float = 1.0) -> None:
         super().__init__()

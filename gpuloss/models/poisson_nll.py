@@ -7,7 +7,10 @@ __all__ = ["ModelNew"]
 
 
 class ModelNew(nn.Module):
-    """The mean Poisson negative log-likelihood. Inputs of equal size pair in flat order."""
+    """The mean `gpuloss.functional.poisson_nll_loss`.
+
+    Inputs of equal element count pair in flat order.
+    """
 
     def __init__(self, log_input: bool = True, full: bool = False, eps: float = 1e-8) -> None:
         super().__init__()

@@ -7,7 +7,10 @@ __all__ = ["ModelNew"]
 
 
 class ModelNew(nn.Module):
-    """The mean squared error. Inputs of equal element count pair in flat order."""
+    """The mean squared error, by `gpuloss.functional.value_loss`.
+
+    Inputs of equal element count pair in flat order.
+    """
 
     def forward(self, values: Tensor, returns: Tensor) -> Tensor:
         return value_loss(values, in_flat_order(returns, values))
