@@ -21,18 +21,20 @@ from gpuloss.losses.linear_tokens import stats_and_logits
 
 __all__ = ["is_patched", "patch", "unpatch"]
 
-_VERSION = "1.20"
+_VERSIONS = "1.20 or 1.21"
 _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _UTILS, _DISTILLATION = "trl.trainer.utils", "trl.trainer.distillation_trainer"
 
 
-def _ready(parameter: Any, hidden: Tensor) -> Any:
-    """Whole, and in the dtype that TRL multiplies in."""
+def _ready(parameter: Any, hidden: Tensor, classes: int | None) -> Any:
+    """Whole, without the rows that pad it, and in the dtype that TRL multiplies in."""
     if parameter is None:
         return None
     whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
     # DeepSpeed empties the parameter before backward, but not an alias of it.
     whole = whole.view_as(whole) if torch.is_grad_enabled() else whole.detach()
+    if classes is not None and classes < len(whole):
+        whole = whole[:classes]
     return whole if autocast_dtype(hidden) else whole.to(hidden.dtype)
 
 
@@ -78,13 +80,14 @@ def _log_probs(
     outputs: tuple[str, ...] = _OUTPUTS,
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Returns the targets' log-probabilities, `_OUTPUTS`, and the log-probabilities of `score_ids`.
 
     Both kinds of ids are padded with -1. The support narrows the log-probabilities alone.
     """
-    head, bias = (hidden, _ready(weight, hidden), targets), _ready(bias, hidden)
-    softcap = final_logit_softcapping
+    weight, bias = (_ready(x, hidden, vocab_size) for x in (weight, bias))
+    head, softcap = (hidden, weight, targets), final_logit_softcapping
     options: dict[str, Any] = {"linear_bias": bias, "logit_scale": logit_scale, "softcap": softcap}
     support = None if support_ids is None else support_ids.long().sort().values
     listed = [ids.long().clamp_min(0) for ids in (support, score_ids) if ids is not None]
@@ -124,6 +127,7 @@ def _divergence_loss(
     student_final_logit_softcapping: float | None = None,
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the loss, the sum of the student's entropies, and the count of tokens.
 
@@ -139,9 +143,9 @@ def _divergence_loss(
     of_teacher = (teacher_lm_head_weight, teacher_lm_head_bias)
     gathering = importlib.import_module(_UTILS).maybe_gather_lm_head_ctx
     with gathering(*of_student), gathering(*of_teacher):
-        weight, bias = (_ready(x, student) for x in of_student)
+        weight, bias = (_ready(x, student, vocab_size) for x in of_student)
         with torch.no_grad():
-            teacher_weight, teacher_bias = (_ready(x, teacher) for x in of_teacher)
+            teacher_weight, teacher_bias = (_ready(x, teacher, vocab_size) for x in of_teacher)
             stats = functional.linear_token_stats(
                 student,
                 weight,
@@ -177,9 +181,10 @@ _SEAMS = (
 
 
 def _parameters(function: Callable[..., Any]) -> list[tuple[str, Any]]:
-    """With their defaults, which name the outputs."""
+    """With their defaults, which name the outputs. TRL 1.20 lacks the last, `vocab_size`."""
     parameters = inspect.signature(function).parameters.values()
-    return [(x.name, x.default) for x in parameters if x.name != "ctx"]
+    found = [(x.name, x.default) for x in parameters if x.name != "ctx"]
+    return found[:-1] if found[-1:] == [("vocab_size", None)] else found
 
 
 def _check_seam(module: str, name: str, ours: Any) -> None:
@@ -195,7 +200,7 @@ def _check_seam(module: str, name: str, ours: Any) -> None:
     else:
         return
     raise UnsupportedError(
-        f"gpuloss cannot patch TRL {version}: {cause}. Install trl=={_VERSION}.*, or a newer "
+        f"gpuloss cannot patch TRL {version}: {cause}. Install TRL {_VERSIONS}, or a newer "
         "gpuloss. Nothing has been changed."
     )
 

@@ -105,6 +105,26 @@ def test_distillation(beta, items, share, device):
     assert torch.autograd.grad(value, teacher, allow_unused=True) == (None,) * 3
 
 
+@pytest.mark.parametrize("kind", ["log_probs", "distillation"])
+def test_a_padded_head_as_in_trl_1_21(kind, device):
+    tensors, teacher = head(device=device), head((37,), 16, device=device)
+    targets = torch.randint(48, (37,), device=device)
+
+    def call(rows, hidden, weight, bias, *last):
+        weight, bias = weight[:rows], bias[:rows]
+        if kind == "log_probs":
+            rest = (1.0, 16, None, 1.0, OUTPUTS, None, None)
+            return log_probs(hidden, weight, bias, targets, *rest, *last)
+        given = (hidden, teacher[0], weight, teacher[1][:rows], targets > 9, 0.5, None, bias)
+        rest = (teacher[2][:rows], 1.0, 1.0, None, None, 1.0)
+        return distillation_trainer._chunked_divergence_loss(*given, *rest, *last)
+
+    want = results_of(lambda *x: call(48, *x), tensors)
+    with integration.patch():
+        got = results_of(lambda *x: call(None, *x, 48), tensors)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5)
+
+
 class Ops(TorchDispatchMode):
     def __init__(self):
         super().__init__()
