@@ -1,6 +1,7 @@
 """patch_model in transformers' Trainer."""
 
 import copy
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -98,6 +99,21 @@ def test_smoothing_shifts_only_where_trainer_does(device, tmp_path):
         for each in (patch_model(copy.deepcopy(model)), model)
     )
     assert got == pytest.approx(want, rel=1e-4)
+
+
+def test_sequence_parallelism_does_not_smooth(device, tmp_path, monkeypatch):
+    model = patch_model(model_of())
+    trainer = trainer_of(model, tmp_path, device, label_smoothing_factor=0.1)
+    trainer.evaluate()  # where the patch meets the trainer
+    parallelism = SimpleNamespace(sp_backend="deepspeed", sp_enabled=True)
+    monkeypatch.setattr(type(trainer.accelerator), "parallelism_config", parallelism)
+    monkeypatch.setattr(
+        "transformers.trainer.deepspeed_sp_compute_loss",
+        lambda _, model, inputs, *rest: model(**inputs).loss,
+    )
+    tokens = torch.randint(3, 20, (ROWS, LENGTH), device=device)
+    inputs = {"input_ids": tokens, "labels": tokens}
+    torch.testing.assert_close(trainer.compute_loss(model.train(), inputs), model(**inputs).loss)
 
 
 def test_smoothing_that_is_turned_off(device, tmp_path):

@@ -27,6 +27,8 @@ def with_smoothed_loss(forward: Callable[..., Any], /, *arguments: Any, **keywor
     """Inside the model's call, a sharded head is whole and DDP sees that it is used."""
     smoothing, labels = keywords.pop(SMOOTHING), keywords.pop(_SMOOTHED_LABELS)
     output = forward(*arguments, **keywords)
+    if keywords.get("labels") is not None:  # Trainer does not smooth under sequence parallelism
+        return output
     logits, ignored = output["logits"], smoothing.ignore_index
     target = _loss.next_tokens(
         logits.shape[:-1], labels, None if smoothing.shifts else labels, ignored
