@@ -118,6 +118,8 @@ def _of_ratio(loss: _Ratio, input: Tensor, target: Tensor) -> tuple[Tensor, Tens
 class DiceLoss(dice.DiceLoss):
     """With `jaccard=True`, also MONAI's Jaccard loss."""
 
+    ignore_index: int | None = None  # MONAI 1.6.0 has none
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if gap := _gap_of_ratio(self, input, target):
             refuse_if_native("DiceLoss", gap)
@@ -136,6 +138,8 @@ class DiceLoss(dice.DiceLoss):
 class TverskyLoss(tversky.TverskyLoss):
     """See MONAI's."""
 
+    ignore_index: int | None = None
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if gap := _gap_of_ratio(self, input, target):
             refuse_if_native("TverskyLoss", gap)
@@ -147,13 +151,21 @@ class TverskyLoss(tversky.TverskyLoss):
 class FocalLoss(focal_loss.FocalLoss):
     """See MONAI's."""
 
+    ignore_index: int | None = None
+
     def _gap(self, input: Tensor, target: Tensor) -> str | None:
         if gap := _gap_of_maps(self, input, target):
             return gap
+        is_1_6_0 = "ignore_index" not in vars(self)
+        if is_1_6_0 and self.class_weight is not None and _scored_classes(self, input) == 1:
+            return "MONAI 1.6.0 ignores the weight of a single class"
         if self.reduction == "sum" and self.ignore_index is not None:
             return "with ignore_index, a sum has a mean for each image"
         if self.use_softmax and self.reduction == "none":
             return "a softmax's loss has no term for each class"
+        factors = (self.alpha, self.class_weight)
+        if self.use_softmax and any(isinstance(x, Tensor) and x.requires_grad for x in factors):
+            return "alpha or weight requires grad"
         if isinstance(self.alpha, Tensor):
             fits = self.use_softmax and self.alpha.shape == (_scored_classes(self, input),)
             return None if fits else "alpha is not a number, or one for each class of a softmax"
@@ -220,7 +232,8 @@ class FocalLoss(focal_loss.FocalLoss):
 
 class DiceCELoss(dice.DiceCELoss):
     """One pass gives both parts if they have the same activation and weights, and neither
-    `jaccard` nor `label_smoothing` is set. Otherwise each is fused on its own."""
+    `jaccard` nor `label_smoothing` is set. Otherwise, or if a part has been changed, each runs on
+    its own."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -229,9 +242,25 @@ class DiceCELoss(dice.DiceCELoss):
         self.cross_entropy.__class__ = CrossEntropyLoss
         self.binary_cross_entropy.__class__ = BCEWithLogitsLoss
 
+    def _is_as_built(self) -> bool:
+        """The parts are public, and replacing or changing one is how a user customises the sum."""
+        overlap, entropy, binary = self.dice, self.cross_entropy, self.binary_cross_entropy
+        return (
+            type(self).ce is dice.DiceCELoss.ce
+            and type(self).bce is dice.DiceCELoss.bce
+            and type(overlap) is DiceLoss
+            and type(entropy) is CrossEntropyLoss
+            and type(binary) is BCEWithLogitsLoss
+            and overlap.reduction == entropy.reduction == binary.reduction
+            and (overlap.ignore_index, entropy.ignore_index) == (None, _NO_CLASS)
+            and (overlap.class_weight is None) == (entropy.weight is None)
+            and binary.weight is None
+        )
+
     def _takes_one_pass(self, input: Tensor, target: Tensor) -> bool:
-        own = type(self).ce is dice.DiceCELoss.ce and type(self).bce is dice.DiceCELoss.bce
-        if not own or self.dice.jaccard or _gap_of_ratio(self.dice, input, target):
+        if not self._is_as_built() or self.dice.jaccard or _gap_of_ratio(self.dice, input, target):
+            return False
+        if isinstance(self.lambda_dice, Tensor) or isinstance(self.lambda_ce, Tensor):
             return False
         if input.shape[1] == 1:
             return self.dice.sigmoid and self.binary_cross_entropy.pos_weight is None
@@ -247,9 +276,12 @@ class DiceCELoss(dice.DiceCELoss):
         if not self._takes_one_pass(input, target):
             return super().forward(_plain(input), _plain(target))
         input, target, options = _of_ratio(self.dice, input, target)
-        weight = self.cross_entropy.weight
-        if weight is not None:
+        weight, of_dice = self.cross_entropy.weight, self.dice.class_weight
+        if weight is not None and of_dice is not None:
             _check_weight(weight)
+            # Choosing two passes by their values would wait for the GPU at every call.
+            differs = of_dice != weight[int(not self.dice.include_background) :]
+            reject(differs, ValueError, "dice.class_weight and cross_entropy.weight differ")
         factors = (self.lambda_dice, self.lambda_ce)
         return functional.dice_cross_entropy(input, target, *factors, weight=weight, **options)
 

@@ -1,6 +1,7 @@
 """The Dice, Jaccard, Tversky and focal losses of segmentation_models_pytorch. Each derives from
 that library's class, whose own code takes the calls that the kernels do not cover."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ __all__ = ["DiceLoss", "FocalLoss", "JaccardLoss", "TverskyLoss"]
 _USUAL_EPS = 1e-7
 
 
+def _gap_in_numbers(**numbers: Any) -> str | None:
+    """A tensor may be trained, or hold a value for each class."""
+    for name, value in numbers.items():
+        if not isinstance(value, Real) or value < 0:
+            return f"{name} is not a number of at least 0"
+    return None
+
+
 def _gap_of_maps(loss: Any, y_pred: Tensor, y_true: Tensor) -> str | None:
     has_classes = loss.mode == losses.MULTICLASS_MODE
     if y_pred.dim() < 2 or not y_pred.is_floating_point() or (has_classes and y_pred.shape[1] == 1):
@@ -25,7 +34,10 @@ def _gap_of_maps(loss: Any, y_pred: Tensor, y_true: Tensor) -> str | None:
     shape = [y_pred.shape[0], *y_pred.shape[2:]] if has_classes else y_pred.shape
     if not checks.pairs_up(y_true.shape, shape) or y_true.shape[:1] != y_pred.shape[:1]:
         return f"y_pred has shape {list(y_pred.shape)}, and y_true {list(y_true.shape)}"
-    return None
+    weights = loss.class_weights
+    if weights is not None and weights.shape != y_pred.shape[1:2]:
+        return f"class_weights has shape {list(weights.shape)} for {y_pred.shape[1]} classes"
+    return _gap_in_numbers(smooth=getattr(loss, "smooth", 0))
 
 
 def _maps(loss: Any, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +88,7 @@ def _tversky(loss: Any, y_pred: Tensor, y_true: Tensor, alpha: float, beta: floa
 
 def _gap_of_dice(loss: Any, theirs: Any, y_pred: Tensor, y_true: Tensor) -> str | None:
     for name in ("compute_score", "aggregate_loss"):
-        if getattr(type(loss), name) is not getattr(theirs, name):
+        if name in vars(loss) or getattr(type(loss), name) is not getattr(theirs, name):
             return f"it has its own {name}"
     return _gap_of_maps(loss, y_pred, y_true)
 
@@ -105,18 +117,24 @@ class TverskyLoss(losses.TverskyLoss):  # type: ignore[misc]
     """See that library's."""
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Any:
-        if gap := _gap_of_dice(self, losses.TverskyLoss, y_pred, y_true):
+        gap = _gap_in_numbers(alpha=self.alpha, beta=self.beta)
+        if gap := gap or _gap_of_dice(self, losses.TverskyLoss, y_pred, y_true):
             refuse_if_native("TverskyLoss", gap)
             return super().forward(y_pred, y_true)
         mean = _tversky(self, y_pred, y_true, self.alpha, self.beta)
-        return mean if self.gamma == 1 else mean**self.gamma
+        return mean if isinstance(self.gamma, int | float) and self.gamma == 1 else mean**self.gamma
 
 
 class FocalLoss(losses.FocalLoss):  # type: ignore[misc]
     """See that library's."""
 
     def _gap(self, y_pred: Tensor, y_true: Tensor) -> str | None:
+        if getattr(self.focal_loss_fn, "func", None) is not losses.focal.focal_loss_with_logits:
+            return "it has its own focal_loss_fn"
         options = self.focal_loss_fn.keywords
+        alpha = 0 if options["alpha"] is None else options["alpha"]
+        if gap := _gap_in_numbers(alpha=alpha, gamma=options["gamma"]):
+            return gap
         if options["normalized"] or options["reduced_threshold"] is not None:
             return "the kernels have neither normalized nor reduced_threshold"
         if not self.from_logits:

@@ -124,6 +124,7 @@ def test_classes_with_rarer_options(name, options, classes, device):
         ("TverskyLoss", {"alpha": torch.tensor(0.3, requires_grad=True)}, "is a tensor"),
         ("FocalLoss", {"alpha": [0.1, 0.2, 0.3, 0.4]}, "alpha is not a number"),
         ("FocalLoss", {"use_softmax": True, "reduction": "none"}, "no term for each class"),
+        ("FocalLoss", {"use_softmax": True, "weight": WEIGHT.clone().requires_grad_()}, "grad"),
         ("FocalLoss", {"ignore_index": 255, "reduction": "sum"}, "a mean for each image"),
     ],
 )
@@ -188,3 +189,40 @@ def test_the_example_trains_alike(device):
     ours, theirs = (run.losses for run in segment_shapes.train_both(5, device.type).values())
     assert ours == pytest.approx(theirs, rel=1e-3)
     assert ours[-1] < ours[0]
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [
+        ("", "dice", losses.GeneralizedDiceLoss(to_onehot_y=True, softmax=True)),
+        ("", "cross_entropy", torch.nn.CrossEntropyLoss(reduction="sum")),
+        ("", "lambda_ce", torch.nn.Parameter(torch.tensor(0.5))),
+        ("cross_entropy", "weight", WEIGHT),
+        ("cross_entropy", "ignore_index", 0),
+        ("dice", "class_weight", WEIGHT),
+        ("dice", "ignore_index", 0),
+        ("dice", "reduction", "sum"),
+    ],
+)
+def test_a_changed_part_of_dice_with_cross_entropy_is_heard(part, name, value):
+    def results(module):
+        loss = module.DiceCELoss(to_onehot_y=True, softmax=True)
+        setattr(loss.get_submodule(part), name, value)
+        return value_and_gradients(loss, inputs)
+
+    inputs = [scores((2, 4, 5)), labels((2, 4, 5))[:, None]]
+    torch.testing.assert_close(results(monai), results(losses))
+
+
+def test_one_pass_refuses_two_weights():
+    loss = monai.DiceCELoss(softmax=True, weight=WEIGHT)
+    loss.cross_entropy.weight = WEIGHT.flip(0)
+    with pytest.raises(ValueError, match="differ"):
+        loss(scores((2, 4, 5)), shares((2, 4, 5)))
+
+
+@pytest.mark.parametrize("name", ["DiceLoss", "TverskyLoss", "FocalLoss"])
+def test_monai_1_6_0_has_no_ignore_index(name):
+    loss, x, y = getattr(monai, name)(), shares((2, 4, 5)), shares((2, 4, 5))
+    vars(loss).pop("ignore_index", None)
+    torch.testing.assert_close(loss(x, y), getattr(losses, name)()(x, y))

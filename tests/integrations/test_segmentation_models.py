@@ -117,3 +117,48 @@ def test_a_subclass_keeps_its_own_score():
     with gpuloss.backend("auto"):
         got = Halved("binary")(x, y)
     torch.testing.assert_close(1 - got, (1 - losses.DiceLoss("binary")(x, y)) / 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "fused"),
+    [
+        ("FocalLoss", "alpha", False),
+        ("FocalLoss", "gamma", False),
+        ("TverskyLoss", "alpha", False),
+        ("TverskyLoss", "beta", False),
+        ("TverskyLoss", "gamma", True),
+        ("DiceLoss", "smooth", False),
+    ],
+)
+def test_a_trained_setting_gets_its_gradient(name, option, fused):
+    def results(module):
+        def loss(x, number):
+            return getattr(module, name)("multilabel", **{option: number})(x, y)
+
+        return value_and_gradients(loss, [x, torch.tensor(1.0)])
+
+    x, y = scores((2, 3, 5)), shares((2, 3, 5)).round()
+    if not fused:
+        with pytest.raises(gpuloss.UnsupportedError, match=option):
+            results(adapters)
+    with gpuloss.backend("native" if fused else "auto"):
+        torch.testing.assert_close(results(adapters), results(losses))
+
+
+def test_too_few_class_weights_are_the_librarys_own():
+    options = {"mode": "multiclass", "classes": [0], "class_weights": [2.0], "log_loss": True}
+    x, y = scores((2, 3, 5)), labels((2, 3, 5))
+    with pytest.raises(gpuloss.UnsupportedError, match="class_weights"):
+        adapters.DiceLoss(**options)(x, y)
+    with gpuloss.backend("auto"):
+        assert_same("DiceLoss", options, x, y)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [("DiceLoss", "aggregate_loss"), ("FocalLoss", "focal_loss_fn")]
+)
+def test_a_step_that_is_set_on_the_object_is_not_fused(name, step):
+    loss = getattr(adapters, name)("binary")
+    setattr(loss, step, torch.sum)
+    with pytest.raises(gpuloss.UnsupportedError, match=f"its own {step}"):
+        loss(scores((2, 1, 5)), torch.ones(2, 1, 5))
