@@ -1,11 +1,18 @@
 """open_clip's two contrastive losses, with its constructors and calls. open_clip is not needed."""
 
+from functools import partial
+
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from gpuloss import functional
+from gpuloss._runtime import pairs
+from gpuloss._runtime.backend import UnsupportedError
 
 __all__ = ["ClipLoss", "SigLipLoss"]
+
+# Methods of open_clip's classes that work on the matrix of pairs, which these never form.
+_STEPS = ("get_ground_truth", "get_logits", "_loss", "_chunked_loss", "_loss_chunk")
 
 
 class _Loss(nn.Module):
@@ -14,6 +21,19 @@ class _Loss(nn.Module):
         self.cache_labels = cache_labels
         self.rank = rank
         self.world_size = world_size
+
+    def _check(self, images: Tensor, texts: Tensor) -> None:
+        for name in _STEPS:
+            if hasattr(self, name):
+                raise UnsupportedError(
+                    f"{type(self).__name__} defines {name}, which gpuloss's loss would never call. "
+                    "Derive it from open_clip's class."
+                )
+        if images.shape[:1] != texts.shape[:1]:
+            raise ValueError(
+                "image_features and text_features must have as many rows, but have shapes "
+                f"{list(images.shape)} and {list(texts.shape)}"
+            )
 
     def _group(self) -> "dist.ProcessGroup | None":
         if self.world_size == 1:
@@ -26,12 +46,8 @@ class _Loss(nn.Module):
         return dist.group.WORLD
 
 
-def _require_pairs(images: Tensor, texts: Tensor) -> None:
-    if images.shape[:1] != texts.shape[:1]:
-        raise ValueError(
-            "image_features and text_features must have as many rows, but have shapes "
-            f"{list(images.shape)} and {list(texts.shape)}"
-        )
+def _with_gradient_divided(features: Tensor, divisor: int) -> Tensor:
+    return features.detach() + (features - features.detach()) / divisor
 
 
 def _packed(loss: Tensor, output_dict: bool) -> Tensor | dict[str, Tensor]:
@@ -53,11 +69,6 @@ class ClipLoss(_Loss):
         super().__init__(cache_labels, rank, world_size)
         if world_size > 1 and use_horovod:
             raise ValueError("use_horovod must be False: gpuloss needs torch.distributed")
-        if world_size > 1 and not gather_with_grad:
-            raise ValueError(
-                "gather_with_grad must be True on several ranks. gpuloss gives the whole batch's "
-                "gradient, and without it open_clip gives the features only a part of that."
-            )
         self.local_loss = local_loss
         self.gather_with_grad = gather_with_grad
 
@@ -69,16 +80,18 @@ class ClipLoss(_Loss):
         logit_bias: Tensor | float | None = None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
-        _require_pairs(image_features, text_features)
-        loss = functional.info_nce_loss(
-            image_features,
-            text_features,
-            scale=logit_scale,
-            symmetric=True,
-            batch_group=self._group(),
-        )
+        self._check(image_features, text_features)
+        images, texts = image_features, text_features
+        info_nce = partial(functional.info_nce_loss, scale=logit_scale, batch_group=self._group())
+        if self.world_size == 1 or self.gather_with_grad:
+            loss = info_nce(images, texts, symmetric=True)
+        elif self.local_loss:  # all that is gathered is a constant, even this rank's rows
+            loss = (info_nce(images, texts.detach()) + info_nce(texts, images.detach())) / 2
+        else:  # the rows get the gradient of this rank's copy of the loss alone
+            images, texts = (_with_gradient_divided(x, self.world_size) for x in (images, texts))
+            loss = info_nce(images, texts, symmetric=True)
         if isinstance(logit_bias, Tensor):  # no softmax depends on it, but DDP waits for a gradient
-            loss = loss + 0 * logit_bias.sum().to(loss.dtype)
+            loss = loss + 0 * pairs.learned("logit_bias", logit_bias).to(loss.dtype)
         return _packed(loss, output_dict)
 
 
@@ -108,7 +121,7 @@ class SigLipLoss(_Loss):
         logit_bias: Tensor | float | None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
-        _require_pairs(image_features, text_features)
+        self._check(image_features, text_features)
         bias = 0.0 if logit_bias is None else logit_bias
         loss = functional.siglip_loss(
             image_features, text_features, logit_scale, bias, batch_group=self._group()

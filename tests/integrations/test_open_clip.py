@@ -48,6 +48,8 @@ def work(_device):
     torch.manual_seed(dist.get_rank())
     inputs, place = features(), {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
     for name, options in [
+        ("ClipLoss", {}),
+        ("ClipLoss", {"local_loss": True}),
         ("ClipLoss", {"gather_with_grad": True}),
         ("ClipLoss", {"gather_with_grad": True, "local_loss": True}),
         ("SigLipLoss", {"dist_impl": "shift"}),
@@ -72,7 +74,10 @@ def test_refuses_what_it_cannot_honour():
     for name in NAMES:
         with pytest.raises(ValueError, match="as many rows"):
             getattr(ours, name)()(images[1:], *rest)
-    with pytest.raises(ValueError, match="gather_with_grad must be True"):
-        ours.ClipLoss(world_size=2)
+        with pytest.raises(ValueError, match="bias must hold one number"):
+            getattr(ours, name)()(images, *rest[:2], torch.randn(12))
+        relabelled = type("Relabelled", (getattr(ours, name),), {"get_ground_truth": torch.zeros})
+        with pytest.raises(gpuloss.UnsupportedError, match="defines get_ground_truth"):
+            relabelled()(images, *rest)
     with pytest.raises(ValueError, match=r"world_size is 2, but torch\.distributed has 0"):
         ours.SigLipLoss(world_size=2)(*features())
