@@ -12,6 +12,7 @@ from torch import Tensor
 from gpuloss._distributed.batches import count_matches
 from gpuloss._runtime import dispatch, pairs
 from gpuloss._runtime.loss import Loss
+from gpuloss.losses._labelled import checked_inputs
 
 VERSION_2 = hasattr(losses.BaseMetricLossFunction, "zero_losses")
 indexing = importlib.import_module(
@@ -47,14 +48,9 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, call: Call) -> "Rows":
-        embeddings, ref_emb = call.embeddings, call.ref_emb
-        pairs.check_matrices(embeddings=embeddings)
-        labels = pairs.one_per_row("labels", call.labels, "embeddings", embeddings)
-        if not call.has_gallery:
-            return cls(embeddings, labels)
-        pairs.check_matrices(embeddings=embeddings, ref_emb=ref_emb)
-        ref_labels = pairs.one_per_row("ref_labels", call.ref_labels, "ref_emb", ref_emb)
-        return cls(embeddings, labels, (ref_emb, ref_labels))
+        given = (call.ref_emb, call.ref_labels) if call.has_gallery else (None, None)
+        embeddings, labels, *gallery = checked_inputs(call.embeddings, call.labels, *given).values()
+        return cls(embeddings, labels, tuple(gallery))
 
     @property
     def others(self) -> tuple[Tensor, ...]:
@@ -66,7 +62,7 @@ class Rows(NamedTuple):
 
     @property
     def pairs_per_anchor(self) -> int:
-        return len(self.others[1]) - self.skips_diagonal
+        return len(self.others[1]) - int(self.skips_diagonal)
 
     def count_positives(self) -> Tensor:
         return (count_matches(self.labels, self.others[1]) - int(self.skips_diagonal)).clamp_min(0)
@@ -192,11 +188,12 @@ class Adapter(losses.BaseMetricLossFunction):  # type: ignore[misc]
         return penalties
 
     def _overridden(self, names: Sequence[str]) -> str | None:
-        for kind in type(self).__mro__:
-            if kind.__module__.startswith("gpuloss."):
-                break
+        """By the object, or by any base but the adapter and its own, wherever that is listed."""
+        kinds = type(self).__mro__
+        adapter = next(kind for kind in kinds if kind.__module__.startswith("gpuloss."))
+        for owner in (self, *[kind for kind in kinds if not issubclass(adapter, kind)]):
             for name in names:
-                if name in vars(kind):
+                if name in owner.__dict__:
                     return name
         return None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pytorch_metric_learning import losses, reducers
+from pytorch_metric_learning import distances, losses, reducers
 from torch import Tensor
 
 from gpuloss import functional
@@ -56,18 +56,17 @@ class FastAPLoss(Adapter, losses.FastAPLoss):  # type: ignore[misc]
     As there, a miner's result weights each anchor by how often it appears.
     """
 
-    supports_mat = False  # a matrix of distances is what this does without
-
-    def __init__(self, num_bins: int = 10, **keywords: Any) -> None:
-        super().__init__(num_bins, **keywords)
-        if self.distance.power != 2:
-            raise ValueError(f"distance must have power 2, but has {self.distance.power}")
-
     def _has_shortcut(self, reducer: Any, call: Call) -> bool:
         is_weighted = call.indices_tuple is not None and not call.has_gallery
         return not is_weighted and super()._has_shortcut(reducer, call)
 
-    def _rows(self, call: Call) -> Rows:
+    def _rows(self, call: Call) -> Rows | str:
+        distance = self.distance
+        settings = (type(distance), distance.normalize_embeddings, distance.p, distance.power)
+        if settings != (distances.LpDistance, True, 2, 2):
+            return "distance is not the squared Euclidean one"
+        if records(distance) and not call.has_gallery:  # the library would refuse a gallery
+            return "distance has collect_stats"
         rows = Rows.of(call)
         if call.indices_tuple is None or not rows.gallery:
             return rows

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from compare import value_and_gradients
 from pytorch_metric_learning import losses
 from ranks import spawn
+from torch.distributed import _functional_collectives as collectives
 
 import gpuloss
 from gpuloss.integrations import pytorch_metric_learning as swaps
@@ -20,6 +21,9 @@ LOCAL = {"efficient": True} if VERSION_2 else {"objective": "local_anchor"}
 def work(device):
     path = "utils.distributed" if VERSION_2 else "distributed"
     wrap = importlib.import_module(f"pytorch_metric_learning.{path}").DistributedLossWrapper
+    # Version 3 gathers with gradients by a name that older versions of torch lack.
+    if not hasattr(collectives, "all_gather_single"):
+        collectives.all_gather_single = collectives.all_gather_tensor_autograd
     torch.manual_seed(0)
     rows = torch.randn(2, 9, 5, dtype=torch.float64).to(device)
     classes, rank = torch.randint(4, (2, 9)).to(device), dist.get_rank()
@@ -27,15 +31,22 @@ def work(device):
 
     def results(loss):
         memory = losses.CrossBatchMemory(loss, 5, 24).to(device, torch.float64)
-        wrapped = [wrap(loss, **LOCAL), wrap(memory), wrap(memory)]
-        # Version 3 gathers with gradients by a function that older versions of torch lack.
-        wrapped = [*wrapped, wrap(loss)] if VERSION_2 else [wrapped[0], wrap(memory, **LOCAL)]
+        wrapped = [wrap(loss), wrap(loss, **LOCAL), wrap(memory), wrap(memory)]
+        wrapped += [] if VERSION_2 else [wrap(memory, **LOCAL)]
         return [value_and_gradients(each, [x, labels]) for each in wrapped]
 
     for mode in ("native", "auto"):
         with gpuloss.backend(mode):
             for name in NAMES:
                 got, want = (results(getattr(source, name)()) for source in (swaps, losses))
+                torch.testing.assert_close(got, want)
+            for name, *sizes in [("FastAPLoss",), ("ArcFaceLoss", 4, 5)]:
+                ours, theirs = (getattr(source, name)(*sizes) for source in (swaps, losses))
+                ours.load_state_dict(theirs.state_dict())
+                got, want = (
+                    value_and_gradients(wrap(each.to(device, x.dtype)), [x, labels])
+                    for each in (ours, theirs)
+                )
                 torch.testing.assert_close(got, want)
             # The library's FastAP takes no gallery.
             whole = gpuloss.FastAPLoss(reduction="none")(rows.flatten(0, 1), classes.flatten())

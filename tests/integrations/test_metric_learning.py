@@ -74,10 +74,24 @@ def test_a_wrappers_list_of_all_pairs(reducer, device):
     torch.testing.assert_close(got, value_and_gradients(ours, [x, labels]))
 
 
+class Halved(distances.LpDistance):
+    def compute_mat(self, *sides):
+        return super().compute_mat(*sides) / 2
+
+
+@pytest.mark.parametrize("distance", [distances.LpDistance(), Halved(power=2)])
+def test_another_distance_is_the_librarys_own(distance):
+    inputs = CASE.inputs((20, 8))
+    with pytest.raises(gpuloss.UnsupportedError, match="distance is not"):
+        FastAPLoss(distance=distance)(*inputs)
+    with gpuloss.backend("auto"):
+        got = value_and_gradients(FastAPLoss(distance=distance), inputs)
+    want = value_and_gradients(losses.FastAPLoss(distance=distance), inputs)
+    torch.testing.assert_close(got, want)
+
+
 def test_refuses_what_it_cannot_honour():
     x, labels = CASE.inputs()
-    with pytest.raises(ValueError, match="power 2"):
-        FastAPLoss(distance=distances.LpDistance())
     with pytest.raises(ValueError, match="indices_tuple must be None with ref_emb"):
         FastAPLoss()(x, labels, (labels, labels, labels), x.clone(), labels)
 

@@ -195,6 +195,31 @@ def test_a_subclass_is_heard(method, device):
     agree(build, called, drawn(12, device), fused=method == "compute_loss")
 
 
+@pytest.mark.parametrize("place", ["later base", "object"])
+def test_a_step_is_heard_wherever_it_is_overridden(place, device):
+    def build(source):
+        if place == "object":
+            loss = source.ArcFaceLoss(CLASSES, WIDTH)
+            loss.scale_logits = lambda logits, _: logits
+            return loss
+        base = type("Base", (losses.ArcFaceLoss,), {"scale_logits": lambda _, logits, __: logits})
+        kind = base if source is losses else type("Both", (source.ArcFaceLoss, base), {})
+        return kind(CLASSES, WIDTH)
+
+    agree(build, called, drawn(12, device), fused=False)
+
+
+@from_version_3
+@pytest.mark.parametrize("name", ["SupConLoss", "MultiSimilarityLoss"])
+def test_anchor_batched_backward(name, device):
+    def results(source):
+        rows = x.clone().requires_grad_()
+        return losses.anchor_batched_backward(getattr(source, name)(), rows, labels, 7), rows.grad
+
+    x, labels = drawn(20, device)
+    torch.testing.assert_close(results(swaps), results(losses))
+
+
 @on_pairs
 def test_unreduced_terms(name, device):
     def terms(source):
@@ -222,7 +247,7 @@ def test_statistics_are_collected(device):
 
 
 @from_version_3
-@on_pairs
+@pytest.mark.parametrize("name", [*ON_PAIRS, "FastAPLoss"])
 def test_a_given_matrix(name, device):
     agree(maker(name), lambda loss, x, y: loss(x, y, mat=x @ x.T), drawn(12, device), fused=False)
 
@@ -295,6 +320,12 @@ def test_a_plain_call_does_not_wait_for_the_gpu(name):
         value_and_gradients(loss, batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_compiles_with_dynamic_shapes():
+    loss, batch = swaps.NTXentLoss(), drawn(12, "cpu")
+    compiled = torch.compile(loss, backend="eager", dynamic=True, fullgraph=True)
+    torch.testing.assert_close(compiled(*batch), loss(*batch))
 
 
 def test_the_settings_of_multi_similarity(device):
