@@ -193,6 +193,7 @@ typedef struct gl_loss {
   /* The engine can sum a broadcast input's gradient: over groups of rows, or over all elements. */
   bool sums_gradients;
   bool is_internal; /* no caller can name it */
+  bool never_steps; /* another engine calls its passes one by one */
   /* Names a loss that takes this one's place and saves as many numbers, or returns NULL. */
   const char *(*choose)(const double *parameter, bool weighted);
   /* Bounds an unweighted term's derivative by a float16 input, or that of the first of several

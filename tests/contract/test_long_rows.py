@@ -4,9 +4,9 @@ import functools
 
 import pytest
 import torch
-from compare import TrainingOnly, assert_accurate, assert_same_bits, value_and_gradients
+from compare import TrainingOnly, assert_accurate, assert_same_bits, leaves, value_and_gradients
 from layouts import LAYOUTS
-from table import BY_NAME, cases
+from table import BY_NAME, R, cases
 
 single_and_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 KINDS = ["ce", "ce_both", "ce_soft", "multi_margin", "cosine", "triplet", "js", "distillation"]
@@ -159,3 +159,17 @@ def test_shared_rows_on_several_streams_and_in_graphs(name, shape):
     torch.cuda.synchronize()
     for got in [captured, *results]:
         assert_same_bits(got, want)
+
+
+@pytest.mark.cuda
+@cases(R)
+def test_a_step_reads_its_rows_once(case):
+    """Also where a loss hands the call to a special formula."""
+    if case.name.startswith(("nll", "multilabel_margin")):
+        pytest.skip("these have no sums to keep a row for")
+    inputs = leaves(case.inputs((64, 2048), torch.float32, "cuda"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        case(*inputs)
+        torch.cuda.synchronize()
+    kernels = {event.name.split("<")[0].removeprefix("void ") for event in profile.events()}
+    assert "rowwise_backward" not in kernels

@@ -90,7 +90,8 @@ struct OfRows {
                         TAKES_IMAGES = GL_TRAIT(takes_images), NOTES = GL_HAS(row.note),
                         LONG = GL_TRAIT(is_long), TRANSFORMS = GL_HAS(row.transform),
                         SUMS_GRADIENTS = GL_TRAIT(sums_gradients),
-                        SCALES_SLOPES = GL_HAS(row.scale_slopes), INTERNAL = GL_TRAIT(is_internal);
+                        SCALES_SLOPES = GL_HAS(row.scale_slopes),
+                        NEVER_STEPS = GL_TRAIT(never_steps);
   static_assert(LABEL != GL_CLASS || !(TAKES_IMAGES || TRANSFORMS), "these pick the class late");
   static_assert(PASSES == 1 || !TRANSFORMS, "a second pass takes -inf for an absent class");
   using FirstPass = OfRows<FirstPassOf<Declared>>;

@@ -63,10 +63,9 @@ static gpuloss_status launch_row_kernel(gl_plan *plan, gl_pass pass, gl_gpu gpu,
       if (pass == GL_FORWARD) status = launch_register_rows<Formula>(*plan, gpu, context);
     }
   }
-  /* Without sums no row is read twice, neither several outputs nor an internal formula take a step,
-   * and a fixed width is short. */
+  /* Without sums no row is read twice, several outputs take no step, and a fixed width is short. */
   if constexpr (Formula::SUMS > 0 && Formula::OUTPUTS == 1 && Formula::WIDTH == 0 &&
-                !Formula::INTERNAL) {
+                !Formula::NEVER_STEPS) {
     if (pass == GL_STEP || (Formula::PASSES > 1 && status == GPULOSS_UNSUPPORTED))
       status = launch_resident_rows<Formula>(*plan, pass, gpu, context);
   }
