@@ -310,6 +310,25 @@ struct FusedLossAndFirst : torch::autograd::Function<FusedLossAndFirst> {
   }
 };
 
+}  // namespace gpuloss
+
+// torch's own frees only saved tensors. Backward frees those that a step holds apart, but compiled
+// autograd runs it on copies.
+#define GPULOSS_RELEASE_ALL(Function)                                     \
+  template <>                                                             \
+  void torch::autograd::CppNode<gpuloss::Function>::release_variables() { \
+    const std::lock_guard<std::mutex> lock(mutex_);                       \
+    ctx_.saved_variables_.clear();                                        \
+    ctx_.has_freed_buffers_ = true;                                       \
+    for (auto &entry : ctx_.saved_data) {                                 \
+      if (entry.second.isTensor()) entry.second = c10::IValue();          \
+    }                                                                     \
+  }
+GPULOSS_RELEASE_ALL(FusedLoss)
+GPULOSS_RELEASE_ALL(FusedLossAndFirst)
+
+namespace gpuloss {
+
 at::Tensor record(at::TensorList tensors, const Record &pass) {
   return FusedLoss::apply(tensors, pass);
 }

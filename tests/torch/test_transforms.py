@@ -1,5 +1,7 @@
 """Higher derivatives, torch.func, torch.compile and the dispatcher's own checks."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from table import BY_NAME, cases
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -238,6 +241,18 @@ def test_compiled_autograd(case, device):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         loss.backward()
     torch.testing.assert_close(inputs[0].grad, want)
+
+
+def test_compiled_autograd_frees_what_a_step_holds(device):
+    for _ in range(2):  # the trace keeps the first
+        hidden = torch.randn(8, 5, device=device, requires_grad=True) * 2
+        storage = StorageWeakRef(hidden.untyped_storage())
+        loss = G.mse_loss(hidden, torch.ones_like(hidden))
+        del hidden
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+    gc.collect()
+    assert storage.expired()
 
 
 @cases()
