@@ -6,7 +6,7 @@ enum {
   RAGGED_TEAM_LOG2 = 4,   /* which has a lane for each edge */
   CHUNKS_PER_MERGE = 4,   /* what a block could read while its cluster merges */
   CHUNKS_TO_SPLIT = 4,    /* of a team that grows to fill the GPU */
-  PREFETCHED_PART = 4,    /* more of a row crowds the L2 cache, and pays only where loads wait */
+  PREFETCHED_PART = 6,    /* more of a row crowds the L2 cache, and pays only where loads wait */
   SHORTEST_PREFETCHED = 384
 };
 

@@ -59,12 +59,11 @@ template <class Formula, class real, bool PLAIN>
 GL_INLINE void differentiate(const gl_plan &plan, const Work<Formula, real, PLAIN> &work,
                              bool is_step, real upstream, TermTotal<Formula, PLAIN> &total) {
   constexpr int INPUTS = Formula::INPUTS, COUNT = ELEMENTS<Formula, real>;
-  real tiles[INPUTS + 1][COUNT], results[INPUTS + 1][COUNT], each[COUNT];
+  real tiles[INPUTS + 1][COUNT], results[INPUTS + 1][COUNT];
   auto &weights = tiles[INPUTS], &terms = results[TERM<Formula>];
   Written<real> written;
   load_inputs<INPUTS, Formula::WEIGHTED>(plan, work.span, tiles);
-  if (!has_uniform_upstream<Formula, PLAIN>(plan))
-    load_operands<1>(plan, &plan.output, work.span, &each);
+  const TermUpstreams<Formula, real, PLAIN> of_terms(plan, work);
   if (is_step) add_statistics(plan, work, tiles, total);
 
   /* The others go first, so that the joint results can take the inputs' registers. */
@@ -73,7 +72,7 @@ GL_INLINE void differentiate(const gl_plan &plan, const Work<Formula, real, PLAI
     if (has_bit(JOINT<Formula>, input) || !is_wanted(plan, input)) continue;
     apply_formula<Formula, PLAIN>(plan, 1u << input, tiles, results);
     if (has_weight<Formula>(plan)) multiply(results[input], weights);
-    write_gradient(plan, work, input, results[input], upstream, each, tiles[0], written);
+    write_gradient(plan, work, input, results[input], upstream, of_terms, tiles[0], written);
   }
 
   settle(WHOLE<INPUTS>, tiles);
@@ -84,14 +83,14 @@ GL_INLINE void differentiate(const gl_plan &plan, const Work<Formula, real, PLAI
     real slopes[COUNT];
 #pragma unroll
     for (int e = 0; e < COUNT; e++) slopes[e] = terms[e] - mean;
-    write_gradient(plan, work, INPUTS, slopes, upstream, each, tiles[0], written);
+    write_gradient(plan, work, INPUTS, slopes, upstream, of_terms, tiles[0], written);
   }
   const auto sum = is_step ? take_terms(plan, work, terms, weights, total) : 0;
 #pragma unroll
   for (int input = 0; input < INPUTS; input++) {
     if (!has_bit(JOINT<Formula>, input) || !is_wanted(plan, input)) continue;
     if (has_weight<Formula>(plan)) multiply(results[input], weights);
-    write_gradient(plan, work, input, results[input], upstream, each, tiles[0], written);
+    write_gradient(plan, work, input, results[input], upstream, of_terms, tiles[0], written);
   }
 
   if constexpr (!Formula::INTERNAL) add_terms(plan, work, sum, total);

@@ -22,6 +22,28 @@ GL_INLINE bool has_uniform_upstream(const gl_plan &plan) {
          plan.reduction != GPULOSS_NONE;
 }
 
+/* The terms' own upstream gradients, unless they are uniform. One load serves all gradients, since
+ * each copy of its code costs the build a second. A loss's tiles leave no registers for them, so
+ * they wait in local memory, which a step never touches. */
+template <class Formula, class real, bool PLAIN>
+struct TermUpstreams {
+  static constexpr int COUNT = ELEMENTS<Formula, real>;
+  real stored[COUNT];
+
+  /* Always 0, but ptxas keeps in registers whatever a known index reaches. */
+  GL_INLINE int first() { return Formula::INTERNAL || PLAIN || !REAL_IS_FLOAT ? 0 : blockIdx.z; }
+
+  __device__ __forceinline__ TermUpstreams(const gl_plan &plan,
+                                           const Work<Formula, real, PLAIN> &work) {
+    if (has_uniform_upstream<Formula, PLAIN>(plan)) return;
+    real tile[COUNT];
+    load_operands<1>(plan, &plan.output, opaque(work.span), &tile);
+    real *to = stored + first();
+#pragma unroll
+    for (int e = 0; e < COUNT; e++) to[e] = tile[e];
+  }
+};
+
 /* What multiplies every derivative. A mean over huge weights leaves too few digits in float32, and
  * NaN then sends it all to float64. */
 template <class Formula, class real, bool PLAIN>
@@ -39,15 +61,16 @@ struct Written {
   unsigned added = 0; /* a bit for each summed gradient that holds this tile */
 };
 
-/* `each` holds the terms' upstream gradients, unless they are uniform. `first` is the tile of the
- * first input, which only the identity reads. */
+/* `first` is the tile of the first input, which only the identity reads. */
 template <class Formula, class real, bool PLAIN, int COUNT>
 GL_INLINE void write_gradient(const gl_plan &plan, const Work<Formula, real, PLAIN> &work,
-                              int input, real (&slopes)[COUNT], real upstream, const real *each,
+                              int input, real (&slopes)[COUNT], real upstream,
+                              const TermUpstreams<Formula, real, PLAIN> &of_terms,
                               const real *first, Written<real> &written) {
 #pragma unroll
   for (int e = 0; e < COUNT; e++) slopes[e] *= upstream;
   if (!has_uniform_upstream<Formula, PLAIN>(plan)) {
+    const real *each = of_terms.stored + of_terms.first();
     multiply(slopes, each);
     if (Formula::IDENTITY && plan.zero_cancels) {
 #pragma unroll

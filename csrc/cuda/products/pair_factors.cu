@@ -77,6 +77,16 @@ GL_INLINE void store_batch(const gl_view &view, int64_t row, int first, int end,
   }
 }
 
+/* A warp loads, sums and stores in turn, and memory idles for most of that. So it asks the cache
+ * for the start of a row that a later wave of blocks will take. */
+GL_INLINE void prefetch_later_row(const gl_view &matrix, int64_t row, int64_t rows, int depth) {
+  enum { ROWS_AHEAD = 3072, LINE_BYTES = 128 };
+  const int bytes = gl_dtype_bytes(matrix.dtype), own = threadIdx.x % WARP * LINE_BYTES;
+  if (row + ROWS_AHEAD >= rows || matrix.column_stride != 1 || own >= depth * bytes) return;
+  const char *start = (const char *)matrix.data + (row + ROWS_AHEAD) * matrix.row_stride * bytes;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(start + own));
+}
+
 /* A warp's row, with zeros from `depth` on. Its first batches stay in registers, so a usual row is
  * read once, and all at once. */
 template <class real>
@@ -186,6 +196,7 @@ static __global__ void __launch_bounds__(GL_BLOCK, 4)
   const bool is_used = !gl_row_is_unused(&pairs, place.side, place.row);
   const bool is_read = !side.borrowed || side.magnified || gl_measures_rows(&pairs);
   const Row<real> row(side.matrix, place.row, is_used && is_read ? (int)pairs.depth : 0);
+  prefetch_later_row(side.matrix, place.row, side.rows, row.depth);
   const double length = gl_measures_rows(&pairs) ? row.length() : is_used;
   const real normalizer = (real)gl_normalizer(&pairs, place.side, place.row, length);
   const float magnifier = (float)(side.units ? gl_magnifier(&pairs, (float)row.largest())
@@ -221,6 +232,8 @@ static __global__ void __launch_bounds__(GL_BLOCK, 3)
   const bool is_measured = pairs.normalizes && !gl_row_is_unused(&pairs, place.side, place.row);
   const Row<real> row(side.matrix, place.row, is_measured ? depth : 0);
   const Row<real> sums({side.sums, pairs.padded_depth, 1, pairs.real_dtype}, place.row, depth);
+  prefetch_later_row(row.matrix, place.row, side.rows, row.depth);
+  prefetch_later_row(sums.matrix, place.row, side.rows, depth);
   const real outer = (real)gl_sum_multiplier(&pairs, 1), factor = gl_sum_factor(&side, place.row);
   const double length = is_measured ? row.length() : 0;
   const real normalizer = (real)gl_normalizer(&pairs, place.side, place.row, length);
