@@ -13,19 +13,35 @@ NATIVE := $(shell find csrc tests examples -name '*.[ch]' -o -name '*.cu' -o -na
 EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
   print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
 
+TORCH_VERSION = $(BIN)/python -c 'import torch; print(torch.__version__.split("+")[0])'
+
 SOURCES := $(VENV)/.torch $(filter csrc/%,$(NATIVE)) $(wildcard buildsys/*.*) setup.py pyproject.toml
-# Builds for the GPUs at hand. Without one, it first runs its argument.
+# Builds for the GPUs at hand. Without one, it first runs its argument. A compiler from PyPI stays
+# in $(VENV), since one in a new place would compile everything again.
 BUILD_PACKAGE = @echo "Building gpuloss, which takes minutes the first time" && \
   { $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || $(1); } && \
+  $(PIP) ninja $$($(BIN)/python -m buildsys.toolkit) && \
   $(PIP) --no-build-isolation --no-deps --editable . && touch $@
 
-.PHONY: demo lib install architectures test lint lint-python lint-c format sanitize benchmark clean FORCE
+.PHONY: demo lib install wheel docs test lint lint-python lint-c format sanitize benchmark clean FORCE
 
 demo: $(firstword $(wildcard $(VENV)/.built) $(VENV)/.built-to-run)
 	$(BIN)/python -m gpuloss
 
-lib install architectures:
+lib install:
 	@$(MAKE) --no-print-directory -f buildsys/library.mk $@
+
+# auditwheel finds the oldest glibc that it runs on. torch's libraries are loaded before it.
+wheel: export TORCH_CUDA_ARCH_LIST ?= $(shell sed -n 's/^DEFAULT_ARCHITECTURES = //p' buildsys/library.mk)+PTX
+wheel: $(VENV)/.torch
+	$(PIP) auditwheel patchelf
+	rm -rf build/wheel build/lib.* && mkdir -p build/wheel
+	printf '[egg_info]\ntag_build = +torch%s\n' "$$($(TORCH_VERSION))" > build/wheel/setup.cfg
+	DIST_EXTRA_CONFIG=build/wheel/setup.cfg $(BIN)/pip wheel --no-deps --wheel-dir build/wheel .
+	$(BIN)/auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' --wheel-dir dist build/wheel/*.whl
+
+docs: $(VENV)/.built $(VENV)/.extras
+	$(BIN)/sphinx-build -W -q docs site
 
 test: lint
 	$(BIN)/python -m pytest -q --dist loadgroup -m 'not asserts' $(PYTEST_FLAGS)
@@ -60,7 +76,7 @@ benchmark: $(VENV)/.built $(VENV)/.extras
 	$(BIN)/python -m benchmarks
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info gpuloss/*.so* gpuloss/_build_record.py gpuloss/include
+	rm -rf $(VENV) build dist site *.egg-info gpuloss/*.so* gpuloss/*.json gpuloss/_build_record.py gpuloss/include
 
 # Rewritten only when TORCH changes, which then rebuilds the rest.
 $(VENV)/.torch: FORCE
@@ -68,9 +84,9 @@ $(VENV)/.torch: FORCE
 	@test "$$(cat $@ 2>/dev/null)" = '$(TORCH)' || { echo 'Installing $(TORCH)' && \
 	  $(PIP) '$(TORCH)' numpy ninja 'setuptools>=70.1' && echo '$(TORCH)' > $@; }
 
-# A CUDA_HOME without nvcc leaves out the kernels, which could not run.
+# Without the kernels, which could not run.
 $(VENV)/.built-to-run: $(SOURCES)
-	$(call BUILD_PACKAGE,export CUDA_HOME=$(abspath $(VENV)))
+	$(call BUILD_PACKAGE,export GPULOSS_HOST_ONLY=1)
 
 # The tests at least compile them, for the architecture with the most code.
 $(VENV)/.built: $(SOURCES)

@@ -90,8 +90,8 @@ def linear_cross_entropy() -> Peers:
     if _has("liger_kernel"):
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        # Its default of 1 takes less memory, and is much slower.
         found["Liger"] = partial(liger_fused_linear_cross_entropy, chunk_mem_const=16)
+        found["Liger's default"] = liger_fused_linear_cross_entropy  # slower, in less memory
     if _has("cut_cross_entropy"):
         import cut_cross_entropy
 

@@ -65,7 +65,7 @@ LIBRARIES += $(CUDA_FOLDERS) -lcudart_static -lstdc++ -ldl -lrt
 COMPILER_VERSION := $(lastword $(shell $(NVCC) --version))
 endif
 
-.PHONY: lib shared install architectures lint FORCE
+.PHONY: lib shared install lint FORCE
 .DELETE_ON_ERROR:
 .SUFFIXES:
 lib: $(addprefix $(BUILD)/,lib/libgpuloss.so lib/libgpuloss.a lib/pkgconfig/gpuloss.pc include/gpuloss.h)
@@ -76,11 +76,6 @@ shared: $(BUILD)/lib/libgpuloss.so
 install: lib
 	for part in include lib; do mkdir -p "$(DESTDIR)$(PREFIX)/$$part" && \
 	  cp -RP --remove-destination $(BUILD)/$$part/* "$(DESTDIR)$(PREFIX)/$$part/" || exit 1; done
-
-architectures:
-	@test -n '$(NVCC)' || { echo 'There is no nvcc to compile the kernels with.' && exit 1; }
-	@$(MAKE) --no-print-directory -f buildsys/library.mk lib BUILD=build/architectures \
-	  ARCHITECTURES='$(call known_of,$(DEFAULT_ARCHITECTURES))'
 
 -include $(OBJECTS:.o=.d)
 

@@ -132,7 +132,9 @@ def start(wish: Wish | None, caches: bool) -> Future[Library]:
             print(f"gpuloss: taking the library from {earlier.folder}")
         library = earlier or _compile(wish, nvcc)
         if caches and not _library_in(_cache(wish)):
-            with contextlib.suppress(OSError):  # a home that cannot be written must not stop a build
+            with contextlib.suppress(
+                OSError
+            ):  # a home that cannot be written must not stop a build
                 library.copy_to(_cache(wish))
         return library
 

@@ -112,7 +112,7 @@ def _described(paths: Sequence[str | Path]) -> Iterator[Nvcc]:
         version = _output(path, "--version").split("release ")[1].split(",")[0]
         codes = _output(path, "--list-gpu-code") if _major(version) >= _OLDEST_CUDA else ""
         known = tuple(f"{major}.{minor}" for major, minor in re.findall(r"sm_(\d+)(\d)\b", codes))
-        yield Nvcc(Path(path), version, known)
+        yield Nvcc(Path(path), version, tuple(sorted(known, key=float)))
 
 
 def _of_toolkits() -> Iterator[Nvcc]:
@@ -133,7 +133,7 @@ def _flaw(nvcc: Nvcc, wish: Wish) -> str | None:
         return f"is newer than the driver, which runs CUDA {wish.driver}"
     for name in wish.architectures:
         if name.removesuffix("+PTX").rstrip("af") not in nvcc.architectures:
-            return f"cannot build for {name}, only for {' '.join(sorted(nvcc.architectures))}"
+            return f"cannot build for {name}, only for {' '.join(nvcc.architectures)}"
     return None
 
 

@@ -46,7 +46,7 @@ def _merged(
     owners_of_ids: Tensor | None = None,
 ) -> Tensor:
     """`own` has this shard's statistics, then any ids' logits. Every rank must have the same
-    upstream gradient. A token `is_ruled_out` if all this shard's logits are -inf, and was masked."""
+    upstream gradient. A token that `is_ruled_out` of this shard was masked in `own`."""
     own = own.double()
     if is_ruled_out is not None:
         of_no_class = torch.full_like(own[:, :1], -torch.inf)
@@ -79,7 +79,7 @@ def _merged(
 
 
 def _rules_out(logits: Tensor | None, parameters: tuple[float, ...]) -> Tensor | None:
-    """Whether each row is all -inf, as a grammar's mask can leave a shard. A cap makes it finite."""
+    """Whether each row is all -inf, as a grammar can leave a shard. A cap makes it finite."""
     if logits is None or any(parameters[2:]):
         return None
     return logits.detach().amax(-1).isneginf()

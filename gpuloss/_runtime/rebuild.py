@@ -42,11 +42,13 @@ def for_this_gpu(cause: str) -> str:
     architecture = "{}.{}".format(*torch.cuda.get_device_capability())
     return with_command(
         f"gpuloss was built with CUDA {build.CUDA_VERSION} for {', '.join(build.ARCHITECTURES)}, "
-        f"which this {torch.cuda.get_device_name()} ({architecture}) cannot run ({cause}). "
-        "The nvcc on PATH or in CUDA_HOME must be no newer than the driver supports.",
+        f"which this {torch.cuda.get_device_name()} ({architecture}) cannot run ({cause}).",
         f"TORCH_CUDA_ARCH_LIST={architecture} ",
     )
 
 
 def for_missing_kernels() -> str:
-    return with_command("gpuloss was built without nvcc, so it has no CUDA kernels. Install nvcc.")
+    return with_command(
+        "gpuloss has no CUDA kernels, since it was built for a torch without CUDA, or with "
+        "GPULOSS_HOST_ONLY set."
+    )

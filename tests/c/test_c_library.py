@@ -188,10 +188,14 @@ def test_a_header_rebuilds_only_what_includes_it(tmp_path):
 @needs_nvcc
 @pytest.mark.parametrize("code", ["75", "80", "120"])
 def test_the_code_for_other_architectures_compiles(code, tmp_path):
-    """This formula reaches every branch on the architecture. `make architectures` builds all."""
+    """This formula reaches every branch on the architecture. `make wheel` builds all."""
     if f"sm_{code}" not in run("nvcc", "--list-gpu-code"):
         pytest.skip("this nvcc is older")
     kernels = tmp_path / "objects/kernels/margins.o"
-    settings = ["LOSS_FILES=csrc/losses/margins/cosine_embedding.h", f"ARCHITECTURES={code}", "PTX="]
+    settings = [
+        "LOSS_FILES=csrc/losses/margins/cosine_embedding.h",
+        f"ARCHITECTURES={code}",
+        "PTX=",
+    ]
     make("-f", "buildsys/library.mk", kernels, f"BUILD={tmp_path}", *settings)
     assert b"rowwise_resident" in kernels.read_bytes()

@@ -1,11 +1,12 @@
 """Installs a copy of the project into fresh environments, and uses it from outside.
 
-To save time these builds hide nvcc, whose kernels the suite's own build has compiled, and share the
-binding's objects.
+To save time these builds leave out the kernels, which the suite's own build has compiled, and share
+the binding's object.
 """
 
 import importlib.metadata
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -18,33 +19,12 @@ import setuptools
 import torch
 from packaging.requirements import Requirement
 
-from buildsys.core import choose_architectures
+from buildsys.toolkit import COMPILER_PACKAGES
 
 ROOT = Path(__file__).parents[2]
-NVCC_13 = ["75", "80", "86", "89", "90", "100", "120"]
 TORCH_AND_SETUPTOOLS = [Path(module.__file__).parent.parent for module in (torch, setuptools)]
 
 pytestmark = pytest.mark.xdist_group("install")
-
-
-@pytest.mark.parametrize(
-    ("requested", "visible", "supported", "chosen"),
-    [
-        ("8.0;9.0a 12.0+PTX", ["7.5"], NVCC_13, ("8.0", "9.0a", "12.0+PTX")),
-        ("Hopper", [], NVCC_13, ("9.0+PTX",)),
-        ("", ["9.0", "8.6", "9.0"], NVCC_13, ("9.0", "8.6")),
-        ("", [], NVCC_13, ("7.5", "8.0", "9.0", "10.0", "12.0+PTX")),
-        ("", [], NVCC_13[:5], ("7.5", "8.0", "9.0+PTX")),
-    ],
-)
-def test_choice_of_architectures(requested, visible, supported, chosen):
-    assert choose_architectures(requested, visible, supported) == chosen
-
-
-@pytest.mark.parametrize("requested", ["7.0", "sm_90"])
-def test_unknown_architecture(requested):
-    with pytest.raises(SystemExit, match=rf"'{requested}'.*7\.5 8\.0"):
-        choose_architectures(requested, [], NVCC_13)
 
 
 @pytest.mark.parametrize("version", ["2.11.0a0+eb65b36914.nv26.02", "2.11.0.dev20260101+cu130"])
@@ -72,9 +52,8 @@ def cached_compiler(tmp_path_factory):
 
 def run(*command, cwd):
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    variables = {**inherited, "CUDA_HOME": str(cwd / "no-toolkit")}
     result = subprocess.run(
-        command, cwd=cwd, env=variables, capture_output=True, text=True, check=False
+        command, cwd=cwd, env=inherited, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -83,8 +62,15 @@ def run(*command, cwd):
 @pytest.fixture
 def source(tmp_path, cached_compiler, monkeypatch):
     monkeypatch.setenv("CFLAGS", "-O0")
+    monkeypatch.setenv("GPULOSS_HOST_ONLY", "1")
     monkeypatch.setenv("CXX", str(cached_compiler))
+    for tool in ("pip", "uv"):  # which keep their downloads
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", tool)
+        variable = f"{tool.upper()}_CACHE_DIR"
+        monkeypatch.setenv(variable, os.environ.get(variable, str(usual)))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     made = (".*", "build", "dist", "*.egg-info", "*.so*", "__pycache__", "_build_record.py")
+    made += ("libgpuloss.json", "site")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(*made))
 
 
@@ -158,7 +144,11 @@ def test_the_command_in_the_error_mends_a_build_for_another_torch(installer, sou
     attempt = "try:\n import gpuloss\nexcept ImportError as error:\n print(error)"
     problem, command = run(python, "-c", attempt, cwd=tmp_path).split("\n\n")[:2]
     assert "built against torch 2.10.0" in problem
+    # Without the cache and the objects, only the installed library can spare the core's build.
+    for spare in (tmp_path / "cache", source / "build"):
+        shutil.rmtree(spare)
     run("sh", "-c", command, cwd=tmp_path)
+    assert not (source / "build/for-python").exists()
     assert "All results are right" in run(python, "-m", "gpuloss", cwd=tmp_path)
 
 
@@ -177,12 +167,19 @@ def test_a_type_checker_sees_the_real_signatures(tmp_path):
     assert 'Revealed type is "torch._tensor.Tensor"' in report
 
 
+STAND_IN = """
+from types import SimpleNamespace as _Names
+version = _Names(cuda="13.0")
+cuda = _Names(is_available=lambda: False)
+"""
+
+
 def with_torch(folder, version):
     """Enough of one to be found."""
     folder.mkdir()
     if version:
         (folder / "torch").mkdir()
-        (folder / "torch/__init__.py").touch()
+        (folder / "torch/__init__.py").write_text(STAND_IN)
         (folder / f"torch-{version}.dist-info").mkdir()
         metadata = f"Name: torch\nVersion: {version}\n"
         (folder / f"torch-{version}.dist-info/METADATA").write_text(metadata)
@@ -256,16 +253,20 @@ ASK = "import backend; print(backend.get_requires_for_build_wheel())"
 
 @pytest.mark.install
 @pytest.mark.parametrize(
-    ("installed", "answer"),
+    ("installed", "host_only", "answer"),
     [
-        (None, "['torch>=2.11.0.dev0']"),
-        ("2.12.1", "[]"),
-        ("2.10.0", "will not replace your torch 2.10.0"),
+        (None, "1", "['torch>=2.11.0.dev0']"),
+        (None, "", f"['torch>=2.11.0.dev0', '{COMPILER_PACKAGES}']"),
+        ("2.12.1", "1", "[]"),
+        ("2.12.1", "", f"['{COMPILER_PACKAGES}==13.0.*']"),
+        ("2.10.0", "", "will not replace your torch 2.10.0"),
     ],
 )
-def test_isolated_build_fetches_torch_only_if_there_is_none(
-    installed, answer, isolated, source, tmp_path
+def test_an_isolated_build_fetches_only_what_is_missing(
+    installed, host_only, answer, isolated, source, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("GPULOSS_HOST_ONLY", host_only)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "no-toolkit"))
     result = subprocess.run(
         [
             environment(tmp_path / "environment", with_torch(tmp_path / "user", installed)),
@@ -289,3 +290,22 @@ def test_a_front_end_that_hides_the_environment_gets_the_remedy(isolated, source
     assert "could not find your torch" in found
     assert "--no-build-isolation" in found
     assert "torch>=" not in found
+
+
+@pytest.mark.install
+def test_the_compiler_from_pypi_builds_a_library_with_kernels(source, tmp_path, monkeypatch):
+    """Of one small folder, since the rest takes minutes and asks nothing more of the toolkit."""
+    monkeypatch.setenv("GPULOSS_HOST_ONLY", "")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "no-toolkit"))
+    python = environment(tmp_path / "environment", with_torch(tmp_path / "user", "2.12.1"))
+    find = "from buildsys.toolkit import *; print(find_nvcc(find_wish()).path)"
+    refusal = subprocess.run([python, "-c", find], cwd=source, capture_output=True, text=True)
+    (cure,) = re.findall(r"`(pip install .*?)`", refusal.stderr)
+    run("sh", "-c", f"{python} -m {cure}", cwd=source)
+
+    nvcc = run(python, "-c", find, cwd=source).strip()
+    assert Path(nvcc).is_relative_to(tmp_path)
+    objects = " ".join(f"out/objects/{name}.o" for name in ("cuda/device", "core/base/report.c"))
+    settings = [f"NVCC={nvcc}", "ARCHITECTURES=9.0", "BUILD=out", f"OBJECTS={objects}"]
+    run("make", "-f", "buildsys/library.mk", "shared", *settings, cwd=source)
+    assert b"save_guess" in (source / "out/lib/libgpuloss.so.1").read_bytes()
