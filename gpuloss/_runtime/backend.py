@@ -35,7 +35,7 @@ state = _State()
 
 @contextlib.contextmanager
 def backend(mode: str) -> Iterator[None]:
-    """Overrides GPULOSS_BACKEND for the calling thread.
+    """A context manager that overrides GPULOSS_BACKEND for the calling thread.
 
     "auto" uses the C core where it is faster, "native" always does or raises UnsupportedError,
     and "torch" uses torch ops. A backward pass follows the choice of its forward pass, and so does

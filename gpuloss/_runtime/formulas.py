@@ -75,6 +75,11 @@ def log_softmax(logits: Tensor) -> Tensor:
     return lowered - lowered.exp().sum(-1, keepdim=True).log()
 
 
+def widened(*tensors: Tensor) -> list[Tensor]:
+    """To float64, on the devices that have it."""
+    return [x if x.is_mps else x.double() for x in tensors]
+
+
 def reject(bad: Tensor, error: type[Exception], message: str) -> None:
     """Raises on the CPU. Elsewhere, and in traced code, it asserts without waiting."""
     if torch.compiler.is_compiling():

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpuloss._runtime.dispatch import runs_as_it_is
-from gpuloss._runtime.formulas import reject
+from gpuloss._runtime.formulas import reject, widened
 from gpuloss._runtime.loss import NONE
 
 # As the core says them.
@@ -68,7 +68,7 @@ def _floor(logs: Tensor) -> float:
 
 def floored(logs: Tensor) -> Tensor:
     """As in the core, one whose exponent of 2 overflows counts as -inf."""
-    wide = logs if logs.is_mps else logs.double()
+    (wide,) = widened(logs)
     vanishes = logs < torch.finfo(logs.dtype).min * math.log(2)
     return wide.masked_fill(vanishes, -torch.inf).clamp_min(_floor(wide))
 

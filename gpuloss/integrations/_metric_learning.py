@@ -210,7 +210,7 @@ class Adapter(losses.BaseMetricLossFunction):  # type: ignore[misc]
         ref_labels: Tensor | None = None,
         **keywords: Any,
     ) -> Any:
-        """The plain reducers are skipped. That spares a product, and waiting for the GPU."""
+        # The plain reducers are skipped. That spares a product, and waiting for the GPU.
         call = Call(embeddings, labels, indices_tuple, ref_emb, ref_labels)
         reducer = self.reducer
         if type(reducer) is reducers.MultipleReducers:

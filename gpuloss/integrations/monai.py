@@ -116,7 +116,7 @@ def _of_ratio(loss: _Ratio, input: Tensor, target: Tensor) -> tuple[Tensor, Tens
 
 
 class DiceLoss(dice.DiceLoss):
-    """With `jaccard=True`, also MONAI's Jaccard loss."""
+    """`monai.losses.DiceLoss`, fused. With `jaccard=True` it is the Jaccard loss."""
 
     ignore_index: int | None = None  # MONAI 1.6.0 has none
 
@@ -136,7 +136,7 @@ class DiceLoss(dice.DiceLoss):
 
 
 class TverskyLoss(tversky.TverskyLoss):
-    """See MONAI's."""
+    """`monai.losses.TverskyLoss`, fused."""
 
     ignore_index: int | None = None
 
@@ -149,7 +149,7 @@ class TverskyLoss(tversky.TverskyLoss):
 
 
 class FocalLoss(focal_loss.FocalLoss):
-    """See MONAI's."""
+    """`monai.losses.FocalLoss`, fused."""
 
     ignore_index: int | None = None
 
@@ -231,7 +231,9 @@ class FocalLoss(focal_loss.FocalLoss):
 
 
 class DiceCELoss(dice.DiceCELoss):
-    """One pass gives both parts if they have the same activation and weights, and neither
+    """`monai.losses.DiceCELoss`, fused.
+
+    One pass gives both parts if they have the same activation and weights, and neither
     `jaccard` nor `label_smoothing` is set. Otherwise, or if a part has been changed, each runs on
     its own."""
 
@@ -287,7 +289,7 @@ class DiceCELoss(dice.DiceCELoss):
 
 
 class DiceFocalLoss(dice.DiceFocalLoss):
-    """Each part is fused on its own, and reads the classes as they come."""
+    """`monai.losses.DiceFocalLoss`. Each part is fused on its own, with no one-hot."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)

@@ -94,7 +94,7 @@ def _gap_of_dice(loss: Any, theirs: Any, y_pred: Tensor, y_true: Tensor) -> str 
 
 
 class DiceLoss(losses.DiceLoss):  # type: ignore[misc]
-    """See that library's."""
+    """`segmentation_models_pytorch.losses.DiceLoss`, fused."""
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Any:
         if gap := _gap_of_dice(self, losses.DiceLoss, y_pred, y_true):
@@ -104,7 +104,7 @@ class DiceLoss(losses.DiceLoss):  # type: ignore[misc]
 
 
 class JaccardLoss(losses.JaccardLoss):  # type: ignore[misc]
-    """See that library's."""
+    """`segmentation_models_pytorch.losses.JaccardLoss`, fused."""
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Any:
         if gap := _gap_of_maps(self, y_pred, y_true):
@@ -114,7 +114,7 @@ class JaccardLoss(losses.JaccardLoss):  # type: ignore[misc]
 
 
 class TverskyLoss(losses.TverskyLoss):  # type: ignore[misc]
-    """See that library's."""
+    """`segmentation_models_pytorch.losses.TverskyLoss`, fused."""
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Any:
         gap = _gap_in_numbers(alpha=self.alpha, beta=self.beta)
@@ -126,7 +126,7 @@ class TverskyLoss(losses.TverskyLoss):  # type: ignore[misc]
 
 
 class FocalLoss(losses.FocalLoss):  # type: ignore[misc]
-    """See that library's."""
+    """`segmentation_models_pytorch.losses.FocalLoss`, fused."""
 
     def _gap(self, y_pred: Tensor, y_true: Tensor) -> str | None:
         if getattr(self.focal_loss_fn, "func", None) is not losses.focal.focal_loss_with_logits:

@@ -251,4 +251,5 @@ def unpatch() -> None:
 
 
 def is_patched() -> bool:
+    """Whether any call of `patch` is in force."""
     return bool(_handles)

@@ -17,6 +17,7 @@ from gpuloss._runtime.formulas import (
     product,
     reject,
     softplus,
+    widened,
 )
 from gpuloss._runtime.keywords import Keywords, Step, Unpack
 from gpuloss._runtime.loss import declare
@@ -34,10 +35,6 @@ __all__ = [
 _LOG_RANGE = 300.0
 # From here on, four terms of Stirling's series are exact in float64.
 _LARGE_THETA = 30.0
-
-
-def _widened(*tensors: Tensor) -> list[Tensor]:
-    return [x if x.is_mps else x.double() for x in tensors]
 
 
 def _require_counts(count: Tensor) -> None:
@@ -73,7 +70,7 @@ def _poisson_nll_terms(
 ) -> Tensor:
     if not full:
         return _without_factorial(input, count, log_input, eps)
-    input, count = _widened(input, count)
+    input, count = widened(input, count)
     large = torch.where(count > 1, count, 1.0)
     stirling = torch.where(count > 1, (large + 0.5) * large.log() - large + HALF_LOG_TWO_PI, 0.0)
     return _without_factorial(input, count, log_input, eps) + stirling
@@ -81,13 +78,13 @@ def _poisson_nll_terms(
 
 def _exact_poisson_nll_terms(input: Tensor, count: Tensor, log_input: float, eps: float) -> Tensor:
     _require_counts(count)
-    input, count = _widened(input, count)
+    input, count = widened(input, count)
     return _without_factorial(input, count, log_input, eps) + (count + 1).lgamma()
 
 
 def _negative_binomial_nll_terms(log_mean: Tensor, count: Tensor, log_theta: Tensor) -> Tensor:
     _require_counts(count)
-    log_mean, count, log_theta = _widened(log_mean, count, log_theta)
+    log_mean, count, log_theta = widened(log_mean, count, log_theta)
     # Unlike a clamp, this lets a NaN reach the gradient.
     bounded = torch.where(log_theta.abs() > _LOG_RANGE, log_theta.sign() * _LOG_RANGE, log_theta)
     below = torch.where((count > 0) & (log_theta < -_LOG_RANGE), -_LOG_RANGE - log_theta, 0.0)
@@ -101,7 +98,7 @@ def _zero_inflated_nll_terms(
 ) -> Tensor:
     zero = count == 0
     plain = _negative_binomial_nll_terms(log_mean, torch.where(zero, 0.0, count), log_theta)
-    (logit,) = _widened(logit)
+    (logit,) = widened(logit)
     # Each branch gets harmless numbers where the other is taken.
     own_logit = torch.where(zero, logit, 0.0)
     drawn = logsigmoid(-own_logit) - torch.where(zero, plain, 0.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpuloss._runtime import checks, pairs
-from gpuloss._runtime.formulas import softplus
+from gpuloss._runtime.formulas import softplus, widened
 from gpuloss._runtime.keywords import PairKeywords, Settings, Unpack
 from gpuloss._runtime.pairs import Reduction
 from gpuloss._runtime.public import public
@@ -55,9 +55,10 @@ def _batch_hard_terms(
     inputs: Sequence[Tensor], kept: Tensor | None, *parameters: float
 ) -> pairs.Terms:
     margin, normalize, soft, own = parameters
-    sides = [labelled.normalized(x) if normalize else x for x in pairs.sides(inputs, kept)]
+    # Float32, or a product, would lose the order and the distances of rows that lie close together.
+    given = pairs.sides(inputs, kept)
+    sides = [labelled.normalized(x) if normalize else x for x in widened(*given)]
     anchors, others = sides[0], sides[-1]
-    # A product would lose the order of rows that lie close together.
     farness = torch.cdist(
         anchors.detach(), others.detach(), compute_mode="donot_use_mm_for_euclid_dist"
     )
@@ -70,7 +71,8 @@ def _batch_hard_terms(
 
     excess = distance_to(farness, positive) - distance_to(-farness, negative) + margin
     terms, counted = softplus(excess) if soft else excess.relu(), positive.any(1) & negative.any(1)
-    return labelled.counting_nan(torch.where(counted, terms, 0.0), counted.long(), farness)
+    terms = torch.where(counted, terms, 0.0).to(given[0].dtype)
+    return labelled.counting_nan(terms, counted.long(), farness)
 
 
 MULTI_SIMILARITY = pairs.declare("multi_similarity", _multi_similarity_terms)

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from compare import TrainingOnly, assert_accurate, assert_same_bits, leaves, value_and_gradients
+from compare import TrainingOnly, assert_accurate, assert_same_bits, value_and_gradients
 from layouts import LAYOUTS
 from table import BY_NAME, R, cases
 
@@ -167,9 +167,9 @@ def test_a_step_reads_its_rows_once(case):
     """Also where a loss hands the call to a special formula."""
     if case.name.startswith(("nll", "multilabel_margin")):
         pytest.skip("these have no sums to keep a row for")
-    inputs = leaves(case.inputs((64, 2048), torch.float32, "cuda"))
+    first, *rest = case.inputs((64, 2048), torch.float32, "cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        case(*inputs)
+        case(first.requires_grad_(), *rest)
         torch.cuda.synchronize()
     kernels = {event.name.split("<")[0].removeprefix("void ") for event in profile.events()}
     assert "rowwise_backward" not in kernels

@@ -9,6 +9,7 @@ from compare import value_and_gradients
 from pytorch_metric_learning import losses
 from ranks import spawn
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.nn.functional import all_reduce
 
 import gpuloss
 from gpuloss.integrations import pytorch_metric_learning as swaps
@@ -18,12 +19,17 @@ NAMES = ["NTXentLoss", "SupConLoss", "MultiSimilarityLoss"]
 LOCAL = {"efficient": True} if VERSION_2 else {"objective": "local_anchor"}
 
 
+def gather_with_gradient(x, _axis, _group):
+    own = [x * (rank == dist.get_rank()) for rank in range(dist.get_world_size())]
+    return all_reduce(torch.cat(own))
+
+
 def work(device):
     path = "utils.distributed" if VERSION_2 else "distributed"
     wrap = importlib.import_module(f"pytorch_metric_learning.{path}").DistributedLossWrapper
-    # Version 3 gathers with gradients by a name that older versions of torch lack.
-    if not hasattr(collectives, "all_gather_single"):
-        collectives.all_gather_single = collectives.all_gather_tensor_autograd
+    # Version 3 gathers by a function that torch 2.11 lacks, and whose kind crashes gloo on CUDA.
+    if not hasattr(collectives, "all_gather_single") or str(device).startswith("cuda"):
+        collectives.all_gather_single = gather_with_gradient
     torch.manual_seed(0)
     rows = torch.randn(2, 9, 5, dtype=torch.float64).to(device)
     classes, rank = torch.randint(4, (2, 9)).to(device), dist.get_rank()

@@ -152,6 +152,4 @@ def test_batch_hard_orders_rows_that_lie_close_together(shape, clusters, normali
     )
     with gpuloss.backend(mode):
         got = value_and_gradients(G.batch_hard_triplet_loss, inputs, normalize=normalize)
-    # Torch ops round the normalised rows to float32, by 6e-8 of 1e-3.
-    bound = 2e-4 if mode == "torch" and normalize and clusters == 1 else 1e-4
-    assert max(map(error, got, want)) < bound
+    assert max(map(error, got, want)) < 1e-4

@@ -1,6 +1,5 @@
 """The docs' code runs, their links lead somewhere, and their figures come from a recorded run."""
 
-import json
 import os
 import re
 import shlex
@@ -153,6 +152,7 @@ GIVEN = {
     "dense-prediction": for_dense_prediction,
     "sequences": for_sequences,
     "compatibility": for_compatibility,
+    "troubleshooting": for_losses,
 }
 
 
@@ -257,12 +257,9 @@ def test_every_loss_is_listed():
     assert [name for name in names if f"`{name}`" not in page.read_text()] == []
 
 
-def test_benchmark_tables_match_recorded_runs():
-    runs = [json.loads(file.read_text()) for file in (ROOT / "benchmarks/results").glob("*.json")]
-    page, end = (report.DOCS / "benchmarks.md").read_text(), "<!-- end of results -->"
-    shown = sorted(
-        (run for run in runs if report.markdown([run]) in page),
-        key=lambda run: page.index(report.markdown([run])),
-    )
-    assert f"<!-- results -->\n{report.markdown(shown)}{end}" in page
-    assert f"{report.headline_markdown(shown[0])}{end}" in report.README.read_text()
+@pytest.mark.parametrize(
+    "page", [report.README, report.DOCS / "benchmarks.md"], ids=["README", "docs"]
+)
+def test_benchmark_tables_match_recorded_runs(page):
+    assert "<!-- slower steps -->" in page.read_text()
+    assert report.filled(page, report.blocks(report.recorded_runs())) == page.read_text()

@@ -2,7 +2,10 @@
  *
  * Both products store float32 logits, and sum their exponentials by tile. A block merges a row's
  * tiles, and so knows both softmaxes before it reads the row. Each class then gives its slope, and
- * its excess p log(p / q) - (p - q). The excesses are never negative, and add up to the loss. */
+ * its excess p log(p / q) - (p - q). The excesses are never negative, and add up to the loss.
+ *
+ * That pass is the step's whole cost beyond its products, and cannot join one, since it needs both
+ * sides' sums. */
 #include "cuda/device/eights.cuh"
 #include "cuda/hopper/exponentials.cuh"
 #include "cuda/hopper/products.cuh"

@@ -3,7 +3,10 @@
  * After each product, a block takes one anchor. It merges the row's tiles, adds the positive, and
  * puts that one's gradient in its place. A softmax's tiles have stored their exponentials, each
  * from its own level, and the block also turns those into the gradient. Where the levels agree, it
- * leaves them, and gives their factor to the anchor's row of the left factor and of the sums. */
+ * leaves them, and gives their factor to the anchor's row of the left factor and of the sums.
+ *
+ * A symmetric loss needs the columns' sums before any gradient. Short of holding all scores, that
+ * costs a fourth product. */
 #include "cuda/hopper/pair_epilogues.cuh"
 #include "cuda/hopper/products.cuh"
 

@@ -252,6 +252,7 @@ def _margin_ranking(first: Tensor, second: Tensor, sign: Tensor, margin: float) 
 
 
 def _cosine_embedding(first: Tensor, second: Tensor, label: Tensor, margin: float) -> Traced:
+    # Float64 keeps the squares in range, and is why this is a little behind torch's formula.
     real, wide = first.dtype, (first.double(), second.double())
     inverse_norms = [(x.square().sum(-1) + COSINE_EPS).rsqrt() for x in wide]
     cosine = ((wide[0] * wide[1]).sum(-1) * inverse_norms[0] * inverse_norms[1]).to(real)
