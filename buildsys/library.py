@@ -60,7 +60,7 @@ def _digest() -> str:
 def _cache(wish: Wish | None) -> Path:
     """A home folder may be shared among machines."""
     machine = (platform.machine(), platform.libc_ver())
-    key = digest_of([], _digest(), machine, wish and (wish.driver, sorted(wish.architectures)))
+    key = digest_of([], _digest(), machine, wish and (wish.newest_cuda, sorted(wish.architectures)))
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuloss", key)
 
 
@@ -71,6 +71,10 @@ def _library_in(folder: Path) -> Library | None:
     if record["digest"] != _digest():
         return None
     return Library(folder, record["digest"], record["cuda"], tuple(record["architectures"]))
+
+
+def _runs(library: Library, wish: Wish | None) -> bool:
+    return not (wish and library.cuda and toolkit.major_of(library.cuda) > wish.newest_cuda)
 
 
 def serves(library: Library, wish: Wish | None) -> bool:
@@ -88,7 +92,7 @@ def serves(library: Library, wish: Wish | None) -> bool:
     else:
         wanted = wish.requested or toolkit.default_architectures()
         has_code = set(wanted) <= {*plain, *library.architectures}
-    return has_code and wish.can_run(library.cuda)
+    return has_code and _runs(library, wish)
 
 
 def find_earlier(wish: Wish | None) -> Library | None:
@@ -131,7 +135,7 @@ def start(wish: Wish | None, caches: bool) -> Future[Library]:
         if earlier:
             print(f"gpuloss: taking the library from {earlier.folder}")
         library = earlier or _compile(wish, nvcc)
-        if caches and not _library_in(_cache(wish)):
+        if caches and _runs(library, wish) and not _library_in(_cache(wish)):
             with contextlib.suppress(
                 OSError
             ):  # a home that cannot be written must not stop a build

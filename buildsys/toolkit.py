@@ -37,8 +37,10 @@ class Wish:
     def architectures(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.requested or self.visible))
 
-    def can_run(self, cuda: str) -> bool:
-        return self.driver is None or _major(cuda) <= self.driver
+    @property
+    def newest_cuda(self) -> int:
+        """That is sure to run. Without a driver at hand, it is the one that torch needs."""
+        return self.driver or major_of(self.torch_cuda or str(_OLDEST_CUDA_ON_PYPI))
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Nvcc:
     architectures: tuple[str, ...]  # that it knows
 
 
-def _major(version: str) -> int:
+def major_of(version: str) -> int:
     return int(version.split(".")[0])
 
 
@@ -110,7 +112,7 @@ def choose_architectures(wish: Wish, nvcc: Nvcc) -> tuple[str, ...]:
 def _described(paths: Sequence[str | Path]) -> Iterator[Nvcc]:
     for path in dict.fromkeys(filter(None, map(shutil.which, map(str, paths)))):
         version = _output(path, "--version").split("release ")[1].split(",")[0]
-        codes = _output(path, "--list-gpu-code") if _major(version) >= _OLDEST_CUDA else ""
+        codes = _output(path, "--list-gpu-code") if major_of(version) >= _OLDEST_CUDA else ""
         known = tuple(f"{major}.{minor}" for major, minor in re.findall(r"sm_(\d+)(\d)\b", codes))
         yield Nvcc(Path(path), version, tuple(sorted(known, key=float)))
 
@@ -127,9 +129,9 @@ def _of_packages() -> Iterator[Nvcc]:
 
 
 def _flaw(nvcc: Nvcc, wish: Wish) -> str | None:
-    if _major(nvcc.version) < _OLDEST_CUDA:
+    if major_of(nvcc.version) < _OLDEST_CUDA:
         return f"is older than CUDA {_OLDEST_CUDA}"
-    if not wish.can_run(nvcc.version):
+    if wish.driver and major_of(nvcc.version) > wish.driver:
         return f"is newer than the driver, which runs CUDA {wish.driver}"
     for name in wish.architectures:
         if name.removesuffix("+PTX").rstrip("af") not in nvcc.architectures:
@@ -139,9 +141,9 @@ def _flaw(nvcc: Nvcc, wish: Wish) -> str | None:
 
 def _package_for(wish: Wish) -> str | None:
     """Of torch's own CUDA, or else of the oldest on PyPI if the driver is known to run that."""
-    if wish.torch_cuda and _major(wish.torch_cuda) >= _OLDEST_CUDA_ON_PYPI:
+    if wish.torch_cuda and major_of(wish.torch_cuda) >= _OLDEST_CUDA_ON_PYPI:
         return f"{COMPILER_PACKAGES}=={wish.torch_cuda}.*"
-    if wish.torch_cuda and (wish.driver or 0) < _OLDEST_CUDA_ON_PYPI:
+    if wish.newest_cuda < _OLDEST_CUDA_ON_PYPI:
         return None
     return f"{COMPILER_PACKAGES}=={_OLDEST_CUDA_ON_PYPI}.0.*"
 

@@ -1,6 +1,7 @@
 """Rows that start anywhere in a packet, that blocks share, or that are read more than once."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -167,6 +168,8 @@ def test_a_step_reads_its_rows_once(case):
     """Also where a loss hands the call to a special formula."""
     if case.name.startswith(("nll", "multilabel_margin")):
         pytest.skip("these have no sums to keep a row for")
+    if torch.cuda.get_device_capability() < (8, 0) or os.environ.get("GPULOSS_IMITATE") == "7.5":
+        pytest.skip("Turing holds only short rows")
     first, *rest = case.inputs((64, 2048), torch.float32, "cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         case(first.requires_grad_(), *rest)

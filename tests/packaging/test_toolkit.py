@@ -123,6 +123,7 @@ def test_which_builds_have_kernels(cuda, variables, has_kernels, monkeypatch):
         (Wish("13.0", 13, ("12.0",), ()), False),
         (Wish("13.0", 13, ("8.6",), ("8.6",)), False),
         (Wish("12.8", 12, ("9.0",), ()), False),
+        (Wish("12.8", None, (), ("9.0",)), False),
         (WITHOUT_A_GPU, False),
         (None, False),
     ],
