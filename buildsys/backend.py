@@ -140,11 +140,8 @@ def get_requires_for_build_wheel(  # type: ignore[no-redef]
         sys.exit(_NOT_FOUND)
     print(f"{_NOT_FOUND} This build takes the newest torch.", file=sys.stderr)
     # That torch pins the version of its CUDA packages, and so the compiler's.
-    return [
-        *requirements,
-        _REQUIREMENT,
-        *[toolkit.COMPILER_PACKAGES] * (not toolkit.is_host_only()),
-    ]
+    compiler = [] if toolkit.is_host_only() else [toolkit.COMPILER_PACKAGES]
+    return [*requirements, _REQUIREMENT, *compiler]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

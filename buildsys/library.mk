@@ -13,7 +13,7 @@ VERSION := $(call version_part,MAJOR).$(call version_part,MINOR).$(call version_
 SONAME := libgpuloss.so.1
 
 # Each of these files declares the loss of its name, and its folder is its family. A family is
-# compiled as one unit, and so is a folder of csrc/cuda: nvcc spends over a second on each's headers.
+# compiled as one unit, and so is a folder of csrc/cuda, since nvcc spends a second on the headers.
 LOSS_FILES := $(sort $(wildcard csrc/losses/*/*.h))
 FAMILIES := $(sort $(notdir $(patsubst %/,%,$(dir $(LOSS_FILES)))))
 files_of = $(strip $(foreach file,$(LOSS_FILES),$(if $(filter %/$(1)/,$(dir $(file))),$(file))))
