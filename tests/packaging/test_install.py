@@ -305,7 +305,9 @@ def test_the_compiler_from_pypi_builds_a_library_with_kernels(source, tmp_path, 
 
     nvcc = run(python, "-c", find, cwd=source).strip()
     assert Path(nvcc).is_relative_to(tmp_path)
-    objects = " ".join(f"out/objects/{name}.o" for name in ("cuda/device", "core/base/report.c"))
-    settings = [f"NVCC={nvcc}", "ARCHITECTURES=9.0", "BUILD=out", f"OBJECTS={objects}"]
+    settings = [f"NVCC={nvcc}", "ARCHITECTURES=9.0", "BUILD=out"]
+    settings += ["OBJECTS=out/objects/cuda/device.o", "LDFLAGS=-Wl,--warn-unresolved-symbols"]
     run("make", "-f", "buildsys/library.mk", "shared", *settings, cwd=source)
-    assert b"save_guess" in (source / "out/lib/libgpuloss.so.1").read_bytes()
+    symbols = run("nm", "--defined-only", "out/lib/libgpuloss.so.1", cwd=source)
+    assert "save_guess" in symbols
+    assert "cudaLaunchKernel" in symbols

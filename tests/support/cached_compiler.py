@@ -15,7 +15,7 @@ from pathlib import Path
 def main(folder, *command):
     if "-c" not in command or "-MF" not in command:
         os.execvp(command[0], command)
-    (source,) = (Path(word) for word in command if word.endswith(".cpp"))
+    (source,) = (Path(word) for word in command if re.fullmatch(r"[^-].*\.cpp", word))
     target, rule = (Path(command[command.index(flag) + 1]) for flag in ("-o", "-MF"))
     flags = [word for word in command if re.match(r"-[DOfgs]", word)]
     tree = [file.read_bytes() for file in sorted(source.parent.parent.rglob("*.*"))]
