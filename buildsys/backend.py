@@ -134,8 +134,9 @@ def get_requires_for_build_wheel(  # type: ignore[no-redef]
     requirements = build_meta.get_requires_for_build_wheel(config_settings)
     if _has_torch:
         wish = toolkit.find_wish()
-        compiles = wish and not library.find_earlier(wish)
-        return requirements + (toolkit.requirements(wish) if wish and compiles else [])
+        if wish is None or library.find_earlier(wish):
+            return requirements
+        return [*requirements, *toolkit.requirements(wish)]
     if not _FrontEnd().interpreters():
         sys.exit(_NOT_FOUND)
     print(f"{_NOT_FOUND} This build takes the newest torch.", file=sys.stderr)

@@ -135,11 +135,10 @@ def start(wish: Wish | None, caches: bool) -> Future[Library]:
         if earlier:
             print(f"gpuloss: taking the library from {earlier.folder}")
         library = earlier or _compile(wish, nvcc)
-        if caches and _runs(library, wish) and not _library_in(_cache(wish)):
-            with contextlib.suppress(
-                OSError
-            ):  # a home that cannot be written must not stop a build
-                library.copy_to(_cache(wish))
+        if caches and _runs(library, wish) and not _library_in(cache := _cache(wish)):
+            # A home that cannot be written must not stop a build.
+            with contextlib.suppress(OSError):
+                library.copy_to(cache)
         return library
 
     pool = ThreadPoolExecutor(1)
