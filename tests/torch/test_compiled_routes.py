@@ -178,6 +178,16 @@ def test_a_rows_sum_overflows_but_its_term_does_not(name, scale, device):
     assert all(result.isfinite().all() for result in results)
 
 
+@pytest.mark.parametrize("scales", [(1e37, 1e37), (1e37, 4.0), (1e25, 1e-3), (1e12, 1e-20)])
+def test_a_cosine_of_rows_of_any_two_lengths(scales, device):
+    case = BY_NAME["cosine"]
+    *rows, label = case.inputs((9, 3000), device=device)
+    inputs = [rows[0] * scales[0], (rows[0] + rows[1]) * scales[1], label]
+    got = by_formula(case)(*inputs, reduction="none")
+    want = case.expected(*(x.double() for x in inputs), reduction="none")
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=1e-6)
+
+
 @named("nll_weighted", "ce_weighted", "ce_both", "mse_fixed_weight")
 @pytest.mark.parametrize("size", [2.0**122, 2.0**-110])
 def test_the_size_of_weights_cancels(case, size, device):

@@ -70,6 +70,10 @@ GL_INLINE int gl_partner_kind(gl_relation relation) {
   return relation == GL_POSITIVE ? GL_FARTHEST_POSITIVE : GL_NEAREST_NEGATIVE;
 }
 
+GL_INLINE bool gl_is_of_kind(gl_relation relation, int kind) {
+  return relation != GL_NO_PAIR && gl_partner_kind(relation) == kind;
+}
+
 /* The larger is the harder for both kinds. */
 GL_INLINE double gl_hardness(int kind, double farness) {
   return kind == GL_FARTHEST_POSITIVE ? farness : -farness;

@@ -146,8 +146,8 @@ GL_INLINE auto measure_contenders(const LogitRow<real> &row, int kind, double le
       const Relations relations = row.relate(first);
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) {
-        const bool is_of_kind = relations[i] != GL_NO_PAIR && gl_partner_kind(relations[i]) == kind;
-        contenders |= (is_of_kind && gl_hardness(kind, farness.at[i]) >= least) << i;
+        const bool is_hard = gl_hardness(kind, farness.at[i]) >= least;
+        contenders |= (is_hard && gl_is_of_kind(relations[i], kind)) << i;
       }
     }
 #pragma unroll 1

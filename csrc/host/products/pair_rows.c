@@ -200,22 +200,19 @@ static double hardness_by_product(const score_row *row, int column, int kind) {
   return gl_hardness(kind, length - 2 * logit_at(row, column));
 }
 
-static bool is_of_kind(const score_row *row, int column, int kind) {
-  const gl_relation relation = relation_at(row, column);
-  return relation != GL_NO_PAIR && gl_partner_kind(relation) == kind;
-}
-
 static int32_t hardest_column(const score_row *row, int kind) {
   const gl_pairs *pairs = row->pairs;
   candidate rough = no_candidate(), exact = no_candidate();
   for (int column = 0; row->anchor.kept && column < row->columns; column++) {
-    if (is_of_kind(row, column, kind))
+    if (gl_is_of_kind(relation_at(row, column), kind))
       offer(&rough, hardness_by_product(row, column, kind), column);
   }
   const double least = rough.hardness - gl_products_doubt(pairs, row->anchor.index, rough.column);
   if (!(isfinite(least) && rough.runner_up >= least)) return rough.column;
   for (int column = 0; column < row->columns; column++) {
-    if (!is_of_kind(row, column, kind) || hardness_by_product(row, column, kind) < least) continue;
+    if (!gl_is_of_kind(relation_at(row, column), kind) ||
+        hardness_by_product(row, column, kind) < least)
+      continue;
     const double apart = gl_sum_chords(pairs, row->anchor.index, column, 0, 1).apart;
     offer(&exact, gl_hardness(kind, gl_settled(pairs, apart)), column);
   }

@@ -24,6 +24,7 @@ from gpuloss._runtime.formulas import (
 
 Gradients = Sequence[Tensor | None]
 _LOG2_E = math.log2(math.e)
+_SHRINK = 2.0**-80  # after which 2^31 products of float32 numbers cannot overflow their sum
 
 
 class Traced(NamedTuple):
@@ -251,11 +252,16 @@ def _margin_ranking(first: Tensor, second: Tensor, sign: Tensor, margin: float) 
     return Traced(torch.where(half_shortfall <= 0, 0.0, wide), gradients)
 
 
+def _wide_dots(first: Tensor, second: Tensor) -> Tensor:
+    """Of rows, in float64. A second sum, for those that overflow, costs less than widening."""
+    plain, shrunk = (first * second).sum(-1), ((first * _SHRINK) * (second * _SHRINK)).sum(-1)
+    return torch.where(plain.isfinite(), plain.double(), shrunk.double() / _SHRINK / _SHRINK)
+
+
 def _cosine_embedding(first: Tensor, second: Tensor, label: Tensor, margin: float) -> Traced:
-    # Float64 keeps the squares in range, and is why this is a little behind torch's formula.
-    real, wide = first.dtype, (first.double(), second.double())
-    inverse_norms = [(x.square().sum(-1) + COSINE_EPS).rsqrt() for x in wide]
-    cosine = ((wide[0] * wide[1]).sum(-1) * inverse_norms[0] * inverse_norms[1]).to(real)
+    real = first.dtype
+    inverse_norms = [(_wide_dots(x, x) + COSINE_EPS).rsqrt() for x in (first, second)]
+    cosine = (_wide_dots(first, second) * inverse_norms[0] * inverse_norms[1]).to(real)
     pushes = (label == -1) & has_slope(cosine - margin)
     terms = torch.where(label == 1, 1 - cosine, torch.where(pushes, cosine - margin, 0.0))
     scales = [x.to(real).unsqueeze(-1) for x in inverse_norms]
