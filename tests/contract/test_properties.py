@@ -82,8 +82,16 @@ def add_rounded_ties(oracle, inputs, wants, spreads):
         spread += (tied - want).abs()
 
 
-def assert_near(function, oracle, inputs, roundoff, units, ties=False):
-    """Within `roundoff` of the result and of its unit, and of what that does in the inputs."""
+def error_of_torch(oracle, inputs, index, want):
+    """In the inputs' own dtype."""
+    return (results_of(oracle, inputs, inputs)[index] - want).nan_to_num(0, 0, 0)
+
+
+def assert_near(function, oracle, inputs, roundoff, units, ties=False, cancelling=None):
+    """Within `roundoff` of the result and of its unit, and of what that does in the inputs.
+
+    The `cancelling` result is a sum of rounded terms, so it may instead be as near as torch's.
+    """
     before = [x.clone() for x in inputs]
     with poisoned_allocations():
         gots = results_of(function, inputs, inputs)
@@ -98,7 +106,10 @@ def assert_near(function, oracle, inputs, roundoff, units, ties=False):
         assert not got[want.isnan()].isfinite().any() or index > 0
         unit = units[index > 0] * roundoff + info.smallest_normal * info.eps
         bound = (FLOOR[got.dtype] + roundoff) * want.abs() + spread + unit
-        assert (got - want)[fits].norm() <= bound[fits].norm(), f"result {index}"
+        error = (got - want)[fits].norm()
+        if index == cancelling and error > bound[fits].norm():
+            bound = error_of_torch(oracle, inputs, index, want)
+        assert error <= bound[fits].norm(), f"result {index}"
 
 
 def units_of(terms, keywords):
@@ -241,4 +252,5 @@ def test_any_call_with_a_linear_layer(loss, device, data):
     inputs = [data.draw(drawn.views(x)) for x in made]
     # The logits and their gradients are rounded to the inputs' dtype.
     value_unit, unit = units_of(tokens, keywords)
-    assert_near(function, oracle, inputs, FLOOR[dtype], (value_unit, unit / math.sqrt(classes)))
+    units = (value_unit, unit / math.sqrt(classes))
+    assert_near(function, oracle, inputs, FLOOR[dtype], units, cancelling=1)
