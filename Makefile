@@ -43,6 +43,8 @@ wheel: $(VENV)/.torch
 docs: $(VENV)/.built $(VENV)/.extras
 	$(BIN)/sphinx-build -W -q docs site
 
+# The tests start many interpreters, which would each compile torch's source again.
+test: export PYTHONDONTWRITEBYTECODE =
 test: lint
 	$(BIN)/python -m pytest -q --dist loadgroup -m 'not asserts' $(PYTEST_FLAGS)
 	$(BIN)/python -m pytest -q -m asserts tests/contract/test_bad_data.py
