@@ -13,13 +13,14 @@ NATIVE := $(shell find csrc tests examples -name '*.[ch]' -o -name '*.cu' -o -na
 EXTRAS = $(BIN)/python -c 'import importlib.metadata as m; \
   print(*(r.split(";")[0] for r in m.requires("gpuloss") if "extra ==" in r), sep="\n")'
 
+HAS_GPU = $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 TORCH_VERSION = $(BIN)/python -c 'import torch; print(torch.__version__.split("+")[0])'
 
 SOURCES := $(VENV)/.torch $(filter csrc/%,$(NATIVE)) $(wildcard buildsys/*.*) setup.py pyproject.toml
 # Builds for the GPUs at hand. Without one, it first runs its argument. A compiler from PyPI stays
 # in $(VENV), since one in a new place would compile everything again.
 BUILD_PACKAGE = @echo "Building gpuloss, which takes minutes the first time" && \
-  { $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || $(1); } && \
+  { $(HAS_GPU) || $(1); } && \
   $(PIP) ninja $$($(BIN)/python -m buildsys.toolkit) && \
   $(PIP) --no-build-isolation --no-deps --editable . && touch $@
 
@@ -44,9 +45,11 @@ docs: $(VENV)/.built $(VENV)/.extras
 	$(BIN)/sphinx-build -W -q docs site
 
 # The tests start many interpreters, which would each compile torch's source again.
+# Half of them need a GPU, and skipping those one by one takes minutes.
 test: export PYTHONDONTWRITEBYTECODE =
 test: lint
-	$(BIN)/python -m pytest -q --dist loadgroup -m 'not asserts' $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -q --dist loadgroup $(PYTEST_FLAGS) \
+	  -m "not asserts$$($(HAS_GPU) || echo ' and not cuda')"
 	$(BIN)/python -m pytest -q -m asserts tests/contract/test_bad_data.py
 
 # The build has compiled the CUDA files, if there is an nvcc.

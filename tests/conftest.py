@@ -1,4 +1,3 @@
-import gc
 import inspect
 import os
 
@@ -30,11 +29,6 @@ def pytest_collection_modifyitems(items):
         elif item.get_closest_marker("asserts") and "PYTEST_XDIST_WORKER" in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run -m asserts"))
     items.sort(key=lambda item: item.get_closest_marker("asserts") is not None)
-
-
-def pytest_collection_finish():
-    """Otherwise each full collection of garbage walks all the tests, for over a second."""
-    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
