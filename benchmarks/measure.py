@@ -13,6 +13,7 @@ from benchmarks.losses import LOSSES, Function
 from benchmarks.workloads import Workload
 
 _WRONG_ON_CUDA = "multilabel margin"  # torch's gradient is, in some rows
+_BOUND_BY_MEMORY = ("large", "tokens", "segments")
 
 
 def _loss_in(result: Tensor | tuple[Tensor, ...]) -> Tensor:
@@ -104,7 +105,9 @@ def prepare(
         step(compiled, inputs, leaves, workload.upstream(inputs))
 
     def natively() -> dict[str, Any]:
-        with gpuloss.backend("native"):
+        # Waking autograd's thread can cost compile more than its kernels take.
+        has_thread = workload.group not in _BOUND_BY_MEMORY
+        with gpuloss.backend("native"), torch.autograd.set_multithreading_enabled(has_thread):
             return _measure(workload, bandwidth, contenders)
 
     return natively

@@ -149,13 +149,10 @@ def _lags(results: list[Result], key: str) -> str:
     return _table(rows, columns)
 
 
-def _source(runs: list[Run]) -> str:
-    def describe(run: Run) -> str:
-        rates = dict.fromkeys(f"{rate / 1e12:.2f}" for rate in run["copy_bytes_per_second"])
-        copy = f"a copy at {' or '.join(rates)} TB/s"
-        return f"{run['gpu']}, torch {run['torch']}, {run['date']}, {copy}.\n"
-
-    return "".join(map(describe, runs))
+def _source(run: Run) -> str:
+    rates = dict.fromkeys(f"{rate / 1e12:.2f}" for rate in run["copy_bytes_per_second"])
+    copy = f"a copy at {' or '.join(rates)} TB/s"
+    return f"{run['gpu']}, torch {run['torch']}, {run['date']}, {copy}.\n"
 
 
 def _sections(run: Run) -> Iterator[str]:
@@ -202,8 +199,7 @@ def blocks(runs: list[Run]) -> dict[str, str]:
     ]
     of_heads = {x: cell for x, cell in _steps(heads, 1000, 1).items() if x not in _YARDSTICKS}
     return {
-        "source": _source(runs),
-        "results": "\n".join(part for run in runs for part in (_source([run]), *_sections(run))),
+        "results": "\n".join(part for run in runs for part in (_source(run), *_sections(run))),
         "headlines": _table(
             headlines,
             {"Input": lambda r: r["input"]}
