@@ -45,8 +45,8 @@ docs: $(VENV)/.built $(VENV)/.extras
 	$(BIN)/sphinx-build -W -q docs site
 
 # The tests start many interpreters, which would each compile torch's source again.
-# Half of them need a GPU, and skipping those one by one takes minutes.
 test: export PYTHONDONTWRITEBYTECODE =
+# Half the tests need a GPU, and skipping those one by one takes minutes.
 test: lint
 	$(BIN)/python -m pytest -q --dist loadgroup $(PYTEST_FLAGS) \
 	  -m "not asserts$$($(HAS_GPU) || echo ' and not cuda')"

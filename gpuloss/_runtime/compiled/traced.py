@@ -253,7 +253,7 @@ def _margin_ranking(first: Tensor, second: Tensor, sign: Tensor, margin: float) 
 
 
 def _wide_dots(first: Tensor, second: Tensor) -> Tensor:
-    """Of rows, in float64. A second sum, for those that overflow, costs less than widening."""
+    """Of rows, in float64. A second sum serves those that overflow, so no element is widened."""
     plain, shrunk = (first * second).sum(-1), ((first * _SHRINK) * (second * _SHRINK)).sum(-1)
     return torch.where(plain.isfinite(), plain.double(), shrunk.double() / _SHRINK / _SHRINK)
 
