@@ -446,3 +446,55 @@ def test_the_core_reads_half_logits_behind_a_cast(device):
     torch.testing.assert_close(got, want)
     (call,) = compiled.calls(torch.ops.gpuloss.loss_forward)
     assert call.args[1][0].meta["val"].dtype == torch.bfloat16
+
+
+def _scaled_in_place(x):
+    logits = x.cumsum(-1)
+    logits /= 0.7
+    return logits
+
+
+SCALINGS = {
+    "quotient": (lambda x: x / 0.7, 1 / 0.7),
+    "product": (lambda x: 3 * x, 3),
+    "in place": (_scaled_in_place, 1 / 0.7),
+    "before a cast": (lambda x: (x / 8).float(), 1 / 8),
+    "after a cast": (lambda x: x.float() / 8, 1),
+    "of a fused op": (lambda x: x.tanh() * 3, 1),
+    "negative": (lambda x: x * -2, 1),
+    "zero": (lambda x: x * 0, 1),
+    "past the range": (lambda x: x * 1e-30, 1),
+    "rounded": (lambda x: x.div(2, rounding_mode="floor") + 0 * x, 1),
+    "by a tensor": (lambda x: x * x[0], 1),
+    "broadcast": (lambda x: x[:1].expand_as(x) * 2, 1),
+}
+
+
+@pytest.mark.parametrize(("scale", "factor"), SCALINGS.values(), ids=SCALINGS)
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_the_core_takes_over_a_scale_of_stored_logits(scale, factor, is_soft, device):
+    def program(x, target):
+        return G.cross_entropy(scale(x).view(-1, 12), target, logit_scale=0.5, z_loss=0.1)
+
+    x = torch.randn(2, 4, 12, device=device).bfloat16()
+    target = torch.randn(8, 12, device=device).softmax(1)
+    target = target if is_soft else target.argmax(1)
+    compiled = Compiled(program)
+    got, want = (value_and_gradients(partial(f, target=target), [x]) for f in (compiled, program))
+    for a, b in zip(got, want, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=2**-5 * b.abs().max().item())
+    (call,) = compiled.calls(torch.ops.gpuloss.loss_forward)
+    assert call.args[2][-2] == 0.5 * factor
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_scaled_logits_under_inductor(dynamic, device):
+    def program(x, classes):
+        logits = (x / 0.7).view(2, 4, 8)
+        return G.cross_entropy(logits, classes, reduction="none").square().sum() + logits.amax()
+
+    x = torch.randn(8, 8, device=device, dtype=torch.float64)
+    classes = torch.randint(4, (2, 8), device=device)
+    compiled = torch.compile(program, fullgraph=True, dynamic=dynamic)
+    got, want = (value_and_gradients(f, [x, classes]) for f in (compiled, program))
+    torch.testing.assert_close(got, want, rtol=1e-12, atol=1e-12)

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -98,33 +98,65 @@ def may_be_overwritten(nodes: Sequence[Node]) -> bool:
     return any(changes and node in sources for node, changes in zip(inputs, written, strict=True))
 
 
-def widened_from(node: Node) -> Node | None:
-    """The half tensor of which this is a cast to float32, reshaped at most once."""
+def _before_reshape(node: Node) -> Node:
+    is_reshaped = _op_name(node) in _RESHAPES and node.meta["val"].is_contiguous()
+    return _first_argument(node) if is_reshaped else node
+
+
+def _lies_as_its_source(node: Node) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-    if _op_name(node) in _RESHAPES and node.meta["val"].is_contiguous():
-        node = _first_argument(node)
+    own, source = node.meta["val"], _first_argument(node).meta["val"]
+    is_alike = statically_known_true(sym_eq(own.stride(), source.stride()))
+    return is_alike and own.device == source.device
+
+
+def _undone(tensor: Tensor, source: Node, inverse: Callable[[Tensor], Tensor]) -> Tensor:
+    """Autograd sees the inverse, which Inductor joins with the op itself in backward. Forward gets
+    the source's own node, or Inductor would copy it."""
+    from torch.fx.experimental import proxy_tensor
+
+    node = node_of(tensor)
+    is_reshaped = node is not None and _op_name(node) in _RESHAPES
+    before: Any = inverse(tensor.view(source.meta["val"].shape) if is_reshaped else tensor)
+    mode: Any = proxy_tensor.get_proxy_mode()
+    slot: Any = proxy_tensor.get_proxy_slot(before.from_functional(), mode.tracer)
+    slot.proxy = mode.tracer.proxy(source)
+    result: Tensor = before.view(tensor.shape) if is_reshaped else before
+    return result
+
+
+def widened_from(node: Node) -> Node | None:
+    """The half tensor of which this is a cast to float32, reshaped at most once."""
+    node = _before_reshape(node)
     if _op_name(node) not in _CASTS:
         return None
     source = _first_argument(node)
-    wide, narrow = node.meta["val"], source.meta["val"]
-    widens = narrow.dtype in (torch.float16, torch.bfloat16) and wide.dtype == torch.float32
-    is_alike = statically_known_true(sym_eq(wide.stride(), narrow.stride()))
-    return source if widens and is_alike and wide.device == narrow.device else None
+    wide, narrow = node.meta["val"].dtype, source.meta["val"].dtype
+    widens = narrow in (torch.float16, torch.bfloat16) and wide == torch.float32
+    return source if widens and _lies_as_its_source(node) else None
 
 
 def narrowed(tensor: Tensor, node: Node) -> Tensor:
-    """Undoes that cast, if there is one. Autograd sees a cast back, which Inductor cancels against
-    the first in backward. Forward gets the half tensor's own node, or Inductor would copy it."""
-    from torch.fx.experimental import proxy_tensor
-
+    """Undoes that cast, if there is one."""
     source = widened_from(node)
     if source is None:
         return tensor
-    like, is_reshaped = source.meta["val"], _op_name(node) in _RESHAPES
-    narrow: Any = (tensor.view(like.shape) if is_reshaped else tensor).to(like.dtype)
-    mode: Any = proxy_tensor.get_proxy_mode()
-    slot: Any = proxy_tensor.get_proxy_slot(narrow.from_functional(), mode.tracer)
-    slot.proxy = mode.tracer.proxy(source)
-    result: Tensor = narrow.view(tensor.shape) if is_reshaped else narrow
-    return result
+    dtype = source.meta["val"].dtype
+    return _undone(tensor, source, lambda x: x.to(dtype))
+
+
+def unscaled(tensor: Tensor, least: float, most: float) -> tuple[Tensor, float]:
+    """Undoes a stored tensor's product with a number in that range, and returns the number too."""
+    node = node_of(tensor)
+    node = node and _before_reshape(node)
+    if node is None or _op_name(node) not in ("mul", "div") or node.kwargs:
+        return tensor, 1.0
+    source, number = node.args
+    if not (isinstance(source, Node) and isinstance(number, int | float) and number > 0):
+        return tensor, 1.0
+    factor = number if _op_name(node) == "mul" else 1 / number
+    is_stored = not is_fused(source) and source.meta["val"].dtype == tensor.dtype
+    if not (is_stored and least <= factor <= most and _lies_as_its_source(node)):
+        return tensor, 1.0
+    return _undone(tensor, source, lambda x: x / factor), factor

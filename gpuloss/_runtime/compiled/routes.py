@@ -137,6 +137,19 @@ def by_formula(formula: Formula, name: str, inputs: Sequence[Tensor], *rest: Any
     return fallback.evaluate_by(loss, *arguments)
 
 
+def _step_with_the_scale(
+    loss: Loss, inputs: Sequence[Tensor], parameters: Sequence[float], *rest: Any
+) -> Any:
+    """The core scales logits as it reads them, which saves a pass for `logits / temperature`."""
+    index = [each.name for each in loss.parameters].index("scale")
+    own, numbers = loss.parameters[index], list(parameters)
+    logits, factor = producers.unscaled(
+        inputs[0], own.least / numbers[index], own.most / numbers[index]
+    )
+    numbers[index] *= factor
+    return _ops.loss(loss.name, [logits, *inputs[1:]], numbers, *rest)
+
+
 def _compiled_loss(name: str, inputs: Sequence[Tensor], *rest: Any) -> Any:
     parameters, dim, reduction = rest[:3]
     tensors = [*inputs, *(x for x in rest if isinstance(x, Tensor))]
@@ -157,6 +170,8 @@ def _compiled_loss(name: str, inputs: Sequence[Tensor], *rest: Any) -> Any:
         return result.new_empty_strided(like.shape, like.stride()).copy_(result)
     if reduction != NONE or loss.engine != POINTWISE:
         inputs = [producers.narrowed(x, node) for x, node in zip(inputs, nodes, strict=False)]
+    if route is Route.STEP and name in SOFTMAXES:
+        return _step_with_the_scale(loss, inputs, *rest)
     if route is Route.STEP:
         return _ops.loss(name, inputs, *rest)
     return _TwoPasses.apply(name, rest, *inputs)
