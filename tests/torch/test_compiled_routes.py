@@ -498,3 +498,41 @@ def test_scaled_logits_under_inductor(dynamic, device):
     compiled = torch.compile(program, fullgraph=True, dynamic=dynamic)
     got, want = (value_and_gradients(f, [x, classes]) for f in (compiled, program))
     torch.testing.assert_close(got, want, rtol=1e-12, atol=1e-12)
+
+
+class _Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(_context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(_context, upstream):
+        return -upstream
+
+
+def _overwrites_the_unscaled(x, classes):
+    stored = x.detach().clone() if x.requires_grad else x
+    logits = stored / 0.7
+    stored.zero_()
+    return G.cross_entropy(logits, classes) + x.sum()
+
+
+AROUND_A_SCALE = {
+    "its own backward": lambda x, classes: G.cross_entropy(_Reversal.apply(x), classes),
+    "checkpoint": lambda x, classes: checkpoint(
+        lambda x: G.cross_entropy(x.cumsum(0) / 0.7, classes), x, use_reentrant=False
+    ),
+    "loss scale": lambda x, classes: G.cross_entropy(x.cumsum(0) / 4096, classes) * 2.0**15,
+    "overwritten": _overwrites_the_unscaled,
+}
+
+
+@pytest.mark.parametrize("program", AROUND_A_SCALE.values(), ids=AROUND_A_SCALE)
+def test_a_scale_in_the_core_keeps_the_programs_meaning(program, device):
+    x = torch.randn(2, 4, 8, device=device).half()
+    classes = torch.randint(4, (2, 8), device=device)
+    compiled = torch.compile(program, fullgraph=True)
+    got, want = (value_and_gradients(f, [x, classes]) for f in (compiled, program))
+    with torch.no_grad():
+        got, want = [*got, compiled(x.clone(), classes)], [*want, program(x.clone(), classes)]
+    assert all(error(a, b.double()) < 2**-8 for a, b in zip(got, want, strict=True))
