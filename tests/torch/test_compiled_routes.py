@@ -531,7 +531,8 @@ AROUND_A_SCALE = {
 def test_a_scale_in_the_core_keeps_the_programs_meaning(program, device):
     x = torch.randn(2, 4, 8, device=device).half()
     classes = torch.randint(4, (2, 8), device=device)
-    compiled = torch.compile(program, fullgraph=True)
+    # Only Inductor reuses memory, and it is slow to compile.
+    compiled = torch.compile(program) if program is _overwrites_the_unscaled else Compiled(program)
     got, want = (value_and_gradients(f, [x, classes]) for f in (compiled, program))
     with torch.no_grad():
         got, want = [*got, compiled(x.clone(), classes)], [*want, program(x.clone(), classes)]
