@@ -464,7 +464,7 @@ SCALINGS = {
     "negative": (lambda x: x * -2, 1),
     "zero": (lambda x: x * 0, 1),
     "past the range": (lambda x: x * 1e-30, 1),
-    "rounded": (lambda x: x.div(2, rounding_mode="floor") + 0 * x, 1),
+    "rounded": (lambda x: x.div(2, rounding_mode="floor"), 1),
     "by a tensor": (lambda x: x * x[0], 1),
     "broadcast": (lambda x: x[:1].expand_as(x) * 2, 1),
 }

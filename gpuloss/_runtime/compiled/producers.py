@@ -111,13 +111,13 @@ def _lies_as_its_source(node: Node) -> bool:
     return is_alike and own.device == source.device
 
 
-def _undone(tensor: Tensor, source: Node, inverse: Callable[[Tensor], Tensor]) -> Tensor:
+def _undone(tensor: Tensor, node: Node, inverse: Callable[[Tensor], Tensor]) -> Tensor:
     """Autograd sees the inverse, which Inductor joins with the op itself in backward. Forward gets
     the source's own node, or Inductor would copy it."""
     from torch.fx.experimental import proxy_tensor
 
-    node = node_of(tensor)
-    is_reshaped = node is not None and _op_name(node) in _RESHAPES
+    op = _before_reshape(node)
+    source, is_reshaped = _first_argument(op), op is not node
     before: Any = inverse(tensor.view(source.meta["val"].shape) if is_reshaped else tensor)
     mode: Any = proxy_tensor.get_proxy_mode()
     slot: Any = proxy_tensor.get_proxy_slot(before.from_functional(), mode.tracer)
@@ -143,20 +143,22 @@ def narrowed(tensor: Tensor, node: Node) -> Tensor:
     if source is None:
         return tensor
     dtype = source.meta["val"].dtype
-    return _undone(tensor, source, lambda x: x.to(dtype))
+    return _undone(tensor, node, lambda x: x.to(dtype))
 
 
 def unscaled(tensor: Tensor, least: float, most: float) -> tuple[Tensor, float]:
     """Undoes a stored tensor's product with a number in that range, and returns the number too."""
     node = node_of(tensor)
-    node = node and _before_reshape(node)
-    if node is None or _op_name(node) not in ("mul", "div") or node.kwargs:
+    if node is None:
         return tensor, 1.0
-    source, number = node.args
+    op = _before_reshape(node)
+    if _op_name(op) not in ("mul", "div") or op.kwargs:
+        return tensor, 1.0
+    source, number = op.args
     if not (isinstance(source, Node) and isinstance(number, int | float) and number > 0):
         return tensor, 1.0
-    factor = number if _op_name(node) == "mul" else 1 / number
+    factor = number if _op_name(op) == "mul" else 1 / number
     is_stored = not is_fused(source) and source.meta["val"].dtype == tensor.dtype
-    if not (is_stored and least <= factor <= most and _lies_as_its_source(node)):
+    if not (is_stored and least <= factor <= most and _lies_as_its_source(op)):
         return tensor, 1.0
-    return _undone(tensor, source, lambda x: x / factor), factor
+    return _undone(tensor, node, lambda x: x / factor), factor
