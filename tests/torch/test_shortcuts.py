@@ -67,11 +67,12 @@ X, Y, CLASSES = torch.randn(4, 5), torch.randn(4, 5), torch.arange(4)
     ],
 )
 def test_another_number_stays_on_the_fast_path(call):
+    # These come first, since a new key empties a table that other tests have filled.
+    with gpuloss.backend("torch"):
+        wanted = {number: call(number) for number in (0.1, 0.35)}
     remembered(call, 0.2)
-    for number in (0.1, 0.35):
-        with gpuloss.backend("torch"):
-            want = call(number)
-        with without_checks():
+    with without_checks():
+        for number, want in wanted.items():
             torch.testing.assert_close(call(number), want)
 
 
