@@ -98,9 +98,11 @@ $(VENV)/.built: $(SOURCES)
 	$(call BUILD_PACKAGE,export TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-9.0}")
 
 # Read from the metadata, because installing ".[test]" would build the package again. The
-# built-against torch is pinned, or torchvision would bring its own.
+# built-against torch is pinned, or torchvision would bring its own. torchaudio 2.11.1 accepts any
+# supported torch, but needs a symbol from 2.13.
 $(VENV)/.extras: pyproject.toml | $(VENV)/.built
 	@$(EXTRAS) > $@.txt
 	@$(BIN)/python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))' >> $@.txt
+	@$(BIN)/python -c 'import torch; torch.__version__ < "2.13" and print("torchaudio==2.11.0")' >> $@.txt
 	$(PIP) --requirement $@.txt
 	@touch $@
